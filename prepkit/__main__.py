@@ -1,0 +1,5 @@
+import sys
+
+from prepkit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,214 @@
+"""`prepare`, `submit` and `source`: the commands, from Python."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+import msgspec
+
+from prepkit.errors import InputError, PrepkitError, RecordError, unknown
+from prepkit.launch.run import Run
+from prepkit.launch.start import plan_job
+from prepkit.launch.status import Monitor, Status
+from prepkit.plan.inputs import Places
+from prepkit.plan.job import Job, Slurm
+from prepkit.plan.job_file import combine, from_mapping
+from prepkit.plan.own_inputs import own_files
+from prepkit.sources import remote
+from prepkit.sources.hub_datasets import save_object
+from prepkit.sources.mapping import MapFunction, name_of
+from prepkit.sources.read import SliceReader, fields_of
+from prepkit.sources.records import Document, Fields, Format, Piece, Slice
+from prepkit.store.paths import SaveDir
+
+log = logging.getLogger("prepkit")
+
+PathLike = str | os.PathLike[str]
+Names = str | Sequence[str]
+
+
+class _SourceOptions(TypedDict, total=False):
+    dataset: str
+    config: str
+    revision: str
+    input_format: Format
+    document: Document
+    data_root: PathLike
+    save_dir: PathLike
+    storage_options: dict[str, Any]
+
+
+class _Options(_SourceOptions, total=False):
+    data: Any  # paths, {split: paths}, or a datasets.Dataset or DatasetDict
+    recipe: Literal["lm", "classify"]
+    name: str
+    text_column: str
+    label_column: str
+    labels: Names
+    map: str | MapFunction
+    validation_fraction: float
+    skip_bad: bool
+    seq_len: int
+    limit: int
+    all: bool
+    tasks: Names
+    models: Names
+    tokenizer: PathLike
+    format: Names
+    batch_size: int
+    stride: int
+    subjects: Names
+    c4_shards: int
+    synthetic: bool
+    synthetic_fallback: bool
+    download: bool
+    slice_mb: float
+    verify_inputs: bool
+    overwrite: bool
+    test: bool
+    datasets: Sequence[Mapping[str, Any]]
+
+
+class _SubmitOptions(_Options, total=False):
+    partition: str
+    check_partition: str
+    account: str
+    qos: str
+    constraint: str
+    gres: str
+    gpus: int
+    cpus: int
+    mem: str
+    time: str | int
+    max_jobs: int
+    setup: Names
+
+
+def _as_files(options: Mapping[str, Any], save_dir: SaveDir) -> dict[str, Any]:
+    """Options with functions and `datasets` objects replaced by names that a job can find."""
+    plain = dict(options)
+    if callable(plain.get("map")):
+        plain["map"] = name_of(plain["map"])
+    given = plain.get("data")
+    splits = dict(given) if isinstance(given, Mapping) else {"train": given}
+    objects = {split: value for split, value in splits.items() if hasattr(value, "features")}
+    if objects:
+        if plain.get("recipe") and not plain.get("name"):
+            raise InputError("A datasets object has no name of its own. Give name=.")
+        saved = {split: save_object(value, save_dir.downloads) for split, value in objects.items()}
+        plain["data"] = {str(split): value for split, value in (splits | saved).items()}
+    if plain.get("datasets"):
+        plain["datasets"] = [_as_files(table, save_dir) for table in plain["datasets"]]
+    return plain
+
+
+def _read_options(job_file: PathLike | None, options: Mapping[str, Any]) -> tuple[Job, Slurm]:
+    path = Path(job_file) if job_file else None
+    save_dir = SaveDir.at(options.get("save_dir") or combine(path, Job(), Slurm())[0].save_dir)
+    plain = _as_files(options, save_dir)
+    for_slurm = {
+        field.name: plain.pop(field.name) for field in fields(Slurm) if field.name in plain
+    }
+    where = "In the arguments"
+    return combine(path, from_mapping(Job, plain, where), from_mapping(Slurm, for_slurm, where))
+
+
+def finished(status: Status) -> dict[str, Path]:
+    """A run's outputs by `<model>/<task>`, or the error that ended it."""
+    for output in status.outputs:
+        for notice in output.notices:
+            log.warning("%s/%s: %s", output.model, output.task, notice)
+    if status.state != "done":
+        errors = dict.fromkeys(f"{o.task}: {o.error}" for o in status.outputs if o.error)
+        kind = InputError if status.exit_status == InputError.exit_status else PrepkitError
+        raise kind("\n".join(errors) or f"Run {status.run} {status.state}. {status.check}")
+    return {f"{output.model}/{output.task}": Path(output.path) for output in status.outputs}
+
+
+def prepare(
+    job_file: PathLike | None = None, *, workers: int | None = None, **options: Unpack[_Options]
+) -> dict[str, Path]:
+    """`prepkit run`. The options are its flags; returns the outputs by `<model>/<task>`."""
+    if workers is not None and workers < 1:
+        raise InputError(f"workers must be at least 1, not {workers}.")
+    job, _ = _read_options(job_file, options)
+    planned = plan_job(job)
+    run = planned.existing_run() or planned.run_here(workers, check=bool(job.test))
+    return finished(Monitor(run).wait())
+
+
+class Submitted:
+    """A run that has been queued."""
+
+    def __init__(self, run: Run) -> None:
+        self._monitor = Monitor(run)
+        self.name = run.name
+        self.job_ids = [job.id for job in run.launch().jobs]
+
+    def status(self) -> dict[str, Any]:
+        """What `prepkit status --json` prints."""
+        return dict(msgspec.to_builtins(self._monitor.status()))
+
+    def wait(self) -> dict[str, Path]:
+        """The outputs by `<model>/<task>`, once the run has ended well."""
+        return finished(self._monitor.wait())
+
+
+def submit(job_file: PathLike | None = None, **options: Unpack[_SubmitOptions]) -> Submitted:
+    """`prepkit submit`. It returns once the jobs are queued; without Slurm, once it is done."""
+    job, slurm = _read_options(job_file, options)
+    planned = plan_job(job, slurm)
+    if run := planned.existing_run():
+        return Submitted(run)
+    if planned.site and planned.plan.stale:
+        return Submitted(planned.queue())
+    return Submitted(planned.run_here(slurm.cpus, check=True))
+
+
+class Source:
+    """Raw records, file by file."""
+
+    def __init__(self, shards: dict[str, Slice], secrets: remote.Secrets) -> None:
+        self._shards, self._secrets = shards, secrets
+
+    @property
+    def shard_names(self) -> list[str]:
+        return list(self._shards)
+
+    def open_shard(self, name: str) -> Iterator[Fields]:
+        if name not in self._shards:
+            raise unknown("shard", name, self._shards)
+        return self._read(self._shards[name])
+
+    def _read(self, shard: Slice) -> Iterator[Fields]:
+        records = iter(SliceReader(shard, None, cuts=Path()))
+        while True:
+            with remote.using(self._secrets):  # not across a yield: sources may be interleaved
+                record, _ = next(records, (None, 0))
+            if record is None:
+                return
+            try:
+                yield fields_of(record)
+            except RecordError as error:
+                raise InputError(f"{record.origin.describe(record.number)}: {error}.") from None
+
+    def __iter__(self) -> Iterator[Fields]:
+        for name in self._shards:
+            yield from self.open_shard(name)
+
+
+def source(data: Any = None, split: str = "train", **options: Unpack[_SourceOptions]) -> Source:
+    """The records of whatever `prepare` takes as `data` or `dataset`, as dicts."""
+    job, _ = _read_options(None, {"data": data, **options})
+    if not (job.data or job.dataset):
+        raise InputError("Give source() paths, a datasets object or dataset=.")
+    secrets = remote.Secrets(job.storage_options or {})
+    with remote.using(secrets):
+        files, _ = own_files(job, Places.of(job))
+    if split not in files:
+        raise unknown("split", split, files)
+    document = job.document or "line"
+    return Source({f.path: Slice((Piece(f),), document=document) for f in files[split]}, secrets)

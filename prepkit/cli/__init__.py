@@ -1,0 +1,67 @@
+"""The `prepkit` command. Its modules parse and print, and import the rest only when they run."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from prepkit.cli import catalogue, check, fetch, start, status
+from prepkit.cli.terminal import Handler, warn
+from prepkit.errors import PrepkitError, explain
+
+INTERRUPTED = 130
+
+app = App(
+    name="prepkit",
+    help="Turn datasets × tokenizers into training-ready tensors, on Slurm or on this machine.",
+    help_format="plaintext",
+    help_epilogue="Exit status: 0 done, 1 work failed, 2 bad input. --debug shows tracebacks.",
+    version=lambda: version("prepkit"),
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+)
+_COMMANDS: dict[str, Callable[..., int | None]] = {
+    "submit": start.submit,
+    "run": start.run,
+    "status": status.status,
+    "check": check.check,
+    "list": catalogue.list_catalogue,
+    "fetch": fetch.fetch,
+}
+for order, (name, command) in enumerate(_COMMANDS.items()):
+    app.command(command, name=name, sort_key=order)
+
+
+def _dashed(token: str) -> str:
+    """--seq_len is --seq-len."""
+    return re.sub(r"^--[a-z0-9_-]+", lambda flag: flag[0].replace("_", "-"), token)
+
+
+def main(argv: list[str] | None = None) -> int:
+    tokens = [_dashed(token) for token in (sys.argv[1:] if argv is None else argv)]
+    debug = "--debug" in tokens
+    log = logging.getLogger("prepkit")
+    log.handlers, log.propagate = [Handler()], False
+    log.setLevel(logging.DEBUG if debug else logging.INFO)
+    try:
+        tokens = [token for token in tokens if token != "--debug"]
+        return app(tokens, exit_on_error=False, print_error=False) or 0
+    except CycloptsError as error:
+        warn(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        warn("Interrupted. Finished parts are kept, and the same command goes on from them.")
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if debug:
+            raise
+        is_expected = isinstance(error, PrepkitError | OSError)
+        warn(f"Error: {explain(error)}{'' if is_expected else ' (--debug shows the traceback)'}")
+        return error.exit_status if isinstance(error, PrepkitError) else 1

@@ -1,0 +1,23 @@
+"""prepkit list"""
+
+from prepkit.cli.terminal import say, table
+
+
+def list_catalogue() -> None:
+    """Show the tasks and the tokenizer aliases.
+
+    Example: prepkit list
+    """
+    from prepkit.plan.catalogue import catalogue
+    from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL
+
+    tasks = [
+        (name, task.output, str(task.seq_len), task.summary) for name, task in catalogue().items()
+    ]
+    table([("task", "output", "seq-len", "what it is"), *tasks])
+    say()
+    models = [
+        (name, alias.repo, alias.family, "yes" if name in DEFAULT_FOR_ALL else "")
+        for name, alias in ALIASES.items()
+    ]
+    table([("model", "tokenizer", "family", "in --all"), *models])

@@ -1,0 +1,41 @@
+"""prepkit fetch"""
+
+import os
+import shlex
+from pathlib import Path
+
+from prepkit.cli.terminal import say
+from prepkit.errors import InputError
+from prepkit.plan.job import Job
+
+
+def fetch(
+    *,
+    data_root: str | None = None,
+    all: bool = False,
+    tasks: list[str] | None = None,
+    models: list[str] | None = None,
+    tokenizer: str | None = None,
+    c4_shards: int | None = None,
+) -> None:
+    """Download tasks and tokenizers into a mirror, for use with no network.
+
+    Example: prepkit fetch --all --data-root /shared/mirror
+
+    Args:
+        data_root: The mirror to make or complete. Default: $PREPKIT_DATA_ROOT.
+        all: Every task, by default with bert, roberta, t5 and gpt2.
+        tasks: Tasks from `prepkit list`, as A,B. Default: sst2,mrpc,qnli.
+        models: Aliases or Hub names, as A,B, or "all". Default: bert.
+        tokenizer: One alias or Hub name.
+        c4_shards: Shards of each split of C4. Default: 1.
+    """
+    from prepkit.plan.fetch import fetch as fetch_into
+
+    root = data_root or os.environ.get("PREPKIT_DATA_ROOT")
+    if not root:
+        raise InputError("Say where the mirror goes: --data-root FOLDER.")
+    job = Job(all=all, tasks=tasks, models=models, tokenizer=tokenizer, c4_shards=c4_shards)
+    mirror = Path(root).expanduser().resolve()
+    say(f"The mirror holds {', '.join(fetch_into(job, mirror))}.")
+    say(f"Use it with --data-root {shlex.quote(str(mirror))}")

@@ -1,0 +1,197 @@
+"""The functions of the script that prepkit replaces, as thin calls into the same pipeline."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from prepkit.api import PathLike, finished
+from prepkit.errors import InputError, unknown
+from prepkit.launch.start import plan_job
+from prepkit.launch.status import Monitor
+from prepkit.loading.batches import as_device
+from prepkit.loading.dataset import Rows, Tensors, as_tensors, open_output
+from prepkit.plan.catalogue import catalogue
+from prepkit.plan.job import Job
+from prepkit.store.columns import IGNORE
+from prepkit.store.digest import digest
+from prepkit.store.manifest import Manifest
+from prepkit.store.paths import OutputDir
+
+Splits = dict[str, Dataset[Tensors]]
+
+
+class _PaddedRows(Rows):
+    """Rows that all have the same width, and `labels` even where nothing is to be learned."""
+
+    def __init__(self, output: OutputDir, manifest: Manifest, split: str) -> None:
+        super().__init__(output, manifest, split)
+        if manifest.tokenizer.family == "seq2seq":
+            self._no_label = torch.full((manifest.seq_len,), IGNORE)
+        else:
+            self._no_label = torch.tensor(IGNORE if manifest.label_names else torch.nan)
+
+    def __getitem__(self, index: int) -> Tensors:
+        return {"labels": self._no_label} | self._row(index, full_width=True)
+
+
+@cache
+def _temporary_root() -> str:
+    root, owner = tempfile.mkdtemp(prefix="prepkit-"), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # not in a forked loader worker
+            shutil.rmtree(root, ignore_errors=True)
+
+    return root
+
+
+def _tasks(prefix: str) -> list[str]:
+    return [name for name, task in catalogue().items() if task.output.startswith(prefix)]
+
+
+def _task(prefix: str, name: str) -> str:
+    key = name.lower().replace("-", "")  # SST-2, wikitext-103
+    if key not in _tasks(prefix):
+        raise unknown("task", name, _tasks(prefix))
+    return key
+
+
+def _prepare(
+    tasks: list[str], tokenizer: PathLike, seq_len: int, save_dir: PathLike | None, fallback: bool
+) -> dict[str, Splits]:
+    # With nowhere to save, each tokenizer has a folder that lasts as long as this process.
+    root = (
+        f"{_temporary_root()}/{digest(str(tokenizer))[:8]}" if save_dir is None else str(save_dir)
+    )
+    job = Job(
+        tasks=tasks,
+        tokenizer=str(tokenizer),
+        seq_len=seq_len,
+        save_dir=root,
+        format=["arrow"] if save_dir is None else None,
+        synthetic_fallback=fallback,
+    )
+    planned = plan_job(job, model_folders=False)
+    run = planned.existing_run() or planned.run_here(None, check=False)
+    prepared: dict[str, Splits] = {}
+    for path in finished(Monitor(run).wait()).values():
+        output, manifest = open_output(path)
+        prepared[manifest.task] = {s: _PaddedRows(output, manifest, s) for s in manifest.splits}
+    return prepared
+
+
+def prepare_glue_dataset(
+    task_name: str,
+    tokenizer_name: str = "bert-base-uncased",
+    max_seq_len: int = 128,
+    save_dir: PathLike | None = None,
+    use_synthetic_fallback: bool = True,
+) -> Splits:
+    """A GLUE task's splits, padded to `max_seq_len`; saved in `save_dir/glue_<task>/`."""
+    tasks = [_task("glue_", task_name)]
+    return _prepare(tasks, tokenizer_name, max_seq_len, save_dir, use_synthetic_fallback).popitem()[
+        1
+    ]
+
+
+def prepare_lm_dataset(
+    dataset_name: str = "wikitext2",
+    tokenizer_name: str = "bert-base-uncased",
+    max_seq_len: int = 128,
+    save_dir: PathLike | None = None,
+) -> Splits:
+    """A corpus's splits, in blocks of `max_seq_len`; saved in `save_dir/lm_<name>/`."""
+    tasks = [_task("lm_", dataset_name)]
+    return _prepare(tasks, tokenizer_name, max_seq_len, save_dir, fallback=True).popitem()[1]
+
+
+def prepare_all_benchmarks(
+    save_dir: PathLike = "./benchmark_data",
+    tokenizer_name: str = "bert-base-uncased",
+    max_seq_len: int = 128,
+) -> dict[str, Splits]:
+    """Every GLUE and language-modelling task, by the name of its folder."""
+    return _prepare(_tasks("glue_") + _tasks("lm_"), tokenizer_name, max_seq_len, save_dir, True)
+
+
+class _DeviceLoader(DataLoader[Tensors]):
+    device: torch.device
+
+    def __iter__(self) -> Iterator[Tensors]:  # type: ignore[override]
+        for batch in super().__iter__():
+            yield {
+                name: t.to(self.device, non_blocking=self.pin_memory) for name, t in batch.items()
+            }
+
+
+def create_benchmark_dataloader(
+    dataset: Dataset[Any],
+    batch_size: int = 16,
+    shuffle: bool = False,
+    num_workers: int = 0,
+    pin_memory: bool = True,
+    device: str | torch.device | None = None,
+) -> DataLoader[Tensors]:
+    """A torch DataLoader. With `device`, its batches arrive there."""
+    target = None if device is None else as_device(device)
+    loader = (DataLoader if target is None else _DeviceLoader)(
+        dataset,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        num_workers=num_workers,
+        pin_memory=pin_memory
+        and torch.cuda.is_available()
+        and (not target or target.type == "cuda"),
+        collate_fn=getattr(dataset, "collate", None),
+    )
+    if isinstance(loader, _DeviceLoader) and target:
+        loader.device = target
+    return loader
+
+
+class SyntheticDataset(Dataset[Tensors]):
+    """Random rows in a task's shape. It draws from its own generator, never the global one."""
+
+    synthetic = True
+
+    def __init__(
+        self,
+        task_name: str,
+        num_samples: int = 1000,
+        seq_len: int = 64,
+        vocab_size: int = 30522,
+        num_labels: int = 2,
+        seed: int = 42,
+    ) -> None:
+        if num_samples < 0 or min(seq_len, vocab_size, num_labels) < 1:
+            raise InputError("seq_len, vocab_size and num_labels must be at least 1.")
+        self.task_name = task_name
+        random = np.random.default_rng(seed)
+        lengths = random.integers((seq_len + 1) // 2, seq_len + 1, (num_samples, 1))
+        real = np.arange(seq_len) < lengths
+        ids = random.integers(min(1, vocab_size - 1), vocab_size, real.shape) * real
+        name = task_name.lower().replace("-", "").removeprefix("glue_")
+        labels: Any
+        if name in _tasks("lm_") or name.partition("_")[0] == "lm":
+            labels = np.where(real, ids, IGNORE)
+        elif name == "stsb":
+            labels = random.uniform(0, 5, num_samples).astype(np.float32)
+        else:
+            labels = random.integers(0, num_labels, num_samples)
+        columns = {"input_ids": ids, "attention_mask": real.astype(np.int64), "labels": labels}
+        self._tensors = as_tensors(columns)
+
+    def __len__(self) -> int:
+        return len(self._tensors["labels"])
+
+    def __getitem__(self, index: int) -> Tensors:
+        return {name: tensor[index] for name, tensor in self._tensors.items()}

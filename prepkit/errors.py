@@ -1,0 +1,65 @@
+"""The errors that users see: one message each, with the cause and the remedy."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class PrepkitError(Exception):
+    """Work failed."""
+
+    exit_status = 1
+
+
+class InputError(PrepkitError, ValueError):
+    """The request or the data is at fault, so trying again unchanged cannot help."""
+
+    exit_status = 2
+
+
+class UsageError(PrepkitError):
+    """Bad usage that must not be a ValueError, which the flag parser would reword."""
+
+    exit_status = 2
+
+
+class UnreachableError(InputError):
+    """A source cannot be reached: the one failure that synthetic rows may stand in for."""
+
+
+class RecordError(InputError):
+    """One record is unusable. Whoever knows its file and line adds them."""
+
+
+class SyntheticDataWarning(UserWarning):
+    """The rows at hand are made up."""
+
+
+def suggest(value: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest valid choice, and one with the others."""
+    names = list(choices)
+    by_folded = {name.casefold(): name for name in names}
+    nearest = difflib.get_close_matches(value.casefold(), by_folded, n=1, cutoff=0.5)
+    guess = f"Did you mean {by_folded[nearest[0]]!r}? " if nearest else ""
+    more = ", ..." if len(names) > 20 else ""
+    return f"{guess}Choices: {', '.join(names[:20]) or 'none'}{more}."
+
+
+def unknown(kind: str, value: str, choices: Iterable[str]) -> InputError:
+    return InputError(f"Unknown {kind} {value!r}. {suggest(value, choices)}")
+
+
+def explain(error: BaseException) -> str:
+    """An error as one message, with no traceback."""
+    if isinstance(error, PrepkitError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"{type(error).__name__}: {error}"
+
+
+def printable(text: str) -> str:
+    """Escape what could drive a terminal. Line breaks stay."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

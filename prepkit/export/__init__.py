@@ -1,0 +1,1 @@
+"""Other file formats, made from the Arrow parts."""

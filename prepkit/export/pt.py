@@ -1,0 +1,43 @@
+"""A split as one `.pt` file of plain tensors. It may be larger than memory."""
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from math import prod
+from pathlib import Path
+
+import torch
+
+from prepkit.loading.views import View
+from prepkit.store.commit import new_file
+
+_CELLS_A_BATCH = 1 << 19
+
+
+def _spool_parent(target: Path, size: int) -> Path:
+    local = Path(tempfile.gettempdir())
+    return local if shutil.disk_usage(local).free > 2 * size + (1 << 30) else target.parent
+
+
+def write_pt(view: View, target: Path) -> None:
+    first = view.batch(range(min(len(view), 1)), full_width=True)
+    size = len(view) * sum(values.nbytes for values in first.values())
+    step = max(_CELLS_A_BATCH // view.seq_len, 1)
+    with tempfile.TemporaryDirectory(prefix=".tmp-", dir=_spool_parent(target, size)) as spool:
+        with ExitStack() as stack:
+            files = {name: stack.enter_context(Path(spool, name).open("wb")) for name in first}
+            for start in range(0, len(view), step):
+                batch = view.batch(range(start, min(start + step, len(view))), full_width=True)
+                for name, values in batch.items():
+                    files[name].write(values.data)
+        tensors = {}
+        for name, values in first.items():
+            shape, dtype = (len(view), *values.shape[1:]), torch.from_numpy(values).dtype
+            mapped = torch.from_file(f"{spool}/{name}", shared=True, size=prod(shape), dtype=dtype)
+            tensors[name] = mapped.view(shape)
+        # Through a file object: given a path, torch writes its name into the bytes.
+        with new_file(target) as path, path.open("wb") as file:
+            try:
+                torch.save(tensors, file)
+            except RuntimeError as error:  # torch wraps a full disk in an error of its own
+                raise error.__context__ or error from None

@@ -1,0 +1,1 @@
+"""Running a plan, on Slurm or on this machine, and telling how it goes."""

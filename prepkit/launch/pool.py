@@ -1,0 +1,61 @@
+"""A bounded pool of forked workers that knows which item each one holds.
+
+The standard pools cannot say which item killed a worker, and fail every other item with it.
+"""
+
+import multiprocessing
+import signal
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import cast
+
+
+def _serve(work: Callable[[int], None], pipe: Connection, inherited: list[Connection]) -> None:
+    for other in inherited:  # or a worker would outlive a parent that was killed
+        other.close()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGUSR2, signal.SIGCONT):  # the parent deals with these
+        signal.signal(number, signal.SIG_IGN)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            work(pipe.recv())
+            pipe.send(None)
+
+
+def run_pool(
+    count: int, workers: int, work: Callable[[int], None], died: Callable[[int, int], None]
+) -> None:
+    """Call `work(i)` for each i below `count`, and `died(i, exit code)` if that ends its worker."""
+    context = multiprocessing.get_context("fork")
+    waiting = deque(range(count))
+    busy: dict[Connection, tuple[BaseProcess, int]] = {}
+    try:
+        while waiting or busy:
+            while waiting and len(busy) < workers:
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(work, theirs, [ours, *busy]))
+                process.start()
+                theirs.close()
+                busy[ours] = process, waiting.popleft()
+                ours.send(busy[ours][1])
+            for pipe in cast(list[Connection], wait(list(busy))):
+                worker, item = busy[pipe]
+                try:
+                    pipe.recv()
+                    if waiting:
+                        busy[pipe] = worker, (item := waiting.popleft())
+                        pipe.send(item)
+                        continue
+                except (EOFError, ConnectionError):
+                    worker.join()
+                    died(item, worker.exitcode or 0)
+                pipe.close()
+                worker.join()
+                del busy[pipe]
+    finally:
+        for worker, _ in busy.values():
+            worker.kill()
+            worker.join()

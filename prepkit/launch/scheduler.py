@@ -1,0 +1,125 @@
+"""Questions to Slurm. Progress is on disk; Slurm is asked only to explain it."""
+
+import os
+import re
+import shutil
+import subprocess
+from typing import NamedTuple
+
+from prepkit.errors import InputError, PrepkitError
+
+_TIMEOUT_SECONDS = 60
+_ENDED = (
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
+    "PREEMPTED", "TIMEOUT",
+)  # fmt: skip
+
+
+class Partition(NamedTuple):
+    is_default: bool
+    minutes: int | None
+    cpus: int
+    megabytes: int
+
+
+class Element(NamedTuple):
+    job: str
+    array_index: str
+    state: str
+    reason: str
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _ENDED
+
+
+def available() -> bool:
+    return bool(shutil.which("sbatch") and shutil.which("srun"))
+
+
+def call(*command: str, script: str | None = None) -> subprocess.CompletedProcess[str]:
+    # SQUEUE_PARTITION and its kin would silently filter the answer.
+    hidden = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    try:
+        return subprocess.run(
+            command,
+            input=script or "",
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_TIMEOUT_SECONDS,
+            check=False,
+        )
+    except (subprocess.TimeoutExpired, FileNotFoundError) as error:
+        return subprocess.CompletedProcess(command, 1, "", f"{command[0]}: {type(error).__name__}")
+
+
+def parse_minutes(text: str) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", text.strip())
+    if match:
+        parts = list(map(int, match[2].split(":")))
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        seconds = int(match[1] or 0) * 86400 + sum(map(int.__mul__, parts, units))
+        if seconds:
+            return -(-seconds // 60)
+    raise InputError(f"--time {text!r} is not a time limit. Give minutes, or [D-]HH:MM:SS.")
+
+
+def config() -> dict[str, str]:
+    result = call("scontrol", "show", "config")
+    if result.returncode:
+        raise PrepkitError(
+            f"Slurm does not answer: {' '.join(result.stderr.split())}. Try again, or work on this "
+            "machine with `prepkit run`."
+        )
+    return dict(re.findall(r"^(\w+) += (.*)$", result.stdout, re.MULTILINE))
+
+
+def partitions() -> dict[str, Partition]:
+    """Each partition, with the size of its largest nodes."""
+    found: dict[str, Partition] = {}
+    for line in call(
+        "sinfo", "--all", "--noheader", "--exact", "--format=%P|%l|%c|%m"
+    ).stdout.splitlines():
+        if match := re.fullmatch(r"([^|*]+)(\*?)\|([^|]+)\|(\d+)\+?\|(\d+)\+?", line):
+            minutes = parse_minutes(match[3]) if match[3][0].isdigit() else None
+            partition = Partition(bool(match[2]), minutes, int(match[4]), int(match[5]))
+            found[match[1]] = max(partition, found.get(match[1], partition))
+    return found
+
+
+def refusal(script: str) -> str | None:
+    """Why sbatch would refuse a script."""
+    result = call("sbatch", "--test-only", script=script)
+    lines = (re.sub(r"^(sbatch: )?(error: )?", "", line) for line in result.stderr.splitlines())
+    return ("; ".join(lines) or "no reason given") if result.returncode else None
+
+
+def _elements(lines: list[str], jobs: list[str]) -> list[Element]:
+    elements = []
+    for name, state, reason in (line.split("|", 2) for line in lines if line.count("|") >= 2):
+        job, _, index = name.partition("_")
+        if job in jobs:  # sacct says "CANCELLED by 0"
+            elements.append(Element(job, index, state.partition(" ")[0], reason))
+    return elements
+
+
+def queue(user: str, jobs: list[str]) -> list[Element] | None:
+    """The jobs' elements that Slurm still remembers, in one call; None if it does not answer."""
+    # By user, because --jobs fails once a job has been purged.
+    options = ("--noheader", "--array", "--states=all", f"--user={user}", "--format=%i|%T|%r")
+    result = call("squeue", *options)
+    return None if result.returncode else _elements(result.stdout.splitlines(), jobs)
+
+
+def history(jobs: list[str]) -> list[Element]:
+    """How purged jobs ended. Nothing, at a site without accounting."""
+    options = ("--noheader", "--allocations", "--parsable2", "--format=JobID,State,Reason")
+    return _elements(call("sacct", *options, f"--jobs={','.join(jobs)}").stdout.splitlines(), jobs)
+
+
+def cancel(jobs: list[str]) -> None:
+    call("scancel", *jobs)

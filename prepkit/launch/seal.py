@@ -1,0 +1,107 @@
+"""Sealing: every output whose parts are all there gets its exports and its manifest."""
+
+import logging
+
+from msgspec.structs import replace
+
+from prepkit.errors import PrepkitError
+from prepkit.launch.run import Run, Sealing
+from prepkit.launch.summary import summarise
+from prepkit.plan.plan import Failure, OutputPlan, Plan
+from prepkit.plan.replacement import refuse_loss
+from prepkit.sources.cuts import cut_path
+from prepkit.store.commit import staging_folder, write_json
+from prepkit.store.datasets_index import write_index
+from prepkit.store.digest import checksum
+from prepkit.store.locks import output_lock
+from prepkit.store.manifest import FileInfo, Manifest
+from prepkit.store.paths import OutputDir
+from prepkit.store.receipts import Receipt, read_receipt
+from prepkit.store.switch import is_whole, last_manifest, switch
+
+log = logging.getLogger("prepkit")
+
+
+class _MissingPartsError(PrepkitError):
+    pass
+
+
+def _receipts(folder: OutputDir, output: OutputPlan) -> dict[str, list[Receipt]]:
+    found = {
+        split: {part.name: read_receipt(folder.part(split, part.name)) for part in planned.parts}
+        for split, planned in output.splits.items()
+    }
+    missing = [
+        f"{split}/{name[:12]}" for split in found for name, r in found[split].items() if not r
+    ]
+    if missing:
+        named = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
+        raise _MissingPartsError(
+            f"{len(missing)} of {len(output.parts)} parts are missing ({named})."
+        )
+    return {split: [r for r in receipts.values() if r] for split, receipts in found.items()}
+
+
+def _with_pt(manifest: Manifest, folder: OutputDir, staged: OutputDir) -> Manifest:
+    from prepkit.export.pt import write_pt
+    from prepkit.loading.views import open_view
+
+    splits = {}
+    for split, info in manifest.splits.items():
+        path = staged.pt(split)
+        write_pt(open_view(folder, manifest, split), path)
+        splits[split] = replace(info, pt=FileInfo(path.stat().st_size, checksum(path)))
+    return replace(manifest, splits=splits)
+
+
+def seal_output(plan: Plan, output: OutputPlan) -> Manifest:
+    folder = plan.output_dir(output)
+    manifest = summarise(output, _receipts(folder, output))
+    with output_lock(plan.save_dir, folder):
+        old = last_manifest(folder)
+        is_same = old is not None and old.fingerprint == manifest.fingerprint
+        if old and is_same and (old.has_pt or not output.pt) and is_whole(folder, old):
+            return old
+        if not plan.overwrite:  # another run may have sealed something here since the planning
+            refuse_loss(folder, output)
+        with staging_folder(folder.manifest) as root:
+            staged = OutputDir(root)
+            if output.pt:
+                manifest = _with_pt(manifest, folder, staged)
+            write_index(staged, folder, manifest)
+            write_json(staged.manifest, manifest)
+            switch(staged, folder, manifest)
+    return manifest
+
+
+def seal_run(run: Run) -> bool:
+    plan = run.plan
+    sealed, incomplete = {}, {}
+    for output in plan.stale:
+        try:
+            sealed[output.path] = seal_output(plan, output).notices
+            log.debug("Sealed %s", output.path)
+        except _MissingPartsError as error:
+            incomplete[output.path] = str(error)
+            log.debug("Not sealed: %s: %s", output.path, error)
+        except Exception as error:
+            log.debug("Not sealed: %s", output.path, exc_info=True)
+            run.fail(output.path, Failure.of(error))
+    for (file, document), units in plan.cuts().items():
+        if all(unit.output.path in sealed for unit in units):
+            cut_path(plan.save_dir.cuts, file, document).unlink(missing_ok=True)
+    run.save_sealing(Sealing(sealed, incomplete))
+    return len(sealed) == len(plan.stale)
+
+
+def check_run(run: Run) -> bool:
+    """The loader check of what the run sealed."""
+    from prepkit.loading.check import check_outputs
+
+    plan, sealing = run.plan, run.sealing()
+    if sealing is None:
+        return False
+    paths = [plan.output_dir(output).root for output in plan.stale if output.path in sealing.sealed]
+    report = check_outputs(paths, plan.batch_size, no_gpu=run.launch().no_gpu)
+    run.save_check(report)
+    return report.passed

@@ -1,0 +1,85 @@
+"""Which datasets and tokenizers a job means, with the defaults filled in."""
+
+from dataclasses import fields
+
+from prepkit.errors import InputError, unknown
+from prepkit.plan.catalogue import DEFAULT_TASKS, Task, catalogue, find_task
+from prepkit.plan.job import Data, Job, check_ranges, overlay, split_commas
+from prepkit.plan.own_inputs import output_name, own_recipe
+from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL, Model, parse_model
+
+FORMATS = ("arrow", "pt")
+_FOR_ANY_DATASET = ("seq_len", "limit", "skip_bad")
+_FOR_ONE_TASK = {"subjects": "mmlu", "stride": "squad_v2", "c4_shards": "c4"}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def own_datasets(job: Job) -> list[Data]:
+    """The user's datasets. The job's own options are the defaults of those that it lists."""
+    shared = overlay(Data(), job)
+    defaults = Data(**(vars(shared) | {"data": None, "dataset": None, "name": None}))
+    datasets = [shared] if job.data or job.dataset else []
+    datasets += [overlay(defaults, data) for data in job.datasets or []]
+    for data in datasets:
+        if not (data.data or data.dataset):
+            raise InputError("Each of a job's [[datasets]] needs `data` or `dataset`.")
+        if (data.config or data.revision) and not data.dataset:
+            raise InputError("--config and --revision go with --dataset.")
+        check_ranges(data)
+        own_recipe(data)
+    if datasets and job.synthetic:
+        raise InputError("--synthetic makes up rows for catalogue tasks, not for your own data.")
+    for field in fields(Data):
+        if not datasets and field.name not in _FOR_ANY_DATASET and getattr(job, field.name):
+            raise InputError(f"{_flag(field.name)} goes with your own data: --data or --dataset.")
+    return datasets
+
+
+def chosen_tasks(job: Job, has_own_data: bool) -> list[Task]:
+    names = split_commas(job.tasks)
+    if job.all and names:
+        raise InputError("Give --all or --tasks, not both.")
+    if job.all or names == ["all"]:
+        names = list(catalogue())
+    tasks = list(dict.fromkeys(map(find_task, names or ([] if has_own_data else DEFAULT_TASKS))))
+    for option, name in _FOR_ONE_TASK.items():
+        if getattr(job, option) is not None and find_task(name) not in tasks:
+            raise InputError(f"{_flag(option)} goes with the task {name}.")
+    return tasks
+
+
+def chosen_models(job: Job) -> list[Model]:
+    choices = split_commas(job.models) + ([job.tokenizer] if job.tokenizer else [])
+    named = [parse_model(choice) for choice in choices if choice != "all"]
+    if "all" in choices:  # `all,llama=PATH` gives that alias another home
+        rest = [alias for alias in ALIASES if alias not in (model.label for model in named)]
+        named = [*map(parse_model, rest), *named]
+    models = list(
+        dict.fromkeys(named or map(parse_model, DEFAULT_FOR_ALL if job.all else ["bert"]))
+    )
+    _require_distinct(
+        [model.label for model in models], "Tell them apart as --models A=PATH,B=PATH."
+    )
+    return models
+
+
+def _require_distinct(names: list[str], remedy: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"Two choices would share the folder {name!r}. {remedy}")
+
+
+def require_distinct_names(tasks: list[Task], datasets: list[Data]) -> None:
+    names = [task.output for task in tasks] + list(map(output_name, datasets))
+    _require_distinct(names, "Give each dataset its own name.")
+
+
+def wants_pt(job: Job, is_task: bool) -> bool:
+    formats = split_commas(job.format)
+    for name in formats:
+        if name not in FORMATS:
+            raise unknown("format", name, FORMATS)
+    return "pt" in formats if formats else is_task

@@ -1,0 +1,52 @@
+"""Making a mirror: the tasks' files and the tokenizers' files, for a site with no network."""
+
+import logging
+import re
+from pathlib import Path
+
+from prepkit.errors import UnreachableError
+from prepkit.plan import choices
+from prepkit.plan.job import Job, check_ranges
+from prepkit.sources.mirror import from_hub
+from prepkit.store.commit import require_writable, staging_folder
+from prepkit.store.hub import download, hub_errors, hub_fault, mirrored_model
+
+log = logging.getLogger("prepkit")
+
+# What AutoTokenizer may read, and no weights.
+_TOKENIZER_FILE = re.compile(
+    r"(config|special_tokens_map|added_tokens|chat_template)\.(json|jinja)"
+    r"|[^/]*(token|vocab|merges|spiece|sentencepiece|bpe|dict|tekken)[^/]*(?<!\.bin)(?<!\.safetensors)"
+    r"|[^/]*\.(spm|model)"
+)
+
+
+def _fetch_tokenizer(repo: str, mirror: Path) -> None:
+    from huggingface_hub import HfApi
+
+    target = mirrored_model(mirror, repo)
+    if target.is_dir():
+        return
+    if fault := hub_fault(repo, "model"):
+        raise UnreachableError(f"Cannot get the tokenizer {repo}: {fault.reason}.")
+    with hub_errors(repo):
+        info = HfApi().model_info(repo)
+    with staging_folder(target) as folder:
+        for file in info.siblings or []:
+            if _TOKENIZER_FILE.fullmatch(file.rfilename):
+                log.info("Downloading %s/%s", repo, file.rfilename)
+                download(repo, "model", info.sha, file.rfilename, folder / file.rfilename)
+        folder.rename(target)
+
+
+def fetch(job: Job, mirror: Path) -> list[str]:
+    """Download what the mirror lacks, and name what it now holds for the job."""
+    check_ranges(job)
+    tasks = choices.chosen_tasks(job, has_own_data=False)
+    repos = [model.name for model in choices.chosen_models(job) if not model.is_folder]
+    require_writable(mirror)
+    for task in tasks:
+        from_hub(task.source, mirror, task.shards and (job.c4_shards or task.shards))
+    for repo in repos:
+        _fetch_tokenizer(repo, mirror)
+    return [*(task.source.name for task in tasks), *repos]

@@ -1,0 +1,66 @@
+"""A dataset made concrete: its files pinned and sliced, whatever the tokenizer."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from prepkit.errors import InputError
+from prepkit.plan.job import Job
+from prepkit.recipes import AnyRecipe
+from prepkit.sources.examples import Selection
+from prepkit.sources.records import Document, File, Piece, Slice
+from prepkit.sources.slicing import DEFAULT_SLICE_BYTES, Sized, slice_articles, slice_files
+from prepkit.store.manifest import SourceInfo
+from prepkit.store.paths import SaveDir
+
+_TYPICAL_RECORD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    source: SourceInfo
+    recipe: AnyRecipe
+    seq_len: int
+    splits: dict[str, list[Sized]]
+    selections: dict[str, Selection] = field(default_factory=dict)
+    document: str = "line"
+    is_task: bool = True
+    synthetic: bool = False
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where a job reads and writes, and how finely it slices."""
+
+    save_dir: SaveDir
+    mirror: Path | None
+    slice_bytes: int
+
+    @classmethod
+    def of(cls, job: Job) -> "Places":
+        root = job.data_root or os.environ.get("PREPKIT_DATA_ROOT")
+        mirror = Path(root).expanduser().resolve() if root else None
+        if mirror and not mirror.is_dir() and not (job.synthetic or job.synthetic_fallback):
+            raise InputError(
+                f"The mirror {mirror} (--data-root or PREPKIT_DATA_ROOT) is not a folder. "
+                "Make one with `prepkit fetch`, or use --synthetic."
+            )
+        size = max(int(job.slice_mb * 2**20), 1) if job.slice_mb else DEFAULT_SLICE_BYTES
+        return cls(SaveDir.at(job.save_dir), mirror, size)
+
+    def slice(
+        self, files: list[File], limit: int | None, document: Document | Literal["article"]
+    ) -> list[Sized]:
+        if limit:  # the first N records can be found only by reading from the start
+            whole = Slice(tuple(map(Piece, files)), document=document, limit=limit)
+            return [Sized(whole, min(sum(f.weight for f in files), limit * _TYPICAL_RECORD_BYTES))]
+        if document == "article":
+            return slice_articles(files, self.slice_bytes)
+        return slice_files(files, document, self.slice_bytes)
+
+
+def in_usual_order(splits: list[str]) -> list[str]:
+    first = ("train", "dev", "validation", "test")
+    return sorted(splits, key=lambda s: ([*(s.startswith(f) for f in first), True].index(True), s))

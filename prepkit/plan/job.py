@@ -1,0 +1,161 @@
+"""What a user asks for. The same fields are flags, job file keys and Python arguments.
+
+None means "not said", so that flags can be laid over a job file. The docstrings are the help.
+"""
+
+import json
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, Literal, TypeVar
+
+from cyclopts import Parameter
+
+from prepkit.errors import InputError, UsageError
+
+T = TypeVar("T", "Data", "Job", "Slurm")
+
+
+def _json_object(_: type, tokens: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(tokens[0].value))
+    except (ValueError, TypeError):  # the parser's own message would repeat the secret
+        raise UsageError('--storage-options takes a JSON object, such as {"anon": true}.') from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """One dataset of the user's own."""
+
+    data: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
+    """Your files, as [SPLIT=]PATH: files, folders, globs, or s3://, gs:// and https:// URLs."""
+    dataset: str | None = None
+    """Any Hub dataset, as ORG/NAME."""
+    config: str | None = None
+    """The config of --dataset."""
+    revision: str | None = None
+    """The branch, tag or commit of --dataset."""
+    recipe: Literal["lm", "classify"] | None = None
+    """What to make of your data."""
+    name: str | None = None
+    """The output's folder. Default: the data's own name."""
+    text_column: str | None = None
+    """The column with the text, or A,B for a pair. Default: text."""
+    label_column: str | None = None
+    """The column with the label. Default: label."""
+    labels: list[str] | None = None
+    """The classes in order, as A,B,C, or "regression". Default: found by reading the data."""
+    input_format: Literal["json", "csv", "tsv", "text", "parquet", "arrow"] | None = None
+    """The files' format. Default: by their extension."""
+    document: Literal["line", "paragraph", "file"] | None = None
+    """What a document is in plain text. Default: line."""
+    map: str | None = None
+    """MODULE:FUNCTION or FILE.py:FUNCTION, which turns a record into none, one or many."""
+    validation_fraction: float | None = None
+    """Hold this share of train out as a validation split, by a hash of each record."""
+    skip_bad: bool | None = None
+    """Go on past malformed records, and count and list them."""
+    seq_len: int | None = None
+    """Tokens in a row. Default: 128; SQuAD 384; IMDB, GSM8K and MMLU 512."""
+    limit: int | None = None
+    """Take only the first N records of each split."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Data):
+    """Datasets × tokenizers, and where the outputs go."""
+
+    all: bool | None = None
+    """Every task, by default with bert, roberta, t5 and gpt2."""
+    tasks: list[str] | None = None
+    """Tasks from `prepkit list`, as A,B. Default: sst2,mrpc,qnli."""
+    models: list[str] | None = None
+    """Aliases, Hub names or folders, as A,B or NAME=PATH, or "all". Default: bert."""
+    tokenizer: str | None = None
+    """One tokenizer: an alias, a Hub name or a folder."""
+    save_dir: str | None = None
+    """Where the outputs go. Default: ./prepared_benchmark_data."""
+    format: list[str] | None = None
+    """arrow or arrow,pt. Default: both for tasks, arrow for your data."""
+    batch_size: int | None = None
+    """Rows in a batch of the loader check. Default: 16."""
+    stride: int | None = None
+    """Tokens that SQuAD's windows share. Default: 128, or a third of a shorter row."""
+    subjects: list[str] | None = None
+    """MMLU's subjects, as A,B. Default: all."""
+    c4_shards: int | None = None
+    """Shards of each split of C4. Default: 1."""
+    data_root: str | None = None
+    """A mirror to read in place of the Hub. Default: $PREPKIT_DATA_ROOT."""
+    synthetic: bool | None = None
+    """Make up the tasks' rows; the aliases then need no network."""
+    synthetic_fallback: bool | None = None
+    """Make up rows only for tasks that cannot be reached."""
+    storage_options: Annotated[
+        dict[str, Any] | None, Parameter(converter=_json_object, n_tokens=1, accepts_keys=False)
+    ] = field(default=None, repr=False)
+    """fsspec's options for URLs, as JSON. They are written to no file."""
+    download: bool | None = None
+    """Copy URLs to the save folder first, for nodes with no network."""
+    slice_mb: float | None = None
+    """Megabytes of text in a part. Default: 32."""
+    verify_inputs: bool | None = None
+    """Read cached inputs again, to catch an edit that kept their size and time."""
+    overwrite: bool | None = None
+    """Allow replacing an output by a subset, synthetic rows, or another source or tokenizer."""
+    test: bool | None = None
+    """Print the loader check of the outputs at the end."""
+    datasets: Annotated[list[Data] | None, Parameter(parse=False)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slurm:
+    """What to ask the scheduler for."""
+
+    partition: str | None = None
+    """Where the jobs run."""
+    check_partition: str | None = None
+    """Where the GPU check runs. Default: --partition."""
+    account: str | None = None
+    """The account to charge."""
+    qos: str | None = None
+    """The quality of service."""
+    constraint: str | None = None
+    """Features that the nodes must have."""
+    gres: str | None = None
+    """Generic resources for each array element, such as gpu:1."""
+    gpus: int | None = None
+    """GPUs for each array element. Default: none, unless the partition insists."""
+    cpus: int | None = None
+    """CPUs for each array element. Default: up to 4."""
+    mem: str | None = None
+    """Memory for each array element, such as 8G. Default: 1G a CPU, and 1G more."""
+    time: str | None = None
+    """The time limit, as minutes or [D-]HH:MM:SS. Default: from the input's size."""
+    max_jobs: int | None = None
+    """The number of array elements. Default: from the input's size, up to 64."""
+    setup: list[str] | None = None
+    """A shell line to run first in each job, such as "module load python". Repeat it for more."""
+
+
+def overlay(base: T, top: Any) -> T:
+    """`base`, with whatever `top` says about its fields."""
+    said = {f.name: getattr(top, f.name, None) for f in fields(base)}
+    return replace(base, **{name: value for name, value in said.items() if value is not None})
+
+
+def split_commas(values: list[str] | None) -> list[str]:
+    items = (item.strip() for value in values or [] for item in value.split(","))
+    return list(dict.fromkeys(filter(None, items)))
+
+
+_LEAST = {"seq_len": 2, "stride": 0, "gpus": 0, "slice_mb": 1e-6}
+_LEAST |= dict.fromkeys(("limit", "batch_size", "c4_shards", "cpus", "max_jobs"), 1)
+
+
+def check_ranges(options: Data | Slurm) -> None:
+    for name, least in _LEAST.items():
+        value = getattr(options, name, None)
+        if value is not None and not least <= value < 2**53:
+            raise InputError(f"--{name.replace('_', '-')} must be at least {least:g}, not {value}.")
+    fraction = getattr(options, "validation_fraction", None)
+    if fraction is not None and not 0 < fraction < 1:
+        raise InputError(f"--validation-fraction must be between 0 and 1, not {fraction}.")

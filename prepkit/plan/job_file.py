@@ -1,0 +1,114 @@
+"""Job files, and Python's keyword arguments, as a Job and its Slurm settings."""
+
+import os
+import re
+import tomllib
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from prepkit.errors import InputError, suggest
+from prepkit.plan.job import Data, Job, Slurm, overlay
+
+T = TypeVar("T", Data, Job, Slurm)
+
+_LISTS = ("data", "tasks", "models", "format", "subjects", "labels", "setup")
+_SPLIT = re.compile(r"(\w+)=(.+)", re.DOTALL)
+
+
+def split_and_path(entry: str) -> tuple[str | None, str]:
+    """Read [SPLIT=]PATH. A path that exists is never taken for a split, as in `lang=en/a.json`."""
+    match = _SPLIT.fullmatch(entry)
+    return (match[1], match[2]) if match and not Path(entry).exists() else (None, entry)
+
+
+def _plain(key: str, value: Any) -> Any:
+    """Forms that mean the same: a path for its text, one item for a list, 30 for "30"."""
+    if key == "data" and isinstance(value, dict):
+        return [f"{split}={path}" for split in value for path in _plain(key, value[split])]
+    if key in _LISTS and value is not None:
+        items = value if isinstance(value, list | tuple) else [value]
+        return [str(item) if isinstance(item, os.PathLike | int) else item for item in items]
+    is_text = isinstance(value, os.PathLike) or (key in ("time", "mem") and isinstance(value, int))
+    return str(value) if is_text else value
+
+
+def from_mapping(kind: type[T], given: Any, where: str) -> T:
+    if not isinstance(given, dict):
+        raise InputError(f"{where}: expected a table of keys and values.")
+    names = [field.name for field in fields(kind)]
+    values = {}
+    for written, value in given.items():
+        key = written.replace("-", "_")
+        if key not in names:
+            elsewhere = kind is not Slurm and key in (field.name for field in fields(Slurm))
+            remedy = "It belongs under [slurm]." if elsewhere else suggest(key, names)
+            raise InputError(f"{where}: unknown key {written!r}. {remedy}")
+        values[key] = _plain(key, value)
+    tables = values.pop("datasets", None)
+    try:
+        options = msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where}: {str(error).replace('$.', '')}.") from None
+    listed: dict[str, Any] = {}
+    if tables is not None:
+        listed["datasets"] = [from_mapping(Data, table, f"{where}, datasets") for table in tables]
+    return replace(options, **listed)
+
+
+def _beside(folder: Path, path: str) -> str:
+    return path if "://" in path else str(folder / Path(path).expanduser())
+
+
+def _rebase_data(folder: Path, options: Any) -> Any:
+    entries = [split_and_path(entry) for entry in options.data or []]
+    data = [f"{split}=" * bool(split) + _beside(folder, path) for split, path in entries]
+    module = (options.map or "").rpartition(":")[0]
+    mapping = options.map
+    if module.endswith(".py"):
+        mapping = _beside(folder, options.map)
+    elif module and (folder / f"{module}.py").is_file():
+        mapping = f"{folder / module}.py:{options.map.rpartition(':')[2]}"
+    return replace(options, data=data or None, map=mapping)
+
+
+def _rebase_model(folder: Path, choice: str) -> str:
+    label, equals, name = choice.rpartition("=")
+    is_path = name.startswith(".") or ("/" in name and (folder / name).is_dir())
+    return f"{label}{equals}{_beside(folder, name)}" if is_path else choice
+
+
+def read_job_file(path: Path) -> tuple[Job, Slurm]:
+    """Relative paths in the file are relative to the file."""
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not a TOML job file: {error}.") from None
+    slurm = from_mapping(Slurm, table.pop("slurm", {}), f"{path}, [slurm]")
+    folder = path.resolve().parent
+    job = _rebase_data(folder, from_mapping(Job, table, str(path)))
+    return replace(
+        job,
+        datasets=[_rebase_data(folder, data) for data in job.datasets or []] or None,
+        models=[_rebase_model(folder, model) for model in job.models or []] or None,
+        tokenizer=job.tokenizer and _rebase_model(folder, job.tokenizer),
+        save_dir=job.save_dir and _beside(folder, job.save_dir),
+        data_root=job.data_root and _beside(folder, job.data_root),
+    ), slurm
+
+
+def combine(path: Path | None, flags: Job, slurm_flags: Slurm) -> tuple[Job, Slurm]:
+    """Flags over the job file. Flags that choose data or tokenizers replace the file's choice."""
+    if path is None:
+        return flags, slurm_flags
+    job, slurm = read_job_file(path)
+    if flags.all or flags.tasks or flags.data or flags.dataset or flags.datasets:
+        job = replace(job, all=None, tasks=None, data=None, dataset=None, datasets=None)
+    if flags.models or flags.tokenizer:
+        job = replace(job, models=None, tokenizer=None)
+    job = replace(job, datasets=[overlay(data, flags) for data in job.datasets or []] or None)
+    return overlay(job, flags), overlay(slurm, slurm_flags)

@@ -1,0 +1,107 @@
+"""A plan: outputs with their inputs pinned and cut into named parts. It is plain JSON."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from prepkit.errors import PrepkitError, explain
+from prepkit.recipes import AnyRecipe
+from prepkit.sources.examples import Selection
+from prepkit.sources.records import File, Slice
+from prepkit.store.manifest import FORMAT_VERSION, Description
+from prepkit.store.paths import OutputDir, PartDir, SaveDir
+from prepkit.tokenize.staged import Staged
+
+
+class Failure(Struct, frozen=True):
+    message: str
+    exit_status: int = 1
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(explain(error), error.exit_status if isinstance(error, PrepkitError) else 1)
+
+
+class PartPlan(Struct, frozen=True):
+    name: str
+    slice: Slice
+    weight: int
+    missing: bool
+
+
+class SplitPlan(Struct, frozen=True):
+    selection: Selection
+    parts: list[PartPlan]
+
+
+class OutputPlan(Struct, frozen=True, kw_only=True):
+    path: str  # under the save folder
+    description: Description
+    recipe: AnyRecipe
+    tokenizer: str  # a key of Plan.tokenizers
+    splits: dict[str, SplitPlan]
+    pt: bool
+    reason: str | None  # why it is built; None if it is cached
+
+    @property
+    def parts(self) -> list[PartPlan]:
+        return [part for split in self.splits.values() for part in split.parts]
+
+
+class Refused(Struct, frozen=True):
+    """An output whose source was found at fault while planning."""
+
+    path: str
+    model: str
+    task: str
+    failure: Failure
+
+
+class Unit(NamedTuple):
+    """One part to build."""
+
+    output: OutputPlan
+    split: str
+    part: PartPlan
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    root: str
+    batch_size: int
+    overwrite: bool
+    tokenizers: dict[str, Staged]
+    outputs: list[OutputPlan]
+    refused: list[Refused]
+
+    @property
+    def save_dir(self) -> SaveDir:
+        return SaveDir.at(self.root)
+
+    @property
+    def stale(self) -> list[OutputPlan]:
+        return [output for output in self.outputs if output.reason]
+
+    def output_dir(self, output: OutputPlan) -> OutputDir:
+        return OutputDir(Path(self.root, output.path))
+
+    def part_dir(self, unit: Unit) -> PartDir:
+        return self.output_dir(unit.output).part(unit.split, unit.part.name)
+
+    def units(self) -> Iterator[Unit]:
+        """The parts that were missing when the plan was made."""
+        for output in self.stale:
+            for split, planned in output.splits.items():
+                yield from (Unit(output, split, part) for part in planned.parts if part.missing)
+
+    def cuts(self) -> dict[tuple[File, str], list[Unit]]:
+        """The files to cut first, each with its kind of document and the parts that need it."""
+        waiting: dict[tuple[File, str], list[Unit]] = defaultdict(list)
+        for unit in self.units():
+            for piece in unit.part.slice.pieces:
+                if piece.needs_cut:
+                    waiting[piece.file, unit.part.slice.document].append(unit)
+        return dict(waiting)

@@ -1,0 +1,185 @@
+"""From a job to its plan."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from prepkit.errors import InputError
+from prepkit.plan import choices
+from prepkit.plan.inputs import Input, Places
+from prepkit.plan.job import Job, check_ranges
+from prepkit.plan.own_inputs import output_name, own_input
+from prepkit.plan.plan import Failure, OutputPlan, PartPlan, Plan, Refused, SplitPlan
+from prepkit.plan.replacement import refuse_loss, why_build
+from prepkit.plan.task_inputs import task_input
+from prepkit.plan.verify import Edits
+from prepkit.recipes import AnyRecipe
+from prepkit.sources.examples import Selection
+from prepkit.sources.mapping import refuse_reentry
+from prepkit.sources.records import Slice
+from prepkit.store.commit import require_writable
+from prepkit.store.digest import digest
+from prepkit.store.manifest import FORMAT_VERSION, Description
+from prepkit.store.paths import OutputDir
+from prepkit.store.receipts import read_receipt
+from prepkit.store.switch import is_whole, last_manifest
+from prepkit.tokenize.aliases import Model, stand_in
+from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staging import stage
+
+log = logging.getLogger("prepkit")
+
+DEFAULT_BATCH_SIZE = 16
+
+
+def _selection_options(selection: Selection) -> dict[str, object]:
+    options = {
+        "map": selection.mapper and ":".join(selection.mapper.identity),
+        "validation_fraction": selection.holdout and selection.holdout.fraction,
+        "skip_bad": selection.skip_bad,
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+class _Planner:
+    def __init__(self, job: Job, places: Places) -> None:
+        self._job, self._places = job, places
+        self._edits = Edits(places.save_dir)
+
+    def _split(
+        self, given: Input, split: str, recipe: AnyRecipe, staged: Staged, folder: OutputDir
+    ) -> SplitPlan:
+        selection = given.selections.get(split, Selection(skip_bad=bool(self._job.skip_bad)))
+        # All that decides a part's bytes, and nothing else: no worker count, no Slurm option.
+        # --skip-bad is left out too, so that adding it keeps the parts that had no bad record.
+        settings = digest(
+            FORMAT_VERSION,
+            recipe.version,
+            recipe,
+            staged.info.digest,
+            selection.mapper and selection.mapper.identity,
+            selection.holdout,
+        )
+
+        def name_of(slice_: Slice) -> str:
+            return digest(settings, slice_.identity(), self._edits.salt(slice_))
+
+        parts = []
+        for slice_, weight in given.splits[split]:
+            receipt = read_receipt(folder.part(split, name_of(slice_)))
+            if receipt and self._job.verify_inputs and slice_.pieces:
+                self._edits.verify(slice_, selection.columns(recipe.fields), receipt.input_sha256)
+                receipt = read_receipt(folder.part(split, name_of(slice_)))
+            if receipt and receipt.skipped and not selection.skip_bad:
+                raise InputError(f"{receipt.skipped[0]} Mend it, or add --skip-bad.")
+            parts.append(PartPlan(name_of(slice_), slice_, weight, missing=receipt is None))
+        return SplitPlan(selection, parts)
+
+    def output(self, given: Input, model: Model, staged: Staged, path: str) -> OutputPlan:
+        recipe = given.recipe.sized(given.seq_len, staged)
+        folder = OutputDir(self._places.save_dir.root / path)
+        splits = {
+            split: self._split(given, split, recipe, staged, folder) for split in given.splits
+        }
+        names = {split: [part.name for part in plan.parts] for split, plan in splits.items()}
+        options = _selection_options(next(iter(splits.values())).selection)
+        options |= {"document": given.document} if given.document != "line" else {}
+        description = Description(
+            fingerprint=digest(names, given.seq_len),
+            task=given.name,
+            model=model.label,
+            synthetic=given.synthetic,
+            seq_len=given.seq_len,
+            layout=recipe.layout,
+            label_names=recipe.label_names,
+            recipe=msgspec.json.decode(msgspec.json.encode(recipe)),
+            options=options,
+            source=given.source,
+            tokenizer=staged.info,
+        )
+        pt = choices.wants_pt(self._job, given.is_task)
+        missing = [part.missing for split in splits.values() for part in split.parts]
+        old = last_manifest(folder)
+        reason: str | None = why_build(old, description, sum(missing), len(missing))
+        if old and old.fingerprint == description.fingerprint and not any(missing):
+            if pt and not old.has_pt:
+                reason = "adding .pt files"
+            elif is_whole(folder, old):
+                reason = None
+        output = OutputPlan(
+            path=path,
+            description=description,
+            recipe=recipe,
+            tokenizer=staged.info.digest,
+            splits=splits,
+            pt=pt,
+            reason=reason,
+        )
+        if reason and not self._job.overwrite:
+            refuse_loss(folder, output)
+        return output
+
+
+def _gather(makers: dict[str, Callable[[], Input]]) -> tuple[list[Input], dict[str, InputError]]:
+    """One dataset at fault does not stop the others."""
+    inputs, faults = [], {}
+    for name, make in makers.items():
+        try:
+            inputs.append(make())
+        except InputError as error:
+            faults[name] = error
+        except OSError as error:
+            if not isinstance(error, PermissionError | FileNotFoundError):
+                raise
+            faults[name] = InputError(f"Cannot read {error.filename}: {error.strerror}.")
+    if not inputs:
+        raise next(iter(faults.values()))
+    return inputs, faults
+
+
+def make_plan(job: Job, *, model_folders: bool = True) -> Plan:
+    """Download, stage and slice what the job needs. Nothing is tokenized or queued."""
+    refuse_reentry()
+    check_ranges(job)
+    datasets = choices.own_datasets(job)
+    tasks, models = choices.chosen_tasks(job, bool(datasets)), choices.chosen_models(job)
+    choices.require_distinct_names(tasks, datasets)
+    choices.wants_pt(job, is_task=True)
+    places = Places.of(job)
+    require_writable(places.save_dir.root)
+
+    makers = {task.output: partial(task_input, task, job, places) for task in tasks}
+    for data in datasets:
+        makers[output_name(data)] = partial(own_input, data, places, download=bool(job.download))
+    inputs, faults = _gather(dict(makers))
+
+    any_real = not all(given.synthetic for given in inputs)
+    real = stage([m for m in models if any_real or not stand_in(m)], places.save_dir, places.mirror)
+    for staged in real.values():
+        for notice in staged.notices:
+            log.warning("%s", notice)
+
+    planner, tokenizers, outputs, refused = _Planner(job, places), {}, [], []
+    for model in models:
+        parent = Path(model.label if model_folders else "")
+        for given in inputs:
+            staged = (given.synthetic and stand_in(model)) or real[model.name]
+            tokenizers[staged.info.digest] = staged
+            outputs.append(planner.output(given, model, staged, str(parent / given.name)))
+        for name, error in faults.items():
+            refused.append(Refused(str(parent / name), model.label, name, Failure.of(error)))
+    plan = Plan(
+        root=str(places.save_dir.root),
+        batch_size=job.batch_size or DEFAULT_BATCH_SIZE,
+        overwrite=bool(job.overwrite),
+        tokenizers=tokenizers,
+        outputs=outputs,
+        refused=refused,
+    )
+    for output in plan.stale:
+        folder = plan.output_dir(output).root
+        require_writable(next(path for path in (folder, *folder.parents) if path.exists()))
+    return plan

@@ -1,0 +1,13 @@
+"""How records become token columns. A new recipe is a module here and a name in this table."""
+
+from typing import TypeAlias
+
+from prepkit.recipes.choice import MultipleChoice
+from prepkit.recipes.classify import Classify
+from prepkit.recipes.extractive import ExtractiveQa
+from prepkit.recipes.lm import LanguageModel
+from prepkit.recipes.solution import Solution
+
+__all__ = ["AnyRecipe", "Classify", "ExtractiveQa", "LanguageModel", "MultipleChoice"]
+
+AnyRecipe: TypeAlias = LanguageModel | Classify | ExtractiveQa | Solution | MultipleChoice

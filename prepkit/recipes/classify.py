@@ -1,0 +1,131 @@
+"""Classification and regression on one text or a pair; text to text for T5 and its kin."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from prepkit.errors import InputError, RecordError, suggest
+from prepkit.recipes.base import Row, RowRecipe, Rows, text_of
+from prepkit.recipes.labels import as_number, label_key
+from prepkit.sources.records import Fields
+from prepkit.store import columns
+from prepkit.store.columns import UNLABELLED
+from prepkit.tokenize.encoder import Encoder
+from prepkit.tokenize.framing import Frame, Framer
+from prepkit.tokenize.staged import Staged
+
+
+class Example(NamedTuple):
+    texts: list[str]
+    label: float | None
+
+
+@cache
+def _label_ids(names: tuple[str, ...], by_index: bool) -> dict[str | None, int | None]:
+    indices = {str(index): index for index in range(len(names))}
+    by_name = {name: index for index, name in enumerate(names)}
+    # A source of indices with names such as "1" to "5" still means the index.
+    return {None: None, "-1": None} | by_name | (indices if by_index else {})
+
+
+class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
+    text_columns: tuple[str, ...] = ("text",)
+    label_column: str = "label"
+    labels: tuple[str, ...] = ()  # none: regression
+    by_index: bool = False  # the source holds positions in `labels`, not the names
+    unlabelled_score: float | None = None
+    # For text to text: a format string over the texts, the answers, and the step of a score.
+    prompt: str = ""
+    words: tuple[str, ...] = ()
+    score_step: float | None = None
+
+    @property
+    def text_fields(self) -> list[str]:
+        return list(self.text_columns)
+
+    @property
+    def fields(self) -> list[str]:
+        return [*self.text_columns, self.label_column]
+
+    @property
+    def label_names(self) -> list[str]:
+        return list(self.labels)
+
+    def frame(self, staged: Staged) -> Frame | None:
+        is_pair = len(self.text_columns) == 2 and staged.info.family != "seq2seq"
+        return staged.pair if is_pair else staged.single
+
+    def _label(self, key: str | None) -> float | None:
+        if self.labels:
+            ids = _label_ids(self.labels, self.by_index)
+            if key not in ids:
+                raise RecordError(f"its label {key!r} is unknown. {suggest(str(key), self.labels)}")
+            return ids[key]
+        score = None if key is None else as_number(key)
+        if key is not None and score is None:
+            raise RecordError(f"its label {key!r} is not a number")
+        return None if score == self.unlabelled_score else score
+
+    def read(self, fields: Fields) -> Example | None:
+        texts = [text_of(fields, column) for column in self.text_columns]
+        label = self._label(label_key(fields.get(self.label_column)))
+        present = [text for text in texts if text is not None]
+        return Example(present, label) if len(present) == len(texts) else None
+
+    def _prompt(self, texts: list[str]) -> str:
+        if self.prompt:
+            return self.prompt.format(*texts)
+        return " ".join(map("{}: {}".format, self.text_columns, texts))
+
+    def _answer(self, label: float) -> str:
+        if self.labels:
+            return (self.words or self.labels)[int(label)]
+        step = self.score_step
+        return f"{round(label / step) * step:.1f}" if step else f"{label:g}"
+
+    def encode(self, examples: list[Example], encoder: Encoder) -> Rows:
+        staged, tally = encoder.staged, encoder.tally
+        framer, is_text_to_text = self.framer(staged), staged.info.family == "seq2seq"
+        if is_text_to_text:
+            sides = [[self._prompt(example.texts) for example in examples]]
+        else:
+            sides = [[e.texts[side] for e in examples] for side in range(len(self.text_columns))]
+        result, rows = Rows(), []
+        for index, texts in enumerate(zip(*map(encoder.encode, sides), strict=True)):
+            kept = staged.truncation.fit(texts, self.seq_len - framer.overhead)
+            length = sum(map(len, kept))
+            if length + framer.overhead:
+                tally.cut(sum(map(len, texts)) - length)
+                rows.append(framer.fill(*kept))
+                result.origins.append(index)
+            else:
+                result.dropped[index] = "empty"
+        result.add_inputs(rows, staged, framer)
+        labels = [examples[index].label for index in result.origins]
+        tally.counts["unlabelled_rows"] += labels.count(None)
+        if self.labels:
+            tally.labels.update(self.labels[int(label)] for label in labels if label is not None)
+        missing, dtype = (UNLABELLED, np.int64) if self.labels else (math.nan, np.float32)
+        values = columns.scalars([missing if label is None else label for label in labels], dtype)
+        if is_text_to_text:
+            result.columns["labels"] = columns.lists(
+                self._targets(labels, encoder, framer), np.int32
+            )
+        result.columns["source_label" if is_text_to_text else "labels"] = values
+        return result
+
+    def _targets(self, labels: list[float | None], encoder: Encoder, framer: Framer) -> list[Row]:
+        distinct = sorted({label for label in labels if label is not None})
+        answers = encoder.encode(list(map(self._answer, distinct)), count=False)
+        rows = dict(zip(distinct, map(framer.fill, answers), strict=True))
+        # Labels that differ only in letters that the vocabulary lacks would become one class.
+        if self.labels and any(encoder.staged.unk_id in answer for answer in answers):
+            raise InputError(
+                f"The tokenizer {encoder.staged.info.name} cannot spell the labels "
+                f"{', '.join(self.labels)}. Rename them, with --map for instance."
+            )
+        if any(len(answer) + framer.overhead > self.seq_len for answer in answers):
+            raise InputError(f"A label's name is longer than --seq-len {self.seq_len}. Raise it.")
+        return [[] if label is None else rows[label] for label in labels]

@@ -1,0 +1,187 @@
+"""Extractive QA, as in SQuAD 2.0: sliding windows over the context, so that none of it is lost.
+
+The windows are computed here: some releases of tokenizers lose overflow windows, and panic on a
+large stride.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from prepkit.errors import InputError, RecordError
+from prepkit.recipes.base import Row, RowRecipe, Rows, text_of, value_of
+from prepkit.recipes.prompted import ANSWER_TOO_LONG
+from prepkit.sources.records import Fields
+from prepkit.store import columns
+from prepkit.store.columns import Array
+from prepkit.tokenize.encoder import Encoder
+from prepkit.tokenize.framing import Frame, Framer
+from prepkit.tokenize.staged import Staged
+
+NO_ANSWER = "unanswerable"
+Span = tuple[int, int]
+
+
+class Example(NamedTuple):
+    id: str
+    question: str
+    context: str
+    answer: Span | None  # characters of the context
+
+
+class Window(NamedTuple):
+    question: Array
+    context: Array
+    offsets: Array
+    answer: Span | None  # first and last token, within `context`
+
+
+def window_starts(length: int, room: int, stride: int) -> range:
+    """Where the windows start; neighbours share `stride` tokens."""
+    return range(0, max(length - stride, 1), room - stride)
+
+
+def answer_tokens(offsets: Array, answer: Span) -> Span:
+    """The first and last token of the smallest span whose offsets cover the characters."""
+    first = max(int(np.searchsorted(offsets[:, 0], answer[0], "right")) - 1, 0)
+    last = min(int(np.searchsorted(offsets[:, 1], answer[1], "left")), len(offsets) - 1)
+    return first, max(first, last)
+
+
+class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
+    stride: int | None = None
+
+    @property
+    def text_fields(self) -> list[str]:
+        return ["question", "context"]
+
+    @property
+    def fields(self) -> list[str]:
+        return ["id", "question", "context", "answers"]
+
+    def frame(self, staged: Staged) -> Frame | None:
+        return staged.single if staged.info.family == "seq2seq" else staged.pair
+
+    def sized(self, seq_len: int, staged: Staged) -> Self:
+        if not staged.has_offsets:
+            raise InputError(
+                f"Extractive QA needs character offsets, which {staged.info.name} does not give. "
+                "Choose a tokenizer that has a fast version."
+            )
+        sized = super().sized(seq_len, staged)
+        most = seq_len - self.framer(staged).overhead - 2
+        stride = min(128, seq_len // 3) if self.stride is None else self.stride
+        if stride > most:
+            raise InputError(
+                f"--stride {stride} is too large for --seq-len {seq_len}: at most {most}."
+            )
+        return replace(sized, stride=stride)
+
+    def read(self, fields: Fields) -> Example | None:
+        question, context = text_of(fields, "question"), text_of(fields, "context")
+        if question is None or not context:
+            return None
+        answers, answer = value_of(fields, "answers"), None
+        if answers["text"]:
+            text, start = answers["text"][0], answers["answer_start"][0]
+            if not text.strip() or context[start : start + len(text)] != text:
+                raise RecordError(f"its answer {text!r} is not at character {start} of the context")
+            answer = start + len(text) - len(text.lstrip()), start + len(text.rstrip())
+        return Example(str(value_of(fields, "id")), question, context, answer)
+
+    def _windows(
+        self, example: Example, question: Array, context: Array, offsets: Array, framer: Framer
+    ) -> list[Window]:
+        stride, space = self.stride or 0, self.seq_len - framer.overhead
+        if len(question) + len(context) > space:
+            # The question may take half of what the overlap leaves, so that windows move on.
+            question = question[: max((space - stride) // 2, space - len(context))]
+        room = space - len(question)
+        span = answer_tokens(offsets, example.answer) if example.answer and len(context) else None
+        windows = []
+        for start in window_starts(len(context), room, stride) if len(context) > room else [0]:
+            stop = start + room
+            inside = (
+                (span[0] - start, span[1] - start)
+                if span and start <= span[0] <= span[1] < stop
+                else None
+            )
+            windows.append(Window(question, context[start:stop], offsets[start:stop], inside))
+        return windows
+
+    @staticmethod
+    def _prompted(example: Example, encoder: Encoder) -> tuple[Array, Array, Array]:
+        """T5's one text, split again into the ids before the context and the context's."""
+        lead = f"question: {example.question} context: "
+        ids, offsets = encoder.locate(lead + example.context)
+        seam = int(np.searchsorted(offsets[:, 1], len(lead), "left"))
+        return ids[:seam], ids[seam:], np.maximum(offsets[seam:] - len(lead), 0)
+
+    def encode(self, examples: list[Example], encoder: Encoder) -> Rows:
+        framer, is_text_to_text = (
+            self.framer(encoder.staged),
+            encoder.staged.info.family == "seq2seq",
+        )
+        if is_text_to_text:
+            encoded = [self._prompted(example, encoder) for example in examples]
+        else:
+            locate = lru_cache(maxsize=1)(encoder.locate)  # neighbours share their context
+            questions = encoder.encode([example.question for example in examples])
+            encoded = [(q, *locate(e.context)) for q, e in zip(questions, examples, strict=True)]
+        result, windows = Rows(), list[Window]()
+        for index, (example, ids) in enumerate(zip(examples, encoded, strict=True)):
+            own = self._windows(example, *ids, framer)
+            if example.answer and not any(window.answer for window in own):
+                result.dropped[index] = ANSWER_TOO_LONG  # every window would say "no answer"
+                continue
+            encoder.tally.cut(len(ids[0]) - len(own[0].question))
+            encoder.tally.counts["unanswerable_records"] += example.answer is None
+            windows += own
+            result.origins += [index] * len(own)
+        owners = [examples[index] for index in result.origins]
+        if is_text_to_text:
+            self._add_targets(result, windows, owners, framer, encoder)
+        else:
+            self._add_positions(result, windows, framer, encoder.staged)
+        result.columns["example_id"] = columns.strings([example.id for example in owners])
+        return result
+
+    def _add_targets(
+        self,
+        result: Rows,
+        windows: list[Window],
+        owners: list[Example],
+        framer: Framer,
+        encoder: Encoder,
+    ) -> None:
+        rows = [framer.fill(np.concatenate([w.question, w.context])) for w in windows]
+        answers = [
+            example.context[slice(*example.answer)]
+            if window.answer and example.answer
+            else NO_ANSWER
+            for window, example in zip(windows, owners, strict=True)
+        ]
+        result.add_inputs(rows, encoder.staged)
+        targets = list(map(framer.fill, encoder.encode(answers, count=False)))
+        result.columns["labels"] = columns.lists(targets, np.int32)
+
+    @staticmethod
+    def _add_positions(result: Rows, windows: list[Window], framer: Framer, staged: Staged) -> None:
+        rows, positions, mappings = list[Row](), list[Span](), list[Array]()
+        for window in windows:
+            row = framer.fill(window.question, window.context)
+            ids, start = np.concatenate(row), framer.last_text_start(row)
+            if window.answer:
+                positions.append((start + window.answer[0], start + window.answer[1]))
+            else:  # the CLS token; without one, the first token, which is never context
+                positions.append((int(np.argmax(ids == staged.cls_id)),) * 2)
+            mapping = np.full((len(ids), 2), -1, np.int32)
+            mapping[start : start + len(window.context)] = window.offsets
+            mappings.append(mapping)
+            rows.append(row)
+        result.add_inputs(rows, staged, framer)
+        result.columns["start_positions"] = columns.scalars([p[0] for p in positions], np.int32)
+        result.columns["end_positions"] = columns.scalars([p[1] for p in positions], np.int32)
+        result.columns["offset_mapping"] = columns.spans(mappings)

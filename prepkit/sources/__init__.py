@@ -1,0 +1,1 @@
+"""Raw records: finding files, cutting them into slices and reading them."""

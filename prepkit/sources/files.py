@@ -1,0 +1,165 @@
+"""From what a user typed to pinned files: paths, globs, folders and URLs."""
+
+import glob
+import json
+import logging
+import os
+import re
+import stat
+from pathlib import Path, PurePosixPath
+
+from prepkit.errors import InputError, suggest
+from prepkit.sources import remote
+from prepkit.sources.records import File, Format
+
+log = logging.getLogger("prepkit")
+
+FORMATS: dict[str, Format] = {
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+    ".text": "text",
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.I)
+
+
+def _kind(path: str, chosen: Format | None) -> tuple[Format | None, str | None]:
+    stem, suffix = os.path.splitext(path.partition("#")[0] if "://" in path else path)  # noqa: PTH122
+    compression = COMPRESSIONS.get(suffix.lower())
+    suffix = PurePosixPath(stem).suffix if compression else suffix
+    return chosen or FORMATS.get(suffix.lower()), compression
+
+
+def _pin(path: str, version: tuple[int, str], chosen: Format | None, named: str = "") -> File:
+    kind, compression = _kind(named or path, chosen)
+    if kind is None:
+        raise InputError(
+            f"Cannot tell the format of {path} from its name. Give --input-format "
+            f"({', '.join(dict.fromkeys(FORMATS.values()))})."
+        )
+    if compression and kind in ("parquet", "arrow"):
+        raise InputError(f"{path}: a {kind} file cannot be read inside {compression}. Unpack it.")
+    return File(path, *version, kind, compression)
+
+
+def _local_version(path: str) -> tuple[int, str]:
+    found = os.stat(path)  # noqa: PTH116
+    if not stat.S_ISREG(found.st_mode):
+        raise InputError(f"{path} is not a regular file, so jobs could not read it. Save it first.")
+    return found.st_size, str(found.st_mtime_ns)
+
+
+def pin_local(path: Path, chosen: Format | None = None) -> File:
+    # The name that was given tells the format: a Hub cache links it to a bare hash.
+    return _pin(str(path.resolve()), _local_version(str(path)), chosen, named=path.name)
+
+
+def require_unchanged(file: File) -> None:
+    if file.copy:
+        return
+    try:
+        now = remote.stat(file.path) if file.is_remote else _local_version(file.path)
+    except FileNotFoundError:
+        raise InputError(
+            f"{file.path} is not there. It was removed after the submission, or is on a disk "
+            "that this node does not see."
+        ) from None
+    if now != (file.size, file.stamp):
+        raise InputError(
+            f"{file.path} changed after the run was planned. Run the same command again."
+        )
+
+
+def _natural(path: str) -> list[str | int]:
+    """Orders part-2 before part-10."""
+    return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"([0-9]+)", path))]
+
+
+def _data_among(names: list[str], root: str, chosen: Format | None) -> list[str]:
+    """The data files of a folder, in order. Whatever else is in it is named once."""
+    data, others = list[str](), list[str]()
+    for name in names:
+        steps = name.removeprefix(root).split("/")
+        if any(step.startswith(".") or step in ("_SUCCESS", "__MACOSX") for step in steps):
+            continue
+        is_data = _kind(name, chosen)[0] and not _NOT_DATA.fullmatch(steps[-1])
+        (data if is_data else others).append(name)
+    if others:
+        log.warning("Left out %d file(s) that are not data, such as %s", len(others), min(others))
+    return sorted(data, key=_natural)
+
+
+def _walk(folder: Path) -> list[str]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [f"{parent}/{name}" for name in names]
+    return found
+
+
+def saved_dataset(folder: Path) -> dict[str, list[Path]] | None:
+    """The Arrow files, by split, of a folder from `save_to_disk`. The split of a lone one is ""."""
+
+    def arrow_files(split: Path) -> list[Path]:
+        # Not a glob: `.map` leaves cache files beside them.
+        state = json.loads((split / "state.json").read_bytes())
+        return [split / entry["filename"] for entry in state["_data_files"]]
+
+    if (folder / "dataset_dict.json").is_file():
+        splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
+        return {split: arrow_files(folder / split) for split in splits}
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return {"": arrow_files(folder)}
+    return None
+
+
+def _find_local(pattern: str, chosen: Format | None) -> list[File]:
+    path = Path(pattern)
+    if path.is_dir():
+        names = _data_among(_walk(path), pattern, chosen)
+    elif path.exists():
+        names = [pattern]
+    elif matches := sorted(glob.glob(pattern, recursive=True), key=_natural):  # noqa: PTH207
+        is_recursive = "**" in pattern
+        inside = [
+            _walk(Path(m)) if Path(m).is_dir() else [m]
+            for m in matches
+            if not (is_recursive and Path(m).is_dir())
+        ]
+        fixed = os.path.dirname(re.split(r"[*?\[]", pattern)[0])  # noqa: PTH120
+        names = _data_among([name for group in inside for name in group], fixed, chosen)
+    else:
+        beside = sorted(file.name for file in path.parent.glob("[!.]*"))
+        raise InputError(f"No file matches {pattern}. {suggest(path.name, beside)}")
+    return [pin_local(Path(name), chosen) for name in names]
+
+
+def normalise(pattern: str) -> str:
+    """A path or URL as plans and manifests may hold it."""
+    if "://" in pattern:
+        return remote.public_url(pattern)
+    return os.path.abspath(Path(pattern).expanduser())  # noqa: PTH100
+
+
+def find_files(pattern: str, chosen: Format | None) -> list[File]:
+    """The files that a normalised path, glob, folder or URL names."""
+    if "://" in pattern:
+        found = remote.find(pattern)
+        names = [pattern] if pattern in found else _data_among(list(found), pattern, chosen)
+        files = [_pin(name, found[name], chosen) for name in names]
+    else:
+        files = _find_local(pattern, chosen)
+    if not files:
+        raise InputError(f"{pattern} holds no data file ({', '.join(FORMATS)}).")
+    return files

@@ -1,0 +1,109 @@
+"""Line-based files: JSON Lines and plain text, whole or by byte range."""
+
+import codecs
+from collections.abc import Iterator
+from functools import partial
+from io import BufferedReader
+from itertools import groupby
+
+from prepkit.errors import InputError
+from prepkit.sources.records import MAX_RECORD_BYTES, File, Origin, Piece, Record, too_long
+from prepkit.sources.streams import open_bytes, open_raw
+
+Line = tuple[int, bytes]
+
+
+def skip_bom(stream: BufferedReader, path: str) -> None:
+    head = stream.peek(4)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
+    if head.startswith(codecs.BOM_UTF8):
+        stream.read(len(codecs.BOM_UTF8))
+
+
+def numbered_lines(stream: BufferedReader, origin: Origin) -> Iterator[Line]:
+    """Only LF ends a line: U+0085 and U+2028 are text."""
+    if not origin.start:
+        skip_bom(stream, origin.path)
+    for number, line in enumerate(iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b""), 1):
+        if len(line) > MAX_RECORD_BYTES:
+            raise too_long(origin.describe(number))
+        yield number, line
+
+
+def not_utf8(error: UnicodeDecodeError) -> str:
+    return f"byte 0x{error.object[error.start]:02x} is not UTF-8. Save the file as UTF-8"
+
+
+def _count_lines(file: File, stop: int) -> int:
+    with open_bytes(file, (0, stop)) as stream:
+        return sum(block.count(b"\n") for block in iter(partial(stream.read, 1 << 22), b""))
+
+
+def _boundary(file: File, position: int, by_paragraph: bool) -> int:
+    """The start of the first line, or first blank line, at or after a position."""
+    if position <= 0 or position >= file.size:
+        return min(position, file.size)
+    with open_raw(file, remote_block=1 << 16) as raw:
+        raw.seek(position - 1)
+        found = position - 1 + len(raw.readline(MAX_RECORD_BYTES + 1))
+        while by_paragraph and found - position < MAX_RECORD_BYTES:
+            line = raw.readline(MAX_RECORD_BYTES + 1)
+            if not line.strip():
+                break
+            found += len(line)
+    if found - position >= MAX_RECORD_BYTES:
+        raise too_long(f"{file.path}, line {_count_lines(file, position) + 1}")
+    return found
+
+
+def _lines_of(piece: Piece, by_paragraph: bool) -> tuple[Origin, Iterator[Line]]:
+    file, span = piece.file, piece.span
+    if span:
+        span = _boundary(file, span[0], by_paragraph), _boundary(file, span[1], by_paragraph)
+    origin = Origin(file.path)
+    if span and span[0]:
+        origin = Origin(file.path, "line", span[0], partial(_count_lines, file, span[0]))
+
+    def read() -> Iterator[Line]:
+        with open_bytes(file, span) as stream:
+            yield from numbered_lines(stream, origin)
+
+    return origin, read()
+
+
+def read_json_lines(piece: Piece) -> Iterator[Record]:
+    origin, lines = _lines_of(piece, by_paragraph=False)
+    return (Record(line, origin, number) for number, line in lines if not line.isspace())
+
+
+def _document(lines: Iterator[Line], origin: Origin) -> Record:
+    first, data = 1, bytearray()
+    for number, line in lines:
+        first = first if data else number
+        data += line
+        if len(data) > MAX_RECORD_BYTES:
+            raise too_long(origin.describe(first))
+    return _text_record(data, origin, first)
+
+
+def _text_record(data: bytes | bytearray, origin: Origin, first: int) -> Record:
+    try:
+        text = data.decode()
+    except UnicodeDecodeError as error:
+        return Record(not_utf8(error), origin, first + data.count(b"\n", 0, error.start))
+    return Record({"text": text.replace("\r\n", "\n").removesuffix("\n")}, origin, first)
+
+
+def read_text(piece: Piece, document: str) -> Iterator[Record]:
+    """Lines, paragraphs or the whole file, with LF for CRLF and no final line break."""
+    origin, lines = _lines_of(piece, by_paragraph=document == "paragraph")
+    if document == "file":
+        yield _document(lines, origin)
+    elif document == "paragraph":
+        for is_blank, group in groupby(lines, lambda line: line[1].isspace()):
+            if not is_blank:
+                yield _document(group, origin)
+    else:
+        for number, line in lines:
+            yield _text_record(b"" if line.isspace() else line, origin, number)

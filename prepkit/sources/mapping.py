@@ -1,0 +1,171 @@
+"""A user's own function over records. Its source text identifies it; it is never pickled."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from prepkit.errors import InputError, RecordError, unknown
+from prepkit.sources.records import Fields
+from prepkit.store.digest import checksum, digest
+
+MapFunction = Callable[[Fields], Any]
+
+
+class Mapper(Struct, frozen=True):
+    root: str  # the folder that `module` is imported from
+    module: str
+    function: str
+    source_digest: str
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        return self.function, self.source_digest
+
+
+def _file_of(root: Path, module: str) -> Path | None:
+    base = root.joinpath(*module.split("."))
+    return next((p for p in (base / "__init__.py", Path(f"{base}.py")) if p.is_file()), None)
+
+
+def _imports(path: Path, module: str) -> Iterator[str]:
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+    try:
+        tree = ast.parse(path.read_bytes())
+    except SyntaxError as error:
+        raise InputError(f"{path}, line {error.lineno}: {error.msg}.") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+
+
+def _source_digest(root: Path, module: str) -> str:
+    """Over the module and the user's modules beside it that it imports, at any depth."""
+    installed = root.name in ("site-packages", "dist-packages")
+    sources: dict[str, str] = {}
+    pending = [module]
+    while pending:
+        name = pending.pop()
+        top = name.partition(".")[0]
+        is_own = top != "prepkit" and (top == module.partition(".")[0] or not installed)
+        if name not in sources and is_own and (path := _file_of(root, name)):
+            sources[name] = checksum(path)
+            pending += [*_imports(path, name), name.rpartition(".")[0] or name]
+    return digest(sources)
+
+
+def name_of(function: MapFunction) -> str:
+    """`module:function` for a function that a job can import."""
+    file = inspect.getsourcefile(function) if inspect.isfunction(function) else None
+    if not file or not Path(file).is_file() or not function.__qualname__.isidentifier():
+        raise InputError(
+            "The map function must be defined at the top level of a .py file, because jobs "
+            "import it. A lambda, a closure or a notebook cell cannot be imported."
+        )
+    return f"{function.__module__ if '.' in function.__module__ else file}:{function.__name__}"
+
+
+def find_mapper(choice: str) -> Mapper:
+    """Resolve `module:function` from the working folder or sys.path, or `file.py:function`."""
+    module, _, function = choice.rpartition(":")
+    if not module or not function.isidentifier():
+        raise InputError(f"--map takes module:function or file.py:function, not {choice!r}.")
+    if module.endswith(".py"):
+        path = Path(module).expanduser().resolve()
+        roots, module = [path.parent], path.stem
+    else:
+        roots = [Path(entry).resolve() for entry in (".", *sys.path)]
+        top = module.partition(".")[0]
+        if not PathFinder.find_spec(top) and (spec := importlib.util.find_spec(top)):
+            # An editable install is not on sys.path.
+            roots += [Path(place).parent for place in spec.submodule_search_locations or ()]
+    root = next((root for root in roots if _file_of(root, module)), None)
+    if root is None:
+        raise InputError(f"--map {choice}: there is no module {module!r} in {roots[0]}.")
+    mapper = Mapper(str(root), module, function, _source_digest(root, module))
+    load_mapper(mapper)
+    return mapper
+
+
+@contextmanager
+def _importing_from(root: str) -> Iterator[None]:
+    # Bytecode is trusted by size and whole seconds, so it could run an older text than was hashed.
+    previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    sys.path.insert(0, root)
+    try:
+        yield
+    finally:
+        sys.path.remove(root)
+        sys.dont_write_bytecode = previous
+        sys.path.append(root)  # for imports inside the function
+
+
+_loading: list[Mapper] = []
+
+
+def refuse_reentry() -> None:
+    if _loading:
+        raise InputError('it starts prepkit itself. Put that under `if __name__ == "__main__":`')
+
+
+@cache
+def load_mapper(mapper: Mapper) -> Callable[[Fields], list[Fields]]:
+    """The function, as one that always returns a list of records."""
+    root = Path(mapper.root)
+    path = _file_of(root, mapper.module)
+    if path is None or _source_digest(root, mapper.module) != mapper.source_digest:
+        raise InputError(
+            f"The --map module {mapper.module} in {root} changed after the run was planned, or "
+            "this node does not see it. Run the same command again."
+        )
+    spec = importlib.util.spec_from_file_location(mapper.module, path)
+    assert spec
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.setdefault(mapper.module, module)
+    _loading.append(mapper)
+    try:
+        with _importing_from(mapper.root):
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except Exception as error:
+        raise InputError(f"Cannot import {path}: {_describe(error)}.") from error
+    finally:
+        _loading.pop()
+    function = getattr(module, mapper.function, None)
+    if not callable(function):
+        names = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+        raise unknown(f"function in {path}:", mapper.function, names)
+    return lambda fields: _apply(function, fields)
+
+
+def _describe(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+
+
+def _apply(function: MapFunction, fields: Fields) -> list[Fields]:
+    try:
+        result = function(fields)
+        many = isinstance(result, Iterable) and not isinstance(result, Mapping | str)
+        records = [] if result is None else list(result) if many else [result]
+    except Exception as error:
+        raise RecordError(f"the --map function raised {_describe(error)}") from error
+    for record in records:
+        if not isinstance(record, Mapping):
+            raise InputError(
+                f"The --map function gave a {type(record).__name__}. It must return a dict, "
+                "None, or several dicts."
+            )
+    return records

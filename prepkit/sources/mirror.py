@@ -1,0 +1,109 @@
+"""A catalogue dataset's files, from a mirror folder or from the Hub into one."""
+
+import json
+import logging
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from msgspec import Struct
+
+from prepkit.errors import InputError, UnreachableError
+from prepkit.store.commit import write_json
+from prepkit.store.hub import download, hub_errors, hub_fault
+
+log = logging.getLogger("prepkit")
+
+# Written before the downloads, so that a fetch that was killed cannot pass for a smaller dataset.
+_LISTING = ".listing.json"
+_SHARD = re.compile(r"(?:c4-)?(?P<split>\w+)[-.](?P<index>\d+)-of-(?P<of>\d+)\.(parquet|json\.gz)")
+_EXPORTED_SHARD = re.compile(r"(?P<split>\w+)/(?P<index>\d+)\.parquet")  # refs/convert/parquet
+_REMEDY = "Give a mirror with --data-root (see `prepkit fetch`), or use --synthetic."
+
+
+class HubFolder(Struct, frozen=True):
+    repo: str
+    revision: str
+    folder: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.repo}/{self.folder}"
+
+
+def _by_split(place: Path, names: list[str], shards: int | None) -> dict[str, list[Path]]:
+    """Each split's first `shards` files, or all of them."""
+    found: dict[str, dict[int, Path]] = defaultdict(dict)
+    totals: dict[str, int] = {}
+    for name in names:
+        if match := _SHARD.fullmatch(name) or _EXPORTED_SHARD.fullmatch(name):
+            split = match["split"]
+            found[split][int(match["index"])] = place / name
+            totals[split] = int(match.groupdict().get("of") or len(found[split]))
+    for split, files in found.items():
+        wanted = range(min(totals[split], shards or totals[split]))
+        absent = [index for index in wanted if index not in files]
+        # --c4-shards asks for "up to" so many of a small split, but for all of train's.
+        if absent and (shards is None or split == "train" or absent[0] == 0):
+            raise InputError(
+                f"{place} lacks shard {absent[0]} of {totals[split]} of the {split} split. "
+                "Complete it with `prepkit fetch`."
+            )
+        found[split] = {index: files[index] for index in wanted if index in files}
+    return {split: list(files.values()) for split, files in found.items()}
+
+
+def from_mirror(source: HubFolder, mirror: Path, shards: int | None) -> dict[str, list[Path]]:
+    place = mirror / source.name
+    if (place / _LISTING).is_file():
+        names = json.loads((place / _LISTING).read_bytes())["files"]
+    else:
+        names = [str(path.relative_to(place)) for path in place.rglob("*.*")]
+    splits = _by_split(place, names, shards)
+    if not splits:
+        raise UnreachableError(
+            f"The mirror has no {source.name}: {place} holds no data. Fill the --data-root with "
+            "`prepkit fetch`, or use --synthetic."
+        )
+    for path in (path for paths in splits.values() for path in paths if not path.is_file()):
+        raise InputError(f"{path} has not been downloaded. Complete it with `prepkit fetch`.")
+    return splits
+
+
+def require_hub(repo: str, revision: str | None) -> None:
+    if fault := hub_fault(repo, "dataset", revision):
+        raise UnreachableError(f"Cannot get the dataset {repo}: {fault.reason}. {_REMEDY}")
+
+
+def download_files(repo: str, revision: str, files: dict[str, Path]) -> None:
+    """Download the files, given by their names in the repository, that are not there yet."""
+    missing = {name: target for name, target in files.items() if not target.is_file()}
+    if missing:
+        require_hub(repo, revision)
+    for name, target in missing.items():
+        log.info("Downloading %s/%s", repo, name)
+        download(repo, "dataset", revision, name, target)
+
+
+def from_hub(source: HubFolder, mirror: Path, shards: int | None) -> dict[str, list[Path]]:
+    """Download into a mirror what it lacks. With nothing missing, it makes no network call."""
+    place = mirror / source.name
+    if not (place / _LISTING).is_file():
+        from huggingface_hub import HfApi
+
+        require_hub(source.repo, source.revision)
+        with hub_errors(source.repo):
+            tree = HfApi().list_repo_tree(
+                source.repo,
+                source.folder,
+                recursive=True,
+                revision=source.revision,
+                repo_type="dataset",
+            )
+            names = [entry.path.removeprefix(f"{source.folder}/") for entry in tree]
+        write_json(place / _LISTING, {"revision": source.revision, "files": sorted(names)})
+    splits = _by_split(place, json.loads((place / _LISTING).read_bytes())["files"], shards)
+    paths = [path for files in splits.values() for path in files]
+    files = {str(path.relative_to(mirror / source.repo)): path for path in paths}
+    download_files(source.repo, source.revision, files)
+    return from_mirror(source, mirror, shards)

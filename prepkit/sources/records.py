@@ -1,0 +1,108 @@
+"""Files, the slices that they are cut into, and the records that slices give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from prepkit.errors import InputError
+
+Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow"]
+Document = Literal["line", "paragraph", "file"]
+Fields = dict[str, Any]
+
+MAX_RECORD_BYTES = 32 << 20
+
+
+class File(Struct, frozen=True, omit_defaults=True):
+    """A file as it was when the plan was made. A URL in `path` holds no credentials."""
+
+    path: str
+    size: int
+    stamp: str  # mtime in nanoseconds, or the ETag
+    format: Format
+    compression: str | None = None
+    copy: str | None = None  # a remote file's download, which is no part of its identity
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.path
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes of text it holds."""
+        return self.size * (3 if self.compression else 2 if self.format == "parquet" else 1)
+
+
+class Piece(Struct, frozen=True, omit_defaults=True):
+    """A whole file; a `span` of its bytes or Parquet rows; or `share` k of n of its batches."""
+
+    file: File
+    span: tuple[int, int] | None = None
+    share: tuple[int, int] | None = None
+
+    @property
+    def needs_cut(self) -> bool:
+        return self.share is not None and (self.file.format != "arrow" or self.file.is_remote)
+
+
+class Synthetic(Struct, frozen=True):
+    """Made-up records with a task's real columns."""
+
+    seed: str
+    rows: int
+    shape: Literal["texts", "extractive", "choices"]
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    classes: int = 0  # 0: the label is a score from 0 to 5
+    labelled: bool = True
+
+
+class Slice(Struct, frozen=True, omit_defaults=True):
+    """The records of one part."""
+
+    pieces: tuple[Piece, ...] = ()
+    synthetic: Synthetic | None = None
+    document: Document | Literal["article"] = "line"
+    limit: int | None = None
+
+    def identity(self) -> "Slice":
+        pieces = (replace(piece, file=replace(piece.file, copy=None)) for piece in self.pieces)
+        return replace(self, pieces=tuple(pieces))
+
+
+@dataclass
+class Origin:
+    """Where a run of records comes from. Earlier lines are counted only if a message needs them."""
+
+    path: str
+    unit: str = "line"
+    start: int = 0
+    count_earlier: Callable[[], int] = int
+
+    @cached_property
+    def _earlier(self) -> int:
+        return self.count_earlier()
+
+    def describe(self, number: int, *, quickly: bool = False) -> str:
+        if quickly and self.start > 1 << 28:
+            return f"{self.path}, {self.unit} {number} after byte {self.start}"
+        return f"{self.path}, {self.unit} {number + self._earlier}"
+
+
+class Record(Struct, gc=False):
+    """One record: its fields, its JSON not yet parsed, or (a str) what is wrong with it."""
+
+    payload: Fields | bytes | str
+    origin: Origin
+    number: int
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB. "
+        "Split it, or check that the file has line breaks."
+    )

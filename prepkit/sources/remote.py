@@ -1,0 +1,198 @@
+"""Buckets and web servers, through fsspec. Credentials live in memory and the environment only."""
+
+import io
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from prepkit.errors import InputError, PrepkitError, UnreachableError
+from prepkit.store.commit import new_file
+from prepkit.store.digest import digest
+
+T = TypeVar("T")
+
+SECRETS_VARIABLE = "PREPKIT_SECRETS"
+BLOCK_BYTES = 8 << 20
+RETRY_DELAYS = (0.5, 1, 2, 4, 8)
+_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+_SIGNING = re.compile(
+    r"sig|token|key|secret|credential|expires|policy|auth|^x-|^s[a-z]{1,4}$", re.I
+)
+
+
+@dataclass
+class Secrets:
+    """Storage options, and the full URL behind each public one."""
+
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    urls: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def environment(self) -> dict[str, str]:
+        return {SECRETS_VARIABLE: json.dumps(asdict(self))} if self.options or self.urls else {}
+
+
+_secrets: ContextVar[Secrets] = ContextVar("secrets")
+
+
+@contextmanager
+def using(secrets: Secrets) -> Iterator[None]:
+    token = _secrets.set(secrets)
+    try:
+        yield
+    finally:
+        _secrets.reset(token)
+
+
+def _current() -> Secrets:
+    return _secrets.get(None) or Secrets(**json.loads(os.environ.get(SECRETS_VARIABLE, "{}")))
+
+
+def public_url(url: str) -> str:
+    """The URL with no password or query. A query that picks a file is kept as a digest."""
+    parts = urlsplit(url)
+    public = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    if not parts.scheme.startswith("http"):
+        return f"{public}?{parts.query}" if parts.query else public  # "?" is a wildcard here
+    picks = [
+        pair for pair in parts.query.split("&") if pair and not _SIGNING.search(pair.split("=")[0])
+    ]
+    public += f"#{digest(picks)[:8]}" if picks else ""
+    if public != url:
+        _current().urls[public] = url
+    return public
+
+
+def _filesystem(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    secrets, scheme = _current(), urlsplit(url).scheme
+    if scheme not in _EXTRAS:
+        raise InputError(f"Cannot read {url}: prepkit reads s3://, gs://, https:// and http://.")
+    try:
+        found: tuple[Any, str] = fsspec.url_to_fs(secrets.urls.get(url, url), **secrets.options)
+    except ImportError as error:
+        raise InputError(
+            f"Reading {scheme}:// needs an extra. In prepkit's folder: "
+            f"pip install '.[{_EXTRAS[scheme]}]'"
+        ) from error
+    return found
+
+
+def _retried(url: str, action: Callable[[Any, str], T]) -> T:
+    """Run a request, with back-off. Messages give an error's type: its text may hold a secret."""
+    for delay in (*RETRY_DELAYS, None):
+        try:
+            return action(*_filesystem(url))
+        except PrepkitError:
+            raise
+        except Exception as raised:
+            # fsspec reports any failed HTTP look-up as a missing file, with the truth as its cause.
+            is_http = url.startswith("http") and isinstance(raised, FileNotFoundError)
+            error = (raised.__cause__ or raised) if is_http else raised
+            status = getattr(error, "status", None)
+            kind = type(error).__name__ + (f" {status}" if status else "")
+            if isinstance(error, FileNotFoundError) or status == 404:
+                raise InputError(f"{url} does not exist.") from None
+            refused = isinstance(error, PermissionError | TypeError) or status in (401, 403)
+            if refused or "Credentials" in kind:
+                raise InputError(
+                    f"Cannot open {url} ({kind}). Check the credentials and --storage-options."
+                ) from None
+            if delay is None:
+                raise UnreachableError(
+                    f"Cannot read {url} after {len(RETRY_DELAYS) + 1} tries ({kind}). "
+                    "Where compute nodes have no network, add --download."
+                ) from None
+            time.sleep(delay)
+    raise AssertionError
+
+
+def _version(url: str, info: dict[str, Any]) -> tuple[int, str]:
+    keys = ("ETag", "etag", "generation", "Last-Modified", "LastModified")
+    stamp = next((str(info[key]) for key in keys if info.get(key)), None)
+    if info.get("size") is None or stamp is None:
+        raise InputError(
+            f"The server gives no size, ETag or date for {url}, so prepkit could not tell when it "
+            "changes. Download it, and name the copy."
+        )
+    return int(info["size"]), stamp
+
+
+def stat(url: str) -> tuple[int, str]:
+    def ask(filesystem: Any, path: str) -> tuple[int, str]:
+        filesystem.invalidate_cache()
+        return _version(url, filesystem.info(path))
+
+    return _retried(url, ask)
+
+
+def find(url: str) -> dict[str, tuple[int, str]]:
+    """The size and stamp of each file that a URL, a bucket's prefix or a glob names."""
+    if url.startswith("http"):
+        return {url: stat(url)}
+
+    def ask(filesystem: Any, path: str) -> dict[str, dict[str, Any]]:
+        filesystem.invalidate_cache()
+        found = filesystem.find(path, detail=True) if filesystem.exists(path) else {}
+        return dict(found or filesystem.glob(path, detail=True))
+
+    scheme = urlsplit(url).scheme
+    return {
+        f"{scheme}://{name}": _version(url, info)
+        for name, info in _retried(url, ask).items()
+        if info["type"] == "file" and not name.endswith("/")
+    }
+
+
+def download(url: str, size: int, target: Path) -> None:
+    with new_file(target) as path:
+
+        def copy(filesystem: Any, name: str) -> None:
+            filesystem.get_file(name, str(path))
+            if path.stat().st_size != size:
+                raise EOFError
+
+        _retried(url, copy)
+
+
+class RemoteFile(io.RawIOBase):
+    """A seekable file whose every read is one ranged request, retried."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._position = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any, /) -> int:
+        start = self._position
+        stop = min(start + len(buffer), self._size)
+        if start >= stop:
+            return 0
+
+        def fetch(filesystem: Any, path: str) -> bytes:
+            data: bytes = filesystem.cat_file(path, start, stop)
+            if len(data) > stop - start:
+                raise InputError(f"The server of {self._url} ignores ranges. Add --download.")
+            if len(data) < stop - start:
+                raise EOFError
+            return data
+
+        buffer[: stop - start] = _retried(self._url, fetch)
+        self._position = stop
+        return stop - start

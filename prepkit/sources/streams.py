@@ -1,0 +1,90 @@
+"""A file's bytes: local or remote, whole or a range, decompressed within a limit."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+
+from prepkit.errors import InputError
+from prepkit.sources import remote
+from prepkit.sources.records import File
+
+# A compressed file may expand to this much, plus this many times its size. Text gives 3 to 10.
+EXPANSION_FLOOR = 256 << 20
+EXPANSION_RATIO = 200
+_BUFFER_BYTES = 1 << 18
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zstd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+}
+
+
+def open_raw(file: File, remote_block: int = remote.BLOCK_BYTES) -> io.BufferedReader:
+    if file.is_remote and not file.copy:
+        return io.BufferedReader(remote.RemoteFile(file.path, file.size), remote_block)
+    return Path(file.copy or file.path).open("rb")
+
+
+class _Range(io.RawIOBase):
+    """The next `size` bytes of a stream."""
+
+    def __init__(self, stream: io.BufferedReader, size: int) -> None:
+        self._stream, self._left = stream, size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = self._stream.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
+
+
+class _Expanded(io.RawIOBase):
+    def __init__(self, file: File, raw: IO[bytes]) -> None:
+        self._file = file
+        self._stream = _DECOMPRESSORS[file.compression or ""](raw)
+        self._left = self._limit = EXPANSION_FLOOR + EXPANSION_RATIO * file.size
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        file = self._file
+        try:
+            if not file.size:
+                raise EOFError("it is empty")
+            count: int = self._stream.readinto(buffer)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(
+                f"{file.path} is truncated or is not {file.compression} ({error}). "
+                "Copy or download it again."
+            ) from error
+        self._left -= count
+        if self._left < 0:
+            raise InputError(
+                f"{file.path} expands past the limit of {self._limit >> 20:,} MiB for a file of "
+                "its size. If that is right, unpack it first."
+            )
+        return count
+
+
+@contextmanager
+def open_bytes(file: File, span: tuple[int, int] | None = None) -> Iterator[io.BufferedReader]:
+    with open_raw(file) as raw:
+        if file.compression:
+            yield io.BufferedReader(_Expanded(file, raw), _BUFFER_BYTES)
+        else:
+            start, stop = span or (0, file.size)
+            raw.seek(start)
+            yield io.BufferedReader(_Range(raw, stop - start), _BUFFER_BYTES)

@@ -1,0 +1,70 @@
+"""Between numpy and Arrow columns, through buffers: `pa.array` would import pandas (0.5 s)."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+Array: TypeAlias = npt.NDArray[Any]
+
+IGNORE = -100  # the label that torch's losses skip
+UNLABELLED = -1  # a stored class label that is no class, as on the Hub
+
+
+def id_dtype(vocab_size: int) -> type[np.integer[Any]]:
+    return np.uint16 if vocab_size <= 2**16 else np.int32
+
+
+def offsets_of(lengths: npt.ArrayLike) -> Array:
+    """Running totals from 0. They are 64-bit: one part may pass 2**31 tokens."""
+    return np.concatenate([[0], np.cumsum(np.asarray(lengths, np.int64))])
+
+
+def scalars(values: npt.ArrayLike, dtype: npt.DTypeLike) -> pa.Array:
+    data = np.ascontiguousarray(values, dtype)
+    buffers = [None, pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(data.dtype), len(data), buffers)
+
+
+def strings(texts: Sequence[str]) -> pa.Array:
+    encoded = [text.encode() for text in texts]
+    buffers = [None, offsets_of(list(map(len, encoded))), b"".join(encoded)]
+    buffers[1:] = map(pa.py_buffer, buffers[1:])
+    return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
+
+
+def nest(values: pa.Array, lengths: npt.ArrayLike) -> pa.Array:
+    """Cut a flat column into lists of the given lengths."""
+    return pa.LargeListArray.from_arrays(scalars(offsets_of(lengths), np.int64), values)
+
+
+def lists(rows: Sequence[Sequence[Array]], dtype: npt.DTypeLike) -> pa.Array:
+    """A list column. Each row comes as the segments that make it, and is copied only here."""
+    segments = [segment for row in rows for segment in row] or [np.empty(0)]
+    values = np.concatenate(segments, dtype=dtype, casting="unsafe")
+    return nest(scalars(values, dtype), [sum(map(len, row)) for row in rows])
+
+
+def spans(rows: Sequence[Array]) -> pa.Array:
+    """A column of [start, end] lists from (n, 2) arrays; a negative start becomes null."""
+    pairs = np.concatenate([np.empty((0, 2), np.int32), *rows])
+    valid = pa.py_buffer(np.packbits(pairs[:, 0] >= 0, bitorder="little"))
+    children = [scalars(pairs.ravel(), np.int32)]
+    flat = pa.Array.from_buffers(pa.list_(pa.int32(), 2), len(pairs), [valid], children=children)
+    return nest(flat, list(map(len, rows)))
+
+
+def as_numpy(column: pa.Array) -> Array:
+    """A read-only view of a numeric column."""
+    dtype = np.dtype(column.type.to_pandas_dtype())
+    if not len(column):
+        return np.empty(0, dtype)
+    return np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
+
+
+def count_tokens(column: pa.Array) -> int:
+    while pa.types.is_large_list(column.type):
+        column = column.values
+    return len(column)

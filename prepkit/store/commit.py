@@ -1,0 +1,87 @@
+"""Writes that appear whole or not at all, whoever else is writing."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from prepkit.errors import InputError
+
+
+def _temporary_beside(target: Path) -> Path:
+    # Not tempfile: its modes 0600 and 0700 would shut out the group on shared scratch.
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target.with_name(f".tmp-{secrets.token_hex(8)}")
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write; it replaces `target` if the block succeeds."""
+    temporary = _temporary_beside(target)
+    try:
+        yield temporary
+        sync(temporary)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging_folder(beside: Path) -> Iterator[Path]:
+    """Yield an empty folder on the file system of `beside`, and remove what is left of it."""
+    folder = _temporary_beside(beside)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_json(target: Path, value: object, *, indent: int = 2) -> None:
+    with new_file(target) as path:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n")
+
+
+def commit_folder(source: Path, target: Path, is_whole: Callable[[], bool]) -> None:
+    """Copy a finished folder of files to `target`. The first writer wins."""
+    with staging_folder(target) as staged:
+        for file in source.iterdir():
+            sync(Path(shutil.copyfile(file, staged / file.name)))
+        try:
+            staged.rename(target)
+        except OSError:
+            # Another writer was first, or NFS reports a failure after a success.
+            if not is_whole():
+                raise
+    sync(target.parent)
+
+
+def discard_folder(folder: Path) -> None:
+    """Remove a folder so that nobody sees half of it."""
+    with staging_folder(folder) as trash:
+        try:
+            folder.rename(trash / folder.name)
+        except FileNotFoundError:
+            return
+
+
+def require_writable(folder: Path) -> None:
+    try:
+        with staging_folder(folder / "probe"):
+            pass
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose a folder that you can write to."
+        ) from error

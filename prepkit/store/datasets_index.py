@@ -1,0 +1,52 @@
+"""The index files that let `datasets.load_from_disk` open the parts where they lie."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from prepkit.store.commit import write_json
+from prepkit.store.manifest import Manifest
+from prepkit.store.parts import map_part
+from prepkit.store.paths import OutputDir
+
+_CLASS_COLUMNS = ("labels", "source_label")
+
+
+def _feature(kind: pa.DataType) -> dict[str, Any]:
+    if pa.types.is_large_list(kind):
+        return {"_type": "LargeList", "feature": _feature(kind.value_type)}
+    if pa.types.is_fixed_size_list(kind):
+        return {"_type": "Sequence", "feature": _feature(kind.value_type), "length": kind.list_size}
+    return {"_type": "Value", "dtype": "float32" if kind == pa.float32() else str(kind)}
+
+
+def features(schema: pa.Schema, label_names: list[str]) -> dict[str, Any]:
+    described = {field.name: _feature(field.type) for field in schema}
+    for field in schema:
+        if label_names and field.name in _CLASS_COLUMNS and field.type == pa.int64():
+            described[field.name] = {"_type": "ClassLabel", "names": label_names}
+    return described
+
+
+def write_index(staged: OutputDir, output: OutputDir, manifest: Manifest) -> None:
+    """Write into `staged` the index of the parts in `output`."""
+    for split, info in manifest.splits.items():
+        files = [output.part(split, part.name).data for part in info.parts]
+        schema, _ = map_part(files[0])
+        dataset_info = {
+            "description": "SYNTHETIC rows made by prepkit." if manifest.synthetic else "",
+            "features": features(schema, manifest.label_names),
+        }
+        state: dict[str, Any] = {
+            "_data_files": [{"filename": f"{file.parent.name}/{file.name}"} for file in files],
+            # Derived from the content, or a user's `.map` would return an older version's rows.
+            "_fingerprint": info.fingerprint[:16],
+            "_format_columns": None,
+            "_format_kwargs": {},
+            "_format_type": None,
+            "_output_all_columns": False,
+            "_split": None,
+        }
+        write_json(staged.info(split), dataset_info)
+        write_json(staged.state(split), state)
+    write_json(staged.dataset_dict, {"splits": list(manifest.splits)})

@@ -1,0 +1,145 @@
+"""The manifest: what an output holds and how it was made. docs/format.md describes it."""
+
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from prepkit.errors import InputError
+from prepkit.store.paths import OutputDir, damage_mark
+
+FORMAT_VERSION = 1
+
+Family = Literal["encoder", "causal", "seq2seq"]
+Layout = Literal["rows", "blocks"]
+T = TypeVar("T")
+
+
+class TokenizerInfo(Struct, frozen=True, kw_only=True):
+    name: str
+    digest: str
+    family: Family
+    vocab_size: int
+    pad_id: int
+    end_id: int | None
+    token_types: bool
+    versions: dict[str, str] = {}
+
+
+class SourceInfo(Struct, frozen=True, kw_only=True):
+    """Where the records came from, and which of them were asked for."""
+
+    name: str
+    revision: str | None = None
+    paths: list[str] = []
+    limit: int | None = None
+    shards: int | None = None
+    subjects: list[str] = []
+
+
+class Description(Struct, frozen=True, kw_only=True):
+    """The part of a manifest that is known before any work is done."""
+
+    format_version: int = FORMAT_VERSION
+    fingerprint: str
+    task: str
+    model: str
+    synthetic: bool
+    seq_len: int
+    layout: Layout
+    label_names: list[str]
+    recipe: dict[str, Any]
+    options: dict[str, Any]
+    source: SourceInfo
+    tokenizer: TokenizerInfo
+
+
+class PartInfo(Struct, frozen=True):
+    name: str
+    size: int
+    sha256: str
+    chunks: list[tuple[int, int]]  # rows and tokens of each Arrow record batch
+
+
+class FileInfo(Struct, frozen=True):
+    size: int
+    sha256: str
+
+
+class SplitInfo(Struct, frozen=True, kw_only=True):
+    fingerprint: str
+    records: int
+    kept: int
+    rows: int
+    tokens: int
+    labelled: bool
+    dropped: dict[str, int]
+    counts: dict[str, int]
+    label_counts: dict[str, int]
+    skipped: list[str]
+    pt: FileInfo | None = None
+    parts: list[PartInfo]
+
+
+class Manifest(Description, frozen=True, kw_only=True):
+    created: str
+    prepkit_version: str
+    engines: list[str]
+    notices: list[str]
+    splits: dict[str, SplitInfo]
+
+    @property
+    def has_pt(self) -> bool:
+        return all(split.pt for split in self.splits.values())
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def read_versioned(path: Path, kind: type[T]) -> T:
+    """Decode a stored record, refusing one from a later release."""
+    raw = path.read_bytes()
+    try:
+        version = msgspec.json.decode(raw, type=_Versioned).format_version
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this prepkit reads up to "
+                f"{FORMAT_VERSION}. Upgrade prepkit."
+            )
+        return msgspec.json.decode(raw, type=kind)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged or was not written by prepkit: {error}.") from error
+
+
+def read_manifest(output: OutputDir) -> Manifest:
+    if output.manifest.is_file():
+        return read_versioned(output.manifest, Manifest)
+    if not output.root.is_dir():
+        raise InputError(f"{output.root} is not a folder. An output is SAVE_DIR/<model>/<task>.")
+    inside = next(output.root.glob("*/manifest.json"), None)
+    inside = inside or next(output.root.glob("*/*/manifest.json"), None)
+    remedy = (
+        f"Name one output, such as {inside.parent}."
+        if inside
+        else "Wait for its run (prepkit status), or run the same command again."
+    )
+    raise InputError(f"{output.root} is not a sealed output: it has no manifest.json. {remedy}")
+
+
+def find_damage(output: OutputDir, manifest: Manifest, *, exports: bool = True) -> str | None:
+    """Name the first file that is missing, has another size or failed a check. It reads no data."""
+    for split, info in manifest.splits.items():
+        # An Arrow stream cut between record batches reads without error, so sizes matter.
+        sizes = {output.part(split, part.name).data: part.size for part in info.parts}
+        if exports and info.pt:
+            sizes[output.pt(split)] = info.pt.size
+        for path, size in sizes.items():
+            if not path.is_file():
+                return f"{path} is missing"
+            if damage_mark(path).exists():
+                return f"{path} has the wrong checksum"
+            if (found := path.stat().st_size) != size:
+                return f"{path} has {found:,} bytes, not {size:,}"
+    return None

@@ -1,0 +1,125 @@
+"""Every path that prepkit keeps under a save folder."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from prepkit.errors import InputError
+
+DEFAULT_SAVE_DIR = "./prepared_benchmark_data"
+
+
+def folder_name(kind: str, name: str) -> str:
+    """Return a user's name for a folder, unless it could leave its parent or hide in it."""
+    if not re.fullmatch(r"[^./\\\x00-\x1f\x7f][^/\\\x00-\x1f\x7f]*", name) or len(name) > 100:
+        raise InputError(
+            f"The {kind} {name!r} cannot name a folder. Use 1 to 100 characters, "
+            "with no slash, control character or leading dot."
+        )
+    return name
+
+
+def damage_mark(path: Path) -> Path:
+    """Where a check notes that a file of the right size has the wrong checksum."""
+    return path.with_name(f".{path.name}.damaged")
+
+
+@dataclass(frozen=True)
+class SaveDir:
+    """The outputs, and beside them what prepkit keeps for itself."""
+
+    root: Path
+
+    @classmethod
+    def at(cls, path: str | Path | None) -> "SaveDir":
+        return cls(Path(path or DEFAULT_SAVE_DIR).expanduser().resolve())
+
+    @property
+    def private(self) -> Path:
+        return self.root / ".prepkit"
+
+    @property
+    def downloads(self) -> Path:
+        return self.private / "downloads"
+
+    @property
+    def tokenizers(self) -> Path:
+        return self.private / "tokenizers"
+
+    @property
+    def scans(self) -> Path:
+        return self.private / "scans"
+
+    @property
+    def cuts(self) -> Path:
+        return self.private / "cuts"
+
+    @property
+    def edits(self) -> Path:
+        return self.private / "edits.json"
+
+    @property
+    def locks(self) -> Path:
+        return self.private / "locks"
+
+    @property
+    def runs(self) -> Path:
+        return self.private / "runs"
+
+
+@dataclass(frozen=True)
+class OutputDir:
+    """One task × one tokenizer. Nothing in it points outside it."""
+
+    root: Path
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / "manifest.json"
+
+    @property
+    def retired_manifest(self) -> Path:
+        """Where the manifest waits during a switch, so a kill does not forget what was here."""
+        return self.root / ".manifest.retired.json"
+
+    @property
+    def first_switch(self) -> Path:
+        """Marks files that a killed first switch left as prepkit's own."""
+        return self.root / ".switching"
+
+    @property
+    def dataset_dict(self) -> Path:
+        return self.root / "dataset_dict.json"
+
+    def split(self, split: str) -> Path:
+        return self.root / split
+
+    def state(self, split: str) -> Path:
+        return self.root / split / "state.json"
+
+    def info(self, split: str) -> Path:
+        return self.root / split / "dataset_info.json"
+
+    def pt(self, split: str) -> Path:
+        return self.root / f"{split}.pt"
+
+    def part(self, split: str, name: str) -> "PartDir":
+        return PartDir(self.root / split / name)
+
+
+@dataclass(frozen=True)
+class PartDir:
+    root: Path
+
+    @property
+    def data(self) -> Path:
+        return self.root / "data.arrow"
+
+    @property
+    def receipt(self) -> Path:
+        return self.root / "receipt.json"
+
+    @property
+    def origins(self) -> Path:
+        """For each row, its record's position in the slice. Absent when row i is record i."""
+        return self.root / "origins.npy"

@@ -1,0 +1,58 @@
+"""Switching an output from one version to the next, and telling whether a switch finished."""
+
+import json
+from contextlib import suppress
+
+from prepkit.store.commit import sync
+from prepkit.store.manifest import Manifest, find_damage, read_versioned
+from prepkit.store.paths import OutputDir, damage_mark
+
+
+def last_manifest(output: OutputDir) -> Manifest | None:
+    """The manifest of the latest sealed version, also after a switch that was killed."""
+    for path in (output.manifest, output.retired_manifest):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return read_versioned(path, Manifest)
+    return None
+
+
+def is_whole(output: OutputDir, manifest: Manifest) -> bool:
+    """Whether every file of this version is in place."""
+    try:
+        indexed = all(
+            json.loads(output.state(split).read_bytes())["_fingerprint"] == info.fingerprint[:16]
+            and output.info(split).is_file()
+            for split, info in manifest.splits.items()
+        )
+    except (FileNotFoundError, ValueError, KeyError):
+        return False
+    sealed = output.manifest.is_file() and output.dataset_dict.is_file()
+    return sealed and indexed and not find_damage(output, manifest)
+
+
+def switch(staged: OutputDir, output: OutputDir, manifest: Manifest) -> None:
+    """Move a staged version in.
+
+    The old version's entry points all go before any new one comes, and the manifest comes last,
+    so whichever files a kill leaves belong to one version. Old parts stay for their readers.
+    """
+    previous = last_manifest(output)
+    output.first_switch.touch()
+    with suppress(FileNotFoundError):
+        output.manifest.replace(output.retired_manifest)
+    output.dataset_dict.unlink(missing_ok=True)
+    for split in [*(previous.splits if previous else ()), *manifest.splits]:
+        export = output.pt(split)
+        for path in (output.state(split), output.info(split), export, damage_mark(export)):
+            path.unlink(missing_ok=True)
+    for split, info in manifest.splits.items():
+        staged.info(split).replace(output.info(split))
+        staged.state(split).replace(output.state(split))
+        sync(output.split(split))
+        if info.pt:
+            staged.pt(split).replace(output.pt(split))
+    staged.dataset_dict.replace(output.dataset_dict)
+    staged.manifest.replace(output.manifest)
+    output.retired_manifest.unlink(missing_ok=True)
+    output.first_switch.unlink(missing_ok=True)
+    sync(output.root)

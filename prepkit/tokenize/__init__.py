@@ -1,0 +1,1 @@
+"""Text to the ids that AutoTokenizer gives, on the fastest engine that can be trusted."""

@@ -1,0 +1,67 @@
+"""Reading a loaded AutoTokenizer: its family, special ids and frames."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from prepkit.store.manifest import Family
+from prepkit.tokenize.framing import FIRST, SECOND, Frame, Framer, Truncation
+
+_TEXTS = ("one", "two three four five six", "seven eight nine ten and more words", "x y z a b")
+
+
+def first_id(*ids: int | None) -> int | None:
+    return next((token for token in ids if token is not None), None)
+
+
+def family_of(tokenizer: Any, is_encoder_decoder: bool) -> Family:
+    if is_encoder_decoder or "<extra_id_0>" in tokenizer.get_added_vocab():
+        return "seq2seq"
+    if tokenizer.mask_token_id is not None and tokenizer.cls_token_id in tokenizer("a").input_ids:
+        return "encoder"
+    return "causal"
+
+
+def has_token_types(tokenizer: Any) -> bool:
+    return "token_type_ids" in tokenizer("a")
+
+
+def truncation_of(tokenizer: Any) -> Truncation:
+    return Truncation(tokenizer.truncation_side, "longer" if tokenizer.is_fast else "first")
+
+
+def _plain(tokenizer: Any, texts: tuple[str, ...]) -> list[list[int]]:
+    return [tokenizer(text, add_special_tokens=False).input_ids for text in texts]
+
+
+def _read_frame(tokenizer: Any, texts: tuple[str, ...]) -> Frame | None:
+    framed = tokenizer(*texts)
+    ids = list(framed.input_ids)
+    types = list(framed.get("token_type_ids") or [0] * len(ids))
+    after = 0
+    for slot, text in zip((FIRST, SECOND), _plain(tokenizer, texts), strict=False):
+        places = (at for at in range(after, len(ids)) if ids[at : at + len(text)] == text)
+        if (start := next(places, None)) is None:
+            return None
+        ids[start : start + len(text)] = [slot]
+        del types[start + 1 : start + len(text)]
+        after = start + 1
+    return Frame(tuple(ids), tuple(types))
+
+
+def frame_of(tokenizer: Any, text_count: int) -> Frame | None:
+    """The frame for one or two texts, if it reproduces the tokenizer at several lengths."""
+    frame = _read_frame(tokenizer, _TEXTS[:text_count])
+    if frame is None:
+        return None
+    framer, truncation = Framer(frame), truncation_of(tokenizer)
+    for texts, room in product(product(_TEXTS, repeat=text_count), (4, 5, 9, 200)):
+        expected = tokenizer(*texts, truncation=True, max_length=room + frame.overhead)
+        row = framer.fill(*truncation.fit(tuple(map(np.array, _plain(tokenizer, texts))), room))
+        types = framer.types(row)[0].tolist()
+        if np.concatenate(row).tolist() != expected.input_ids:
+            return None
+        if types != expected.get("token_type_ids", types):
+            return None
+    return frame

@@ -1,0 +1,129 @@
+"""The fast engines, behind one signature. `derive` decides which one a tokenizer gets."""
+
+import json
+import re
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from prepkit.store.columns import Array
+
+Encode = Callable[[list[str]], list[Array]]
+
+# One process a CPU is the only parallelism. These count only before an engine is first used.
+ENVIRONMENT = {
+    "FASTOKENS_BPE_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TOKIE_NO_COMPILED_CACHE": "1",
+}
+# gigatoken's word cache has no bound, so the engine is replaced after this many characters.
+_GIGATOKEN_LIFE = 48 << 20
+_WORD_CACHE_ENTRIES = 600_000
+
+
+def _rows(ids: Array, offsets: Array) -> list[Array]:
+    return [ids[start:stop] for start, stop in pairwise(offsets.tolist())]
+
+
+def _fastokens(path: Path) -> Encode:
+    import fastokens
+
+    engine = fastokens.Tokenizer.from_file(str(path))
+
+    def encode(texts: list[str]) -> list[Array]:
+        ids, offsets = engine.encode_batch_flat(texts)
+        return _rows(np.frombuffer(ids, np.uint32), np.frombuffer(offsets, np.uint64))
+
+    return encode
+
+
+def _tokie(path: Path) -> Encode:
+    import tokie
+
+    engine = tokie.Tokenizer.from_json(str(path))
+
+    def encode(texts: list[str]) -> list[Array]:
+        # Only from a file does tokie give flat ids; Python lists would double the time.
+        # The guard keeps NUL and empty texts away, so the documents come back one for one.
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(b"\0".join(map(str.encode, texts)))
+            file.flush()
+            return _rows(*engine.encode_files([file.name], separator=b"\0"))
+
+    return encode
+
+
+class _Gigatoken:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._renew()
+
+    def _renew(self) -> None:
+        import gigatoken
+
+        self._engine = gigatoken.Tokenizer.from_json(self._path.read_bytes())
+        self._seen = 0
+
+    def __call__(self, texts: list[str]) -> list[Array]:
+        if self._seen > _GIGATOKEN_LIFE:
+            self._renew()
+        self._seen += sum(map(len, texts))
+        return list(map(self._engine.encode, texts))
+
+
+class _WordBpe(dict[str, bytes]):
+    """PhoBERT's word-level BPE: a cache of words, whose misses go to a model in Rust."""
+
+    _words = re.compile(r"\S+\n?").findall
+
+    def __init__(self, path: Path) -> None:
+        from tokenizers.models import BPE
+
+        spec = json.loads(path.read_bytes())
+        symbols = {symbol: index for index, symbol in enumerate(spec["symbols"])}
+        merges = list(map(tuple, spec["merges"]))
+        self._ids: list[int] = spec["ids"]
+        self._tokenize = BPE(
+            symbols, merges, cache_capacity=0, unk_token=spec["unknown"], end_of_word_suffix="</w>"
+        ).tokenize
+
+    def __missing__(self, word: str) -> bytes:
+        if len(self) > _WORD_CACHE_ENTRIES:
+            self.clear()
+        ids = array("I", [self._ids[token.id] for token in self._tokenize(word)]).tobytes()
+        if len(word) < 64:
+            self[word] = ids
+        return ids
+
+    def __call__(self, texts: list[str]) -> list[Array]:
+        packed = (b"".join(map(self.__getitem__, self._words(text))) for text in texts)
+        return [np.frombuffer(ids, np.uint32) for ids in packed]
+
+
+ENGINES: dict[str, Callable[[Path], Encode]] = {
+    "fastokens": _fastokens,
+    "tokie": _tokie,
+    "gigatoken": _Gigatoken,
+    "word-bpe": _WordBpe,
+}
+
+
+class EngineError(Exception):
+    """A fast engine failed or gave other ids than the reference."""
+
+
+@contextmanager
+def engine_faults() -> Iterator[None]:
+    """Turn whatever engine code raises into EngineError. A Rust panic is a BaseException."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:
+        raise EngineError(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,111 @@
+"""The reference that a job holds an engine to, and that takes the risky texts."""
+
+import json
+import re
+import sys
+import zlib
+from typing import Any, Protocol
+
+import numpy as np
+
+from prepkit.store.columns import Array
+from prepkit.tokenize.staged import BACKEND_FILE, Staged
+
+# An Encoding costs some 100 bytes a character, so few are alive at once.
+_TEXTS_A_CALL = 16
+
+
+class Reference(Protocol):
+    def encode(self, texts: list[str]) -> list[Array]: ...
+
+    def locate(self, text: str) -> tuple[Array, Array]:
+        """A text's ids, and the start and end character of each."""
+
+
+def _located(ids: list[int], offsets: list[tuple[int, int]]) -> tuple[Array, Array]:
+    return np.array(ids, np.uint32), np.array(offsets, np.int32).reshape(-1, 2)
+
+
+class Backend:
+    """AutoTokenizer's own Rust pipeline, without the seconds that importing transformers takes."""
+
+    def __init__(self, serialized: str) -> None:
+        from tokenizers import Tokenizer, models
+
+        self._tokenizer = Tokenizer.from_str(serialized)
+        if isinstance(self._tokenizer.model, models.Unigram):
+            # The Rust parser moves the last bit of some scores, which changes 6% of T5's
+            # documents. Python's parser gives back exactly what was written.
+            model = json.loads(serialized)["model"]
+            pieces = list(map(tuple, model["vocab"]))
+            byte_fallback = model.get("byte_fallback", False)
+            self._tokenizer.model = models.Unigram(pieces, model["unk_id"], byte_fallback)
+
+    def encode(self, texts: list[str]) -> list[Array]:
+        return [
+            np.array(encoding.ids, np.uint32)
+            for start in range(0, len(texts), _TEXTS_A_CALL)
+            for encoding in self._tokenizer.encode_batch_fast(
+                texts[start : start + _TEXTS_A_CALL], add_special_tokens=False
+            )
+        ]
+
+    def locate(self, text: str) -> tuple[Array, Array]:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        return _located(encoding.ids, encoding.offsets)
+
+
+class Transformers:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def _call(self, text: str, **options: bool) -> Any:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
+
+    def encode(self, texts: list[str]) -> list[Array]:
+        rows = [np.array(self._call(text)["input_ids"], np.uint32) for text in texts]
+        # Python BPE tokenizers keep every word that they have seen.
+        cache = getattr(self._tokenizer, "cache", None)
+        if isinstance(cache, dict) and len(cache) > 500_000:
+            cache.clear()
+        return rows
+
+    def locate(self, text: str) -> tuple[Array, Array]:
+        encoding = self._call(text, return_offsets_mapping=True)
+        return _located(encoding["input_ids"], encoding["offset_mapping"])
+
+
+class StandIn:
+    """For synthetic rows with no network: each word is one ordinary id of the real vocabulary."""
+
+    _words = re.compile(r"\w+|\S").finditer
+    _MARGIN = 1000  # every alias keeps its special tokens within this many ids of either end
+
+    def __init__(self, vocab_size: int) -> None:
+        self._span = vocab_size - 2 * self._MARGIN
+
+    def encode(self, texts: list[str]) -> list[Array]:
+        return [self.locate(text)[0] for text in texts]
+
+    def locate(self, text: str) -> tuple[Array, Array]:
+        words = list(self._words(text))
+        ids = [self._MARGIN + zlib.crc32(word[0].encode()) % self._span for word in words]
+        return _located(ids, [word.span() for word in words])
+
+
+def hide_torch() -> None:
+    """Keep transformers from importing torch: 2 s and 300 MB that a tokenizer does not need.
+
+    Only for a process of prepkit's own.
+    """
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def load_reference(staged: Staged) -> Reference:
+    if staged.reference == "stand-in":
+        return StandIn(staged.info.vocab_size)
+    if staged.reference == "tokenizers":
+        return Backend(staged.file(BACKEND_FILE).read_text(encoding="utf-8"))
+    from transformers import AutoTokenizer
+
+    return Transformers(AutoTokenizer.from_pretrained(staged.folder, local_files_only=True))

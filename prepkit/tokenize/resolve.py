@@ -1,0 +1,168 @@
+"""The staging process: the one place where AutoTokenizer meets a user's tokenizer.
+
+It is a process of its own so that it can go without torch. It reads Requests on standard input
+and commits a folder for each tokenizer.
+"""
+
+import json
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from prepkit.errors import InputError, PrepkitError, explain, suggest
+from prepkit.store.commit import commit_folder
+from prepkit.store.digest import checksum, digest
+from prepkit.store.hub import hub_fault
+from prepkit.store.manifest import TokenizerInfo
+from prepkit.tokenize import describe
+from prepkit.tokenize.aliases import ALIASES
+from prepkit.tokenize.references import Backend, hide_torch
+from prepkit.tokenize.staged import FACTS_FILE, Staged
+from prepkit.tokenize.staging import REFUSED, Request
+from prepkit.tokenize.trial import Trial
+
+
+def _load(name: str, origin: str, scratch: Path) -> tuple[Any, dict[str, Any]]:
+    """The tokenizer, and the options that find its other files."""
+    from transformers import AutoTokenizer
+
+    fault = None if Path(origin).is_absolute() else hub_fault(origin, "model")
+    # The Hub's client locks its cache with flock, which can hang on a home folder. So downloads
+    # go to local disk, and the user's cache is only read, when the Hub is out of reach.
+    options: dict[str, Any] = {"local_files_only": True} if fault else {"cache_dir": scratch}
+    try:
+        return AutoTokenizer.from_pretrained(origin, trust_remote_code=False, **options), options
+    except Exception as error:
+        if fault is None:
+            raise InputError(f"Cannot load the tokenizer {name}: {error}") from error
+        if fault.answered or ("/" not in name and "-" not in name):
+            raise InputError(
+                f"Unknown tokenizer {name!r}: it is no alias or folder, and {fault.reason}. "
+                f"{suggest(name, ALIASES)} A folder goes as --models NAME=FOLDER."
+            ) from error
+        raise InputError(
+            f"Cannot get the tokenizer {name}: {fault.reason}. Name a folder "
+            "(--models NAME=FOLDER), or a mirror from `prepkit fetch` (--data-root)."
+        ) from error
+
+
+def _companion(origin: str, file: str, options: dict[str, Any]) -> str | None:
+    from transformers.utils import cached_file
+
+    try:
+        return Path(cached_file(origin, file, **options) or "").read_text(encoding="utf-8")
+    except OSError:
+        return None
+
+
+def _disagreement(name: str, trial: Trial, backend: str, shipped: str) -> list[str]:
+    ours, theirs = json.loads(backend), json.loads(shipped)
+
+    def covers(mine: Any, other: Any) -> bool:  # a newer tokenizers writes more keys
+        if isinstance(mine, dict) and isinstance(other, dict):
+            return all(covers(mine.get(key), value) for key, value in other.items())
+        return bool(mine == other)
+
+    if all(covers(ours[stage], theirs.get(stage)) for stage in ("normalizer", "pre_tokenizer")):
+        return []
+    unlimited = theirs | {"truncation": None, "padding": None}
+    if not trial.first_difference(Backend(json.dumps(unlimited)).encode):
+        return []
+    return [
+        f"AutoTokenizer (transformers {version('transformers')}) and the tokenizer.json of {name} "
+        "give different ids. prepkit follows AutoTokenizer."
+    ]
+
+
+def resolve(name: str, origin: str, folder: Path, scratch: Path) -> Staged:
+    tokenizer, options = _load(name, origin, scratch)
+    vocabulary = tokenizer.get_vocab()
+    if len(vocabulary) <= len(tokenizer.get_added_vocab()) + 1:
+        raise InputError(
+            f"The tokenizer {name} has no vocabulary: {origin} lacks its tokenizer.json, vocab "
+            "or tokenizer.model file. Save it there with save_pretrained."
+        )
+    backend = None
+    if tokenizer.is_fast:
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        backend = tokenizer.backend_tokenizer.to_str()
+    single, pair = describe.frame_of(tokenizer, 1), describe.frame_of(tokenizer, 2)
+    if single is None:
+        raise InputError(f"The tokenizer {name} frames a text in a way that prepkit cannot copy.")
+    trial = Trial(tokenizer)
+    config = json.loads(_companion(origin, "config.json", options) or "{}")
+    end_id = describe.first_id(tokenizer.eos_token_id, tokenizer.sep_token_id)
+    info = TokenizerInfo(
+        name=name,
+        digest="",
+        family=describe.family_of(tokenizer, config.get("is_encoder_decoder", False)),
+        vocab_size=max(vocabulary.values()) + 1,
+        pad_id=describe.first_id(tokenizer.pad_token_id, end_id) or 0,
+        end_id=end_id,
+        token_types=describe.has_token_types(tokenizer),
+    )
+    added = tokenizer.added_tokens_decoder
+    control = {token for token in added if added[token].special} | set(tokenizer.all_special_ids)
+    # GPT-2's "unknown" token is its end token, and is never a sign of lost text.
+    unk_id = None if tokenizer.unk_token_id == end_id else tokenizer.unk_token_id
+    staged = Staged(
+        info=info,
+        single=single,
+        pair=pair,
+        truncation=describe.truncation_of(tokenizer),
+        cls_id=tokenizer.cls_token_id,
+        unk_id=unk_id,
+        control_ids=sorted(control - {unk_id}),
+        has_offsets=tokenizer.is_fast,
+        reference="transformers",
+    )
+    content = digest(
+        replace(staged, info=replace(info, name="")),
+        backend or _python_content(tokenizer),
+        tokenizer.chat_template,
+        [ids.tolist() for ids in trial.expected],
+    )
+    versions = {package: version(package) for package in ("transformers", "tokenizers")}
+    info = replace(info, digest=content, versions=versions)
+    staged = replace(staged, info=info, folder=str(folder))
+    if backend and (shipped := _companion(origin, "tokenizer.json", options)):
+        staged = replace(staged, notices=_disagreement(name, trial, backend, shipped))
+    staged, reference = trial.choose_reference(staged, backend)
+    return trial.choose_engine(staged, backend, reference)
+
+
+def _python_content(tokenizer: Any) -> list[object]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        config = Path(folder, "tokenizer_config.json")
+        settings = json.loads(config.read_bytes())
+        files = {f.name: checksum(f) for f in Path(folder).iterdir() if f.is_file() and f != config}
+    # These tell where the tokenizer was loaded from, not what it does.
+    volatile = ("is_local", "local_files_only", "name_or_path", "cache_dir")
+    return [files, {key: value for key, value in settings.items() if key not in volatile}]
+
+
+def main() -> None:
+    hide_torch()
+    for request in msgspec.json.decode(sys.stdin.buffer.read(), type=list[Request]):
+        try:
+            with tempfile.TemporaryDirectory(prefix="prepkit-") as scratch:
+                folder, target = Path(scratch, "staged"), Path(request.target)
+                folder.mkdir()
+                staged = resolve(request.name, request.origin, folder, Path(scratch, "hub"))
+                (folder / FACTS_FILE).write_bytes(msgspec.json.encode(replace(staged, folder="")))
+                commit_folder(folder, target, (target / FACTS_FILE).is_file)
+        except Exception as error:
+            context = "" if isinstance(error, PrepkitError) else f"Cannot stage {request.name}: "
+            print(json.dumps(context + explain(error)))
+            sys.exit(REFUSED)
+
+
+if __name__ == "__main__":
+    main()
