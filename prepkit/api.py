@@ -119,7 +119,7 @@ def _read_options(job_file: PathLike | None, options: Mapping[str, Any]) -> tupl
 def finished(status: Status) -> dict[str, Path]:
     """A run's outputs by `<model>/<task>`, or the error that ended it."""
     for output in status.outputs:
-        for notice in output.notices:
+        for notice in (*output.warnings, *output.notices):
             log.warning("%s/%s: %s", output.model, output.task, notice)
     if status.state != "done":
         errors = dict.fromkeys(f"{o.task}: {o.error}" for o in status.outputs if o.error)

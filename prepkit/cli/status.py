@@ -12,6 +12,7 @@ from prepkit.cli.terminal import Cell, say, table
 if TYPE_CHECKING:
     from prepkit.launch.status import OutputStatus, Status
 
+_MOST_NOTICES = 10
 _STYLES = {"done": "green", "failed": "bold red", "running": "yellow", "cancelled": "red"}
 
 
@@ -40,8 +41,14 @@ def show_status(found: "Status", errors_to: Callable[[str], None] = say) -> None
         states = ", ".join(f"{count} {state.lower()}" for state, count in job.states.items())
         details = ", ".join(filter(None, (states, job.reason)))
         say(f"Job {job.id} ({job.step}){f': {details}' if details else ''}")
-    for line in _grouped([(o, notice) for o in found.outputs for notice in o.notices]):
+    notices = _grouped([(o, notice) for o in found.outputs for notice in o.notices])
+    if len(notices) > _MOST_NOTICES:
+        count = sum(bool(output.notices) for output in found.outputs)
+        notices = [f"{count} outputs have shortened rows or unknown tokens: see status --json."]
+    for line in notices:
         say(line)
+    for line in _grouped([(o, warning) for o in found.outputs for warning in o.warnings]):
+        say(f"Warning: {line}")
     say(found.check)
     for line in _grouped([(output, output.error) for output in found.outputs if output.error]):
         errors_to(f"Failed: {line}")

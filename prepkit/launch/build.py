@@ -67,10 +67,10 @@ def _encode(batch: Batch, recipe: Recipe, encoder: Encoder) -> tuple[pa.RecordBa
     return pa.record_batch(rows.columns), origins
 
 
-def _write(plan: Plan, unit: Unit, encoder: Encoder, part: PartDir, notices: list[str]) -> None:
+def _write(plan: Plan, unit: Unit, encoder: Encoder, part: PartDir, warnings: list[str]) -> None:
     recipe, selection = unit.output.recipe, unit.output.splits[unit.split].selection
     tally = Tally()
-    encoder.start_part(tally, seed=unit.part.name, use_engine=not notices)
+    encoder.start_part(tally, seed=unit.part.name, use_engine=not warnings)
     reader = SliceReader(unit.part.slice, selection.columns(recipe.fields), plan.save_dir.cuts)
     origins = array("q")
     with closing(PartWriter(part.data, _encode([], recipe, encoder)[0].schema)) as writer:
@@ -89,7 +89,7 @@ def _write(plan: Plan, unit: Unit, encoder: Encoder, part: PartDir, notices: lis
         dropped=dict(tally.dropped),
         counts=dict(+tally.counts),
         label_counts=dict(tally.labels),
-        notices=notices,
+        warnings=warnings,
         skipped=tally.skipped,
         chunks=writer.chunks,
         size=part.data.stat().st_size,
@@ -105,8 +105,10 @@ def build_part(plan: Plan, unit: Unit, encoder: Encoder) -> None:
         try:
             _write(plan, unit, encoder, part, [])
         except EngineError as error:
-            notice = f"A part was rebuilt on the reference, because {encoder.name} failed: {error}."
-            _write(plan, unit, encoder, part, [notice])
+            warning = (
+                f"A part was rebuilt on the reference, because {encoder.name} failed: {error}."
+            )
+            _write(plan, unit, encoder, part, [warning])
         if target.root.exists() and not read_receipt(target):
             discard_folder(target.root)
         commit_folder(part.root, target.root, lambda: read_receipt(target) is not None)

@@ -44,10 +44,15 @@ class Launch(Struct, frozen=True, kw_only=True):
     slurm_tmp: str | None = None  # the cluster's TmpFS
 
 
-class Sealing(Struct, frozen=True):
-    """The outputs that were sealed, with what their builders should know, and the others."""
+class Remarks(Struct, frozen=True):
+    warnings: list[str] = []
+    notices: list[str] = []
 
-    sealed: dict[str, list[str]]
+
+class Sealing(Struct, frozen=True):
+    """The outputs that were sealed, with what their makers should know, and the others."""
+
+    sealed: dict[str, Remarks]
     incomplete: dict[str, str]
 
 

@@ -5,7 +5,7 @@ import logging
 from msgspec.structs import replace
 
 from prepkit.errors import PrepkitError
-from prepkit.launch.run import Run, Sealing
+from prepkit.launch.run import Remarks, Run, Sealing
 from prepkit.launch.summary import summarise
 from prepkit.plan.plan import Failure, OutputPlan, Plan
 from prepkit.plan.replacement import refuse_loss
@@ -79,7 +79,8 @@ def seal_run(run: Run) -> bool:
     sealed, incomplete = {}, {}
     for output in plan.stale:
         try:
-            sealed[output.path] = seal_output(plan, output).notices
+            manifest = seal_output(plan, output)
+            sealed[output.path] = Remarks(manifest.warnings, manifest.notices)
             log.debug("Sealed %s", output.path)
         except _MissingPartsError as error:
             incomplete[output.path] = str(error)

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from prepkit.errors import InputError
 from prepkit.launch import scheduler
-from prepkit.launch.run import Launch, Run, Sealing, Step
+from prepkit.launch.run import Launch, Remarks, Run, Sealing, Step
 from prepkit.launch.scheduler import Element
 from prepkit.plan.plan import Failure, OutputPlan
 from prepkit.store.manifest import read_manifest
@@ -41,6 +41,7 @@ class OutputStatus(Struct, frozen=True, kw_only=True):
     parts: int = 0
     parts_done: int = 0
     error: str | None = None
+    warnings: list[str] = []
     notices: list[str] = []
 
 
@@ -179,6 +180,7 @@ class Monitor:
                 cached = sum(not part.missing for part in output.parts)
                 state = "running" if done > cached else "pending"
         described = output.description
+        remarks = sealing.sealed.get(output.path, Remarks()) if sealing else Remarks()
         return OutputStatus(
             path=path,
             state=state,
@@ -189,7 +191,8 @@ class Monitor:
             parts=len(output.parts),
             parts_done=done,
             error=failure.message if failure else None,
-            notices=sealing.sealed.get(output.path, []) if sealing else [],
+            warnings=remarks.warnings,
+            notices=remarks.notices,
         ), failure
 
     def _jobs(self, launch: Launch, phase: State) -> list[JobStatus]:

@@ -8,7 +8,6 @@ from msgspec.structs import asdict
 
 from prepkit.errors import InputError
 from prepkit.plan.plan import OutputPlan
-from prepkit.sources.examples import SKIPPED
 from prepkit.store.digest import digest
 from prepkit.store.manifest import Manifest, PartInfo, SplitInfo
 from prepkit.store.receipts import Receipt
@@ -54,48 +53,61 @@ def _split_info(output: OutputPlan, split: str, receipts: list[Receipt]) -> Spli
     )
 
 
-def _notices(output: OutputPlan, splits: dict[str, SplitInfo]) -> list[str]:
-    infos = list(splits.values())
-    dropped, counts = _total([i.dropped for i in infos]), _total([i.counts for i in infos])
-    records, tokens = sum(i.records for i in infos), sum(i.tokens for i in infos)
-    notices = [f"dropped {n:,} of {records:,} records: {reason}" for reason, n in dropped.items()]
-    if SKIPPED in dropped:
-        notices += [f"skipped {line}" for i in infos for line in i.skipped][:_SHOWN_RECORDS]
-    if lost := counts.get("dropped_samples"):
-        notices.append(f"dropped {lost:,} empty samples from --map")
+def _losses(splits: dict[str, SplitInfo]) -> list[str]:
+    records = sum(info.records for info in splits.values())
+    dropped = _total([info.dropped for info in splits.values()])
+    lines = [f"dropped {n:,} of {records:,} records: {reason}" for reason, n in dropped.items()]
+    lines += [f"skipped {line}" for i in splits.values() for line in i.skipped][:_SHOWN_RECORDS]
+    if lost := sum(info.counts.get("dropped_samples", 0) for info in splits.values()):
+        lines.append(f"dropped {lost:,} empty samples from --map")
+    return lines
+
+
+def _oddities(split: str, info: SplitInfo) -> list[str]:
+    unlabelled = info.counts.get("unlabelled_rows", 0)
+    if not info.rows:
+        return [f"the {split} split is empty"]
+    if unlabelled and (info.labelled or split == "train"):
+        return [f"{unlabelled:,} rows of the {split} split have no label"]
+    if len(info.label_counts) == 1 and info.rows >= 10:
+        return [f"every row of the {split} split has the same label"]
+    return []
+
+
+def _remarks(output: OutputPlan, splits: dict[str, SplitInfo]) -> tuple[list[str], list[str]]:
+    """Warnings, and notices of what is routine."""
+    warnings = [line for split, info in splits.items() for line in _oddities(split, info)]
+    counts, notices = _total([info.counts for info in splits.values()]), []
+    cut = counts.get("cut_tokens", 0)
     if shortened := counts.get("shortened_rows"):
-        seq_len, cut = output.description.seq_len, counts["cut_tokens"]
-        notices.append(f"shortened {shortened:,} rows to {seq_len} tokens ({cut:,} tokens cut)")
+        seq_len = output.description.seq_len
+        notices.append(f"shortened {shortened:,} row(s) to {seq_len} tokens ({cut:,} tokens cut)")
     if control := counts.get("control_tokens"):
-        notices.append(f"{control:,} special tokens are written out in the text, and act as such")
+        warnings.append(f"{control:,} special token(s) are written in the text, and act as such")
     if unknown := counts.get("unknown_tokens"):
-        share = unknown / max(tokens + counts.get("cut_tokens", 0), unknown)
-        high = ". Warning: this tokenizer may not suit this text" * (share > HIGH_UNKNOWN_SHARE)
-        notices.append(f"{unknown:,} unknown tokens ({share:.1%}){high}")
-    for split, info in splits.items():
-        unlabelled = info.counts.get("unlabelled_rows", 0)
-        if not info.rows:
-            notices.append(f"Warning: the {split} split is empty")
-        elif unlabelled and (info.labelled or split == "train"):
-            notices.append(f"{unlabelled:,} rows of the {split} split have no label")
-        elif len(info.label_counts) == 1 and info.rows >= 10:
-            notices.append(f"Warning: every row of the {split} split has the same label")
-    return notices
+        share = unknown / max(sum(info.tokens for info in splits.values()) + cut, unknown)
+        line = f"{unknown:,} unknown token(s) ({share:.1%})"
+        if share > HIGH_UNKNOWN_SHARE:
+            warnings.append(f"{line}: this tokenizer may not suit this text")
+        else:
+            notices.append(line)
+    return warnings, notices
 
 
 def summarise(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> Manifest:
     splits = {split: _split_info(output, split, found) for split, found in receipts.items()}
     everything = [receipt for found in receipts.values() for receipt in found]
-    from_parts = dict.fromkeys(notice for receipt in everything for notice in receipt.notices)
-    notices = [*from_parts, *_notices(output, splits)]
+    losses = _losses(splits)
     if not any(info.rows for info in splits.values()):
-        why = "; ".join(notice for notice in notices if notice.startswith(("dropped", "skipped")))
-        raise InputError(f"The data gave no rows ({why or 'it has no records'}).")
+        raise InputError(f"The data gave no rows ({'; '.join(losses) or 'it has no records'}).")
+    from_parts = dict.fromkeys(line for receipt in everything for line in receipt.warnings)
+    warnings, notices = _remarks(output, splits)
     return Manifest(
         **asdict(output.description),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         prepkit_version=version("prepkit"),
         engines=sorted({receipt.engine for receipt in everything}),
+        warnings=[*from_parts, *losses, *warnings],
         notices=notices,
         splits=splits,
     )

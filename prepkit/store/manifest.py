@@ -86,6 +86,7 @@ class Manifest(Description, frozen=True, kw_only=True):
     created: str
     prepkit_version: str
     engines: list[str]
+    warnings: list[str]
     notices: list[str]
     splits: dict[str, SplitInfo]
 

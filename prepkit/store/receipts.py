@@ -17,7 +17,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     dropped: dict[str, int]
     counts: dict[str, int]
     label_counts: dict[str, int]
-    notices: list[str]
+    warnings: list[str]
     skipped: list[str]  # each malformed record's file, line and cause
     chunks: list[tuple[int, int]]
     size: int

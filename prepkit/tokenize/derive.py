@@ -6,9 +6,11 @@ file describes.
 
 import re
 import unicodedata
+from base64 import b64decode
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
+from tokenizers.normalizers import Precompiled
 
 from prepkit.tokenize.engines import EngineError
 from prepkit.tokenize.guard import (
@@ -74,12 +76,11 @@ def _unigram(spec: Spec, literals: list[str]) -> Derived:
     # keeps that distance at the new scale.
     lowest = min(score for _, score in pieces) - _UNKNOWN_PENALTY * (_SCORE_SCALE - 1)
     vocabulary = [[piece, round(score)] for piece, score in [*pieces, ["\0\0", lowest]]]
-    # The normalizer works on graphemes, and tokie parts from it around unusual white space.
-    safe = {
-        char
-        for char in settled_characters() - {"▁", "\ufffd"}
-        if char in " \t\n\r" or not any(map(str.isspace, unicodedata.normalize("NFKC", char)))
-    }
+    # tokie parts from the reference where a character becomes white space or nothing, and on a
+    # mark with no letter to join, because the normalizer works on graphemes.
+    normalize = Precompiled(b64decode(spec["normalizer"]["precompiled_charsmap"])).normalize_str
+    safe = {char for char in settled_characters() if re.fullmatch(r"[^\s▁]+", normalize(char))}
+    safe |= set(" \t\n\r")
     marks = ranges(char for char in safe if unicodedata.category(char)[0] == "M")
     guard = allowing(
         safe, literals, non_ascii=[rf"(?<!\S)[{marks}\uff9e\uff9f\u0e33\u0eb3]"], blank=True
@@ -105,7 +106,8 @@ def from_backend(backend: Spec) -> Derived:
         case "WordPiece", ["BertNormalizer"], ["BertPreTokenizer"]:
             return _wordpiece(spec, literals)
         case "Unigram", ["Precompiled"], ["WhitespaceSplit", "Metaspace"]:
-            return _unigram(spec, literals)
+            (normalizer,) = spec["normalizer"].get("normalizers", [spec["normalizer"]])
+            return _unigram(spec | {"normalizer": normalizer}, literals)
     pipeline = ", ".join([*steps[0], *steps[1], model["type"]])
     raise EngineError(f"no engine takes its pipeline ({pipeline})")
 

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from itertools import groupby
 
+import numpy as np
 from msgspec import Struct
 
 _EMOJI = range(0x1F300, 0x1FB00)
@@ -59,9 +60,9 @@ def settled_characters() -> set[str]:
 
 def ranges(characters: Iterable[str]) -> str:
     """The inside of a character class."""
-    codes = sorted(map(ord, characters))
-    runs = (list(run) for _, run in groupby(enumerate(codes), lambda pair: pair[1] - pair[0]))
-    return "".join(f"\\U{run[0][1]:08x}-\\U{run[-1][1]:08x}" for run in runs)
+    codes = np.sort(np.fromiter(map(ord, characters), np.int64))
+    runs = np.split(codes, np.flatnonzero(np.diff(codes) > 1) + 1)
+    return "".join(f"\\U{run[0]:08x}-\\U{run[-1]:08x}" for run in runs)
 
 
 def allowing(

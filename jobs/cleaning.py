@@ -1,0 +1,15 @@
+"""Functions for --map. Each takes a record, and gives none, one or many."""
+
+import re
+
+
+def keep_prose(record):
+    """Drop menus and link lists: keep the lines that end as a sentence does."""
+    lines = [line for line in record["text"].split("\n") if line.rstrip().endswith((".", "?", "!"))]
+    return {"text": "\n".join(lines)} if lines else None
+
+
+def sentences(record):
+    """One review into a sample for each sentence, with the review's label."""
+    for sentence in re.split(r"(?<=[.?!])\s+", record["text"]):
+        yield record | {"text": sentence}
