@@ -40,6 +40,8 @@ def read_delimited(file: File) -> Iterator[Record]:
                     yield _record(header, values, origin, line)
                 elif values:
                     header = values
+                    if isinstance(problem := _record(header, values, origin, line).payload, str):
+                        raise InputError(f"{origin.describe(line)}: {problem}.")
                     named = [name for name in header if name]
                     if len(set(named)) < len(named):
                         raise csv.Error("the header names a column twice")

@@ -32,7 +32,7 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.I)
 
 
 def _kind(path: str, chosen: Format | None) -> tuple[Format | None, str | None]:
-    stem, suffix = os.path.splitext(path.partition("#")[0] if "://" in path else path)  # noqa: PTH122
+    stem, suffix = os.path.splitext(path.partition("#")[0] if path.startswith("http") else path)  # noqa: PTH122
     compression = COMPRESSIONS.get(suffix.lower())
     suffix = PurePosixPath(stem).suffix if compression else suffix
     return chosen or FORMATS.get(suffix.lower()), compression

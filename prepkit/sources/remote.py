@@ -57,10 +57,12 @@ def _current() -> Secrets:
 
 def public_url(url: str) -> str:
     """The URL with no password or query. A query that picks a file is kept as a digest."""
+    if not url.startswith("http"):  # in a bucket, ? is a wildcard and # a letter
+        if re.match(r"\w+://[^/]*[:@]", url):
+            raise InputError("A bucket's URL cannot hold credentials. Use --storage-options.")
+        return url
     parts = urlsplit(url)
     public = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    if not parts.scheme.startswith("http"):
-        return f"{public}?{parts.query}" if parts.query else public  # "?" is a wildcard here
     picks = [
         pair for pair in parts.query.split("&") if pair and not _SIGNING.search(pair.split("=")[0])
     ]
@@ -186,7 +188,7 @@ class RemoteFile(io.RawIOBase):
             return 0
 
         def fetch(filesystem: Any, path: str) -> bytes:
-            data: bytes = filesystem.cat_file(path, start, stop)
+            data: bytes = filesystem.cat_file(path, start=start, end=stop)
             if len(data) > stop - start:
                 raise InputError(f"The server of {self._url} ignores ranges. Add --download.")
             if len(data) < stop - start:

@@ -103,12 +103,13 @@ def _arrow_batches(piece: Piece) -> Iterator[tuple[int, pa.RecordBatch]]:
 def read_arrow(piece: Piece, columns: list[str] | None) -> Iterator[Record]:
     for index, whole in _arrow_batches(piece):
         origin = Origin(piece.file.path, f"record batch {index + 1}, row")
-        batch = whole.select(_wanted(whole.schema.names, columns))
-        step = _rows_a_batch(batch.num_rows, batch.nbytes)
-        for start in range(0, batch.num_rows, step):
-            with _readable(piece.file):
+        with _readable(piece.file):
+            batch = whole.select(_wanted(whole.schema.names, columns))
+            batch.validate(full=True)  # Arrow trusts a file's offsets, and bad ones crash it
+            step = _rows_a_batch(batch.num_rows, batch.nbytes)
+            for start in range(0, batch.num_rows, step):
                 rows = batch[start : start + step].to_pylist()
-            yield from map(Record, rows, [origin] * len(rows), count(start + 1))
+                yield from map(Record, rows, [origin] * len(rows), count(start + 1))
 
 
 def class_names(file: File, column: str) -> list[str] | None:

@@ -1,0 +1,145 @@
+import logging
+import os
+import shutil
+import socket
+import subprocess
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+from support import DATA, ROOT
+
+from prepkit.cli import main
+from prepkit.tokenize.engines import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT, HF_DATASETS_DISABLE_PROGRESS_BARS="1", OMP_NUM_THREADS="1")
+os.environ.pop("PREPKIT_DATA_ROOT", None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+NEEDS = {
+    "slurm": "needs the test cluster: see docs/development.md",
+    "data": f"needs outside data in {DATA} (or PREPKIT_TEST_DATA)",
+    "tools": "needs gcc and shellcheck",
+    "cuda": "needs a CUDA GPU",
+}
+
+
+def _has(need):
+    if need == "slurm":  # never a real site's queue
+        return "TESTCLUSTER_DIR" in os.environ and shutil.which("sbatch")
+    if need == "tools":
+        return shutil.which("gcc") and shutil.which("shellcheck")
+    if need == "cuda":
+        import torch
+
+        return torch.cuda.is_available()
+    return DATA.is_dir()
+
+
+def pytest_configure(config):
+    for need, reason in NEEDS.items():
+        config.addinivalue_line("markers", f"{need}: {reason}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for need, reason in NEEDS.items():
+        if item.get_closest_marker(need) and not _has(need):
+            if need in os.environ.get("PREPKIT_TEST_REQUIRE", "").split(","):
+                pytest.fail(reason)
+            pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def new_save_dir(tmp_path_factory):
+    """Makes save folders that share their staged tokenizers, as staging takes seconds."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tokenizers"
+    shared.mkdir(exist_ok=True)
+
+    def make(name="save"):
+        root = tmp_path_factory.mktemp("out") / name
+        (root / ".prepkit").mkdir(parents=True)
+        (root / ".prepkit" / "tokenizers").symlink_to(shared)
+        return root
+
+    return make
+
+
+@pytest.fixture
+def save_dir(new_save_dir):
+    return new_save_dir()
+
+
+class Result(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
+
+
+@pytest.fixture
+def cli(capfd):
+    """The command line, in this process."""
+
+    def call(*arguments):
+        capfd.readouterr()
+        status = main(list(map(str, arguments)))
+        return Result(status, *capfd.readouterr())
+
+    yield call
+    log = logging.getLogger("prepkit")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def run(cli, save_dir):
+    """`prepkit run`, which must end with the status expected."""
+
+    def call(*arguments, expect=0):
+        workers = () if "--workers" in arguments else ("--workers", 1)
+        result = cli("run", *arguments, *workers, "--save-dir", save_dir)
+        assert result.returncode == expect, result
+        assert "Traceback" not in result.stderr
+        return result
+
+    return call
+
+
+@pytest.fixture
+def lm(run):
+    """Files through gpt2, into save_dir/gpt2/corpus."""
+    usual = ("--recipe", "lm", "--name", "corpus", "--models", "gpt2")
+    return lambda *arguments, expect=0: run("--data", *arguments, *usual, expect=expect)
+
+
+@pytest.fixture
+def corpus_output(save_dir):
+    return save_dir / "gpt2" / "corpus"
+
+
+@pytest.fixture
+def closed_port():
+    """A loopback address that refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture
+def no_network(closed_port, tmp_path):
+    return {"HF_ENDPOINT": closed_port, "HF_HOME": str(tmp_path / "empty-home")}
+
+
+@pytest.fixture(scope="session")
+def broken_locks(tmp_path_factory):
+    """The environment in which a folder's locks behave as on a broken shared file system."""
+    library = tmp_path_factory.mktemp("noflock") / "noflock.so"
+    source = ROOT / "tests" / "tools" / "noflock.c"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-O2", "-o", library, source, "-ldl"], check=True)
+
+    def environment(folder, mode):
+        return {"LD_PRELOAD": str(library), "NOFLOCK_PREFIX": str(folder), "NOFLOCK_MODE": mode}
+
+    return environment

@@ -1,0 +1,65 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from support import command
+
+HEAVY = {"torch", "transformers", "datasets"}
+
+
+def imported(*arguments):
+    traced = subprocess.run(
+        [sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True, check=True
+    )
+    return set(re.findall(r"\| +(\w+)", traced.stderr))
+
+
+def test_help_status_and_import_need_no_heavy_library(run, save_dir):
+    run("--synthetic", "--format", "arrow")
+    for arguments in (
+        ["--help"],
+        ["submit", "--help"],
+        ["list"],
+        ["status", "--save-dir", save_dir],
+    ):
+        modules = imported("-m", "prepkit", *arguments)
+        assert "prepkit" in modules
+        assert not modules & HEAVY
+    assert not imported("-c", "import prepkit") & {*HEAVY, "pyarrow"}
+
+
+def test_list(cli):
+    names = [line.split()[0] for line in cli("list").stdout.splitlines() if line]
+    assert len(names) == 17 + 6 + 2
+    assert {"squad_v2", "wikitext103", "llama"} < set(names)
+
+
+@pytest.mark.parametrize("name", ["submit", "run", "status", "check", "list", "fetch"])
+def test_each_command_shows_an_example(cli, name):
+    assert f"Example: prepkit {name}" in cli(name, "--help").stdout
+
+
+def test_submit_without_slurm_runs_here_and_says_so(cli, tmp_path):
+    flags = ("--tasks", "wnli", "--synthetic", "--partition", "gpu", "--save-dir", tmp_path)
+    result = command("submit", *flags, env={"PATH": str(tmp_path)})
+    assert "runs on this machine" in result.stderr
+    assert "The loader check passed" in result.stdout
+    status = json.loads(cli("status", "--save-dir", tmp_path, "--json").stdout)
+    assert status["state"] == "done"
+    assert [(o["path"], o["state"]) for o in status["outputs"]] == [
+        (f"{tmp_path}/bert/glue_wnli", "done")
+    ]
+
+
+def test_a_dry_run_builds_nothing(run, save_dir):
+    run("--tasks", "rte", "--synthetic", "--format", "arrow")
+    shown = run("--tasks", "rte,cola", "--synthetic", "--format", "arrow", "--dry-run").stdout
+    assert re.search(r"bert/glue_rte +cached +0 of 3\nbert/glue_cola +new +3 of 3", shown)
+    assert not (save_dir / "bert/glue_cola").exists()
+
+
+def test_status_with_no_run(cli, tmp_path):
+    result = cli("status", "--save-dir", tmp_path)
+    assert (result.returncode, "There is no run" in result.stderr) == (2, True)

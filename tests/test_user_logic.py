@@ -1,0 +1,153 @@
+"""--map, --validation-fraction and job files."""
+
+import subprocess
+import sys
+import tomllib
+from dataclasses import fields
+from typing import get_type_hints
+
+import numpy as np
+import pytest
+from support import ROOT, gpt2_documents, manifest, prose, stored, write_jsonl
+
+import prepkit
+from prepkit import api
+from prepkit.plan import choices
+from prepkit.plan.job import Job, Slurm
+from prepkit.plan.job_file import combine, read_job_file
+from prepkit.sources.mapping import find_mapper
+
+SPLITTER = """
+from helper import SEPARATOR
+
+def pieces(record):
+    if record["text"] != "drop":
+        yield from ({"text": piece} for piece in record["text"].split(SEPARATOR))
+"""
+
+
+def test_map_gives_none_one_or_many_and_its_source_is_its_identity(
+    save_dir, corpus_output, tmp_path
+):
+    from support import command
+
+    write_jsonl(tmp_path / "corpus.jsonl", ["a", "drop", "b;c;;d"])
+    (tmp_path / "mine.py").write_text(SPLITTER)
+    (tmp_path / "helper.py").write_text("SEPARATOR = ';'")
+
+    def run():
+        flags = (
+            "--recipe",
+            "lm",
+            "--models",
+            "gpt2",
+            "--map",
+            "mine:pieces",
+            "--save-dir",
+            save_dir,
+        )
+        return command("run", "--data", "corpus.jsonl", *flags, cwd=tmp_path).stdout
+
+    assert "dropped 1 empty samples" in run()
+    assert stored(corpus_output)["input_ids"] == gpt2_documents("abcd")
+    info = manifest(corpus_output)["splits"]["train"]
+    assert (info["records"], info["kept"], info["dropped"]) == (3, 2, {"filtered": 1})
+    assert np.load(next(corpus_output.glob("train/*/origins.npy"))).tolist() == [0, 2, 2, 2]
+    (tmp_path / "mine.py").touch()
+    assert "1 cached" in run()
+    (tmp_path / "helper.py").write_text("SEPARATOR = 'c'")
+    assert "changed: map" in run()
+    assert stored(corpus_output)["input_ids"] == gpt2_documents(["a", "b;", ";;d"])
+
+
+def test_a_map_that_raises_names_the_record_and_its_own_line(lm, tmp_path):
+    (tmp_path / "broken.py").write_text("def f(record):\n    return {'text': record['body']}\n")
+    data = write_jsonl(tmp_path / "d.jsonl", [{"body": "a"}] * 150 + [{}])
+    message = lm(data, "--map", f"{tmp_path}/broken.py:f", expect=2).stderr
+    assert "d.jsonl, line 151: the --map function raised KeyError: 'body'" in message
+    assert "broken.py, line 2" in message
+    assert "Did you mean 'f'?" in lm(data, "--map", f"{tmp_path}/broken.py:ff", expect=2).stderr
+    with pytest.raises(prepkit.InputError, match="top level of a"):
+        prepkit.prepare(data=data, recipe="lm", map=lambda record: record)
+
+
+@pytest.mark.parametrize("guard", ["__name__ == '__main__'", "True"])
+def test_a_function_from_the_running_script(save_dir, corpus_output, tmp_path, guard):
+    data = write_jsonl(tmp_path / "corpus.jsonl", ["a"])
+    (tmp_path / "script.py").write_text(
+        "import prepkit\ndef shout(record): return {'text': record['text'].upper()}\n"
+        f"if {guard}: prepkit.prepare(data={str(data)!r}, recipe='lm', models='gpt2', map=shout, "
+        f"save_dir={str(save_dir)!r})"
+    )
+    result = subprocess.run(
+        [sys.executable, tmp_path / "script.py"], capture_output=True, text=True
+    )
+    if guard == "True":
+        assert "Put that under `if __name__" in result.stderr
+    else:
+        assert stored(corpus_output)["input_ids"] == gpt2_documents("A")
+
+
+def test_the_held_out_split_is_stable_as_the_corpus_grows(lm, corpus_output, tmp_path):
+    def splits():
+        return [
+            list(map(tuple, stored(corpus_output, s)["input_ids"])) for s in ("train", "validation")
+        ]
+
+    write_jsonl(tmp_path / "c/b.jsonl", prose(1000))
+    lm(tmp_path / "c", "--validation-fraction", 0.2)
+    train, validation = splits()
+    assert sorted(train + validation) == sorted(map(tuple, gpt2_documents(prose(1000))))
+    assert 160 < len(validation) < 240
+    (tmp_path / "c/a.txt").write_text("\n".join(prose(1200)))
+    lm(tmp_path / "c", "--validation-fraction", 0.2, "--slice-mb", 0.03)
+    more_train, more_validation = splits()
+    assert set(validation) < set(more_validation)
+    assert not set(more_train) & set(more_validation)
+
+
+def test_one_reviews_samples_stay_on_one_side(save_dir, tmp_path):
+    rows = [{"text": f"First {n}. Second {n}.", "label": f"review {n}"} for n in range(60)]
+    (output,) = prepkit.prepare(
+        data=write_jsonl(tmp_path / "d.jsonl", rows),
+        recipe="classify",
+        map=f"{ROOT}/jobs/cleaning.py:sentences",
+        validation_fraction=0.3,
+        save_dir=save_dir,
+    ).values()
+    train, validation = (stored(output, split)["labels"] for split in ("train", "validation"))
+    assert len(train) + len(validation) == 120
+    assert validation
+    assert not set(train) & set(validation)
+
+
+def test_the_demo_job(run, save_dir):
+    result = run(ROOT / "jobs/demo.toml", "--test", "--seq-len", 32)
+    assert "done, 4 of 4 outputs done" in result.stdout
+    assert "input_ids int64[16, 32]" in result.stdout
+    assert manifest(save_dir / "gpt2/reviews")["label_names"] == ["negative", "positive"]
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.toml")), ids=lambda path: path.name)
+def test_the_ready_job_files_are_valid(path):
+    job, _ = read_job_file(path)
+    datasets = choices.own_datasets(job)
+    assert len(datasets) == len(tomllib.loads(path.read_text()).get("datasets", []))
+    assert choices.chosen_tasks(job, bool(datasets)) or datasets
+    assert choices.chosen_models(job)
+    assert all(find_mapper(data.map) for data in datasets if data.map)
+
+
+def test_flags_beat_the_job_file(tmp_path):
+    path = tmp_path / "job.toml"
+    path.write_text(
+        'tasks = "sst2"\nseq-len = 64\nlimit = 3\n[slurm]\npartition = "a"\ntime = 30', "utf-8-sig"
+    )
+    job, slurm = combine(path, Job(all=True, seq_len=32), Slurm(partition="b"))
+    assert (job, slurm) == (Job(all=True, seq_len=32, limit=3), Slurm(partition="b", time="30"))
+
+
+def test_every_flag_is_a_typed_python_argument():
+    assert set(get_type_hints(api._SubmitOptions)) == {
+        f.name for f in (*fields(Job), *fields(Slurm))
+    }
