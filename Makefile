@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint constraints
+.PHONY: demo test test-all lint templates constraints
 
 # Each target installs what it needs, and no more.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -25,6 +25,15 @@ lint: $(VENV)/.installed-dev
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+# Also the slow fault cases, and every row of the sample data.
+test-all: lint
+	PREPKIT_TEST_ALL=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+
+templates: $(VENV)/.installed
+	for script in slurm_templates/*.sbatch; do \
+	    PREPKIT_PROFILE=/dev/null $(BIN)/prepkit sbatch --template "$$(basename $$script .sbatch)" >$$script; \
+	done
 
 # Pin what the environment holds now.
 constraints:

@@ -17,6 +17,7 @@ from prepkit.plan.inputs import Places
 from prepkit.plan.job import Job, Slurm
 from prepkit.plan.job_file import combine, from_mapping
 from prepkit.plan.own_inputs import own_files
+from prepkit.plan.profile import with_profile
 from prepkit.sources import remote
 from prepkit.sources.hub_datasets import save_object
 from prepkit.sources.mapping import MapFunction, name_of
@@ -85,6 +86,9 @@ class _SubmitOptions(_Options, total=False):
     time: str | int
     max_jobs: int
     setup: Names
+    throttle: int
+    local_dir: str
+    sbatch: Names
 
 
 def _as_files(options: Mapping[str, Any], save_dir: SaveDir) -> dict[str, Any]:
@@ -122,7 +126,7 @@ def finished(status: Status) -> dict[str, Path]:
         for notice in (*output.warnings, *output.notices):
             log.warning("%s/%s: %s", output.model, output.task, notice)
     if status.state != "done":
-        errors = dict.fromkeys(f"{o.task}: {o.error}" for o in status.outputs if o.error)
+        errors = [f"{', '.join(failure.where)}: {failure.message}" for failure in status.failures]
         kind = InputError if status.exit_status == InputError.exit_status else PrepkitError
         raise kind("\n".join(errors) or f"Run {status.run} {status.state}. {status.check}")
     return {f"{output.model}/{output.task}": Path(output.path) for output in status.outputs}
@@ -136,7 +140,7 @@ def prepare(
         raise InputError(f"workers must be at least 1, not {workers}.")
     job, _ = _read_options(job_file, options)
     planned = plan_job(job)
-    run = planned.existing_run() or planned.run_here(workers, check=bool(job.test))
+    run = planned.run_here(workers, check=bool(job.test))
     return finished(Monitor(run).wait())
 
 
@@ -161,11 +165,9 @@ def submit(job_file: PathLike | None = None, **options: Unpack[_SubmitOptions]) 
     """`prepkit submit`. It returns once the jobs are queued; without Slurm, once it is done."""
     job, slurm = _read_options(job_file, options)
     planned = plan_job(job, slurm)
-    if run := planned.existing_run():
-        return Submitted(run)
     if planned.site and planned.plan.stale:
-        return Submitted(planned.queue())
-    return Submitted(planned.run_here(slurm.cpus, check=True))
+        return Submitted(planned.queue()[0])
+    return Submitted(planned.run_here(None, check=True))
 
 
 class Source:
@@ -202,7 +204,7 @@ class Source:
 
 def source(data: Any = None, split: str = "train", **options: Unpack[_SourceOptions]) -> Source:
     """The records of whatever `prepare` takes as `data` or `dataset`, as dicts."""
-    job, _ = _read_options(None, {"data": data, **options})
+    job, _ = with_profile(*_read_options(None, {"data": data, **options}))
     if not (job.data or job.dataset):
         raise InputError("Give source() paths, a datasets object or dataset=.")
     secrets = remote.Secrets(job.storage_options or {})

@@ -81,7 +81,7 @@ def _prepare(
         synthetic_fallback=fallback,
     )
     planned = plan_job(job, model_folders=False)
-    run = planned.existing_run() or planned.run_here(None, check=False)
+    run = planned.run_here(None, check=False)
     prepared: dict[str, Splits] = {}
     for path in finished(Monitor(run).wait()).values():
         output, manifest = open_output(path)

@@ -1,6 +1,7 @@
 """The errors that users see: one message each, with the cause and the remedy."""
 
 import difflib
+import errno
 import re
 from collections.abc import Iterable
 
@@ -51,12 +52,18 @@ def unknown(kind: str, value: str, choices: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} {value!r}. {suggest(value, choices)}")
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def explain(error: BaseException) -> str:
     """An error as one message, with no traceback."""
     if isinstance(error, PrepkitError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        path = error.filename2 or error.filename
+        remedy = ". Free some space (see `prepkit clean`); what was sealed before is intact."
+        return f"{path}: " * bool(path) + error.strerror + remedy * is_disk_full(error)
     return f"{type(error).__name__}: {error}"
 
 

@@ -6,6 +6,7 @@ import subprocess
 from typing import NamedTuple
 
 import pytest
+from faults import Gated
 from hypothesis import settings
 from support import DATA, ROOT
 
@@ -14,6 +15,7 @@ from prepkit.tokenize.engines import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT, HF_DATASETS_DISABLE_PROGRESS_BARS="1", OMP_NUM_THREADS="1")
 os.environ.pop("PREPKIT_DATA_ROOT", None)
+os.environ["PREPKIT_PROFILE"] = os.devnull
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -22,12 +24,15 @@ NEEDS = {
     "data": f"needs outside data in {DATA} (or PREPKIT_TEST_DATA)",
     "tools": "needs gcc and shellcheck",
     "cuda": "needs a CUDA GPU",
+    "slow": "takes minutes: run `make test-all`",
 }
 
 
 def _has(need):
     if need == "slurm":  # never a real site's queue
         return "TESTCLUSTER_DIR" in os.environ and shutil.which("sbatch")
+    if need == "slow":
+        return os.environ.get("PREPKIT_TEST_ALL")
     if need == "tools":
         return shutil.which("gcc") and shutil.which("shellcheck")
     if need == "cuda":
@@ -44,7 +49,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    for need, reason in NEEDS.items():
+    for need, reason in reversed(NEEDS.items()):
         if item.get_closest_marker(need) and not _has(need):
             if need in os.environ.get("PREPKIT_TEST_REQUIRE", "").split(","):
                 pytest.fail(reason)
@@ -143,3 +148,10 @@ def broken_locks(tmp_path_factory):
         return {"LD_PRELOAD": str(library), "NOFLOCK_PREFIX": str(folder), "NOFLOCK_MODE": mode}
 
     return environment
+
+
+@pytest.fixture
+def gated(tmp_path, new_save_dir, cli):
+    made = Gated(tmp_path, new_save_dir, cli)
+    yield made
+    made.do("open")

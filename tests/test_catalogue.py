@@ -1,6 +1,6 @@
 """Every task × every alias on real rows, against `datasets`, AutoTokenizer and real models.
 
-The first 120 records of each split by default; PREPKIT_TEST_ALL_ROWS=1 takes them all.
+The first 120 records of each split by default; PREPKIT_TEST_ALL=1 takes them all.
 """
 
 import math
@@ -17,7 +17,7 @@ import prepkit
 
 pytestmark = pytest.mark.data
 
-LIMIT = None if os.environ.get("PREPKIT_TEST_ALL_ROWS") else 120
+LIMIT = None if os.environ.get("PREPKIT_TEST_ALL") else 120
 ENCODERS, CAUSAL = ["bert", "distilbert", "roberta"], ["gpt2", "llama"]
 MODELS = [*ENCODERS, "t5", *CAUSAL]
 PAIR = ("sentence1", "sentence2")

@@ -6,6 +6,8 @@ import sys
 import pytest
 from support import command
 
+from prepkit.cli import _COMMANDS
+
 HEAVY = {"torch", "transformers", "datasets"}
 
 
@@ -36,7 +38,7 @@ def test_list(cli):
     assert {"squad_v2", "wikitext103", "llama"} < set(names)
 
 
-@pytest.mark.parametrize("name", ["submit", "run", "status", "check", "list", "fetch"])
+@pytest.mark.parametrize("name", list(_COMMANDS))
 def test_each_command_shows_an_example(cli, name):
     assert f"Example: prepkit {name}" in cli(name, "--help").stdout
 

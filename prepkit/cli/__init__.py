@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prepkit.cli import catalogue, check, fetch, start, status
+from prepkit.cli import catalogue, check, clean, doctor, fetch, runs, sbatch, start, status
 from prepkit.cli.terminal import Handler, warn
 from prepkit.errors import PrepkitError, explain
 
@@ -28,9 +28,18 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "submit": start.submit,
     "run": start.run,
     "status": status.status,
+    "logs": runs.logs,
+    "retry": start.retry,
+    "cancel": runs.cancel,
+    "runs": runs.runs,
     "check": check.check,
     "list": catalogue.list_catalogue,
     "fetch": fetch.fetch,
+    "doctor": doctor.doctor,
+    "clean": clean.clean,
+    "sbatch": sbatch.sbatch,
+    "plan": sbatch.plan,
+    "work": sbatch.work,
 }
 for order, (name, command) in enumerate(_COMMANDS.items()):
     app.command(command, name=name, sort_key=order)

@@ -1,12 +1,11 @@
 """prepkit fetch"""
 
-import os
 import shlex
 from pathlib import Path
 
 from prepkit.cli.terminal import say
 from prepkit.errors import InputError
-from prepkit.plan.job import Job
+from prepkit.plan.job import Job, Slurm
 
 
 def fetch(
@@ -31,8 +30,9 @@ def fetch(
         c4_shards: Shards of each split of C4. Default: 1.
     """
     from prepkit.plan.fetch import fetch as fetch_into
+    from prepkit.plan.profile import with_profile
 
-    root = data_root or os.environ.get("PREPKIT_DATA_ROOT")
+    root = with_profile(Job(data_root=data_root), Slurm())[0].data_root
     if not root:
         raise InputError("Say where the mirror goes: --data-root FOLDER.")
     job = Job(all=all, tasks=tasks, models=models, tokenizer=tokenizer, c4_shards=c4_shards)

@@ -1,16 +1,14 @@
-"""prepkit submit and prepkit run"""
+"""prepkit submit, run and retry"""
 
-import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 from prepkit.cli.check import show_check
-from prepkit.cli.status import show_status
-from prepkit.cli.terminal import say, table, warn
+from prepkit.cli.terminal import say, show, table, warn
 from prepkit.errors import InputError
-from prepkit.plan.job import Job, Slurm
+from prepkit.plan.job import JSON_OBJECT, Job, Slurm
 
 if TYPE_CHECKING:
     from prepkit.launch.run import Run
@@ -22,58 +20,109 @@ Where = Annotated[Slurm | None, Parameter(name="*", group="Slurm")]
 
 
 def _show_plan(plan: "Plan", *, in_full: bool) -> None:
+    rows = [
+        (o.path, o.reason or "cached", f"{sum(p.missing for p in o.parts)} of {len(o.parts)}")
+        for o in plan.outputs
+    ]
     if in_full:
-        rows = [
-            (o.path, o.reason or "cached", f"{sum(p.missing for p in o.parts)} of {len(o.parts)}")
-            for o in plan.outputs
-        ]
         table([("output", "why", "parts to build"), *rows])
-    for output in [] if in_full else plan.stale:
-        if output.reason != "new":
-            missing = sum(part.missing for part in output.parts)
-            say(f"{output.path}: {output.reason}; {missing} of {len(output.parts)} parts to build")
-    cached, parts = len(plan.outputs) - len(plan.stale), sum(1 for _ in plan.units())
-    say(f"In {plan.root}: {len(plan.stale)} outputs to build ({parts} parts), {cached} cached.")
+    for path, reason, parts in [] if in_full else rows:
+        if reason not in ("new", "cached"):
+            say(f"{path}: {reason}; {parts} parts to build")
+    cached, missing = len(plan.outputs) - len(plan.stale), sum(1 for _ in plan.units())
+    say(f"In {plan.root}: {len(plan.stale)} outputs to build ({missing} parts), {cached} cached.")
     if any(output.description.synthetic for output in plan.outputs):
         warn("Warning: SYNTHETIC rows are made up. They test a pipeline, and train nothing.")
 
 
-def _show_refused(plan: "Plan") -> int:
+def show_refused(plan: "Plan") -> int:
     for task, message in {r.task: r.failure.message for r in plan.refused}.items():
         warn(f"Failed: {task}: {message}")
     return 2 if plan.refused else 0
 
 
-def _finish(run: "Run", planned: "Planned", test: bool | None) -> int:
+def _show_scripts(planned: "Planned") -> None:
+    from prepkit.launch.slurm import Submission
+
+    assert planned.site
+    submission = Submission(planned.plan, planned.slurm, planned.site)
+    for place, request in enumerate(submission.requests):
+        say(f"\n# The {request.step} job{', after the one above' * bool(place)}")
+        say(submission.script(request))
+
+
+def _finish(run: "Run", plan: "Plan", test: bool) -> int:
+    from prepkit.cli import status_view as view
     from prepkit.cli.progress import progress
     from prepkit.launch.status import Monitor
 
-    with progress() as show:
-        status = Monitor(run).wait(show)
-    show_status(status, errors_to=warn)
-    if test:
-        report = run.check()
-        if report is None or len(report.outputs) < len(planned.plan.outputs):
-            from prepkit.loading.check import check_outputs
+    with progress() as show_progress:
+        status = Monitor(run).wait(show_progress)
+    show(view.overview(status))
+    show(view.failures(status), stderr=True)
+    if not test or status.state == "cancelled":
+        return status.exit_status
+    report = run.check()
+    if report is None or len(report.outputs) < len(plan.outputs) or not plan.stale:
+        from prepkit.loading.check import check_outputs
 
-            done = [Path(output.path) for output in status.outputs if output.state == "done"]
-            report = check_outputs(done, planned.plan.batch_size)
-        show_check(report)
-        return status.exit_status or int(not report.passed)
-    return status.exit_status
+        done = [Path(output.path) for output in status.outputs if output.state == "done"]
+        report = check_outputs(done, plan.batch_size)
+    show_check(report)
+    return status.exit_status or int(not report.passed)
 
 
-def _run_here(planned: "Planned", workers: int | None, *, check: bool, test: bool | None) -> int:
+def _run_here(planned: "Planned", workers: int | None, check: bool) -> "Run":
     from prepkit.cli.progress import progress
     from prepkit.launch.status import Monitor
 
-    run = planned.existing_run()
-    if run is None:
-        with progress() as show:
-            run = planned.run_here(
-                workers, check=check, on_tick=lambda r: show(Monitor(r).status())
-            )
-    return _finish(run, planned, test)
+    with progress() as show_progress:
+        return planned.run_here(
+            workers, check=check, on_tick=lambda run: show_progress(Monitor(run).status())
+        )
+
+
+def _queue(planned: "Planned") -> "Run":
+    if not planned.plan.stale:
+        say("Nothing to queue.")
+        return planned.run_here(None, check=False)
+    run, is_new = planned.queue()
+    if not is_new:
+        say(f"Nothing to queue: {run.name} is doing this work.")
+    for job in run.launch().jobs if is_new else []:
+        size = f", an array of {job.elements}" if job.elements > 1 else ""
+        say(f"Queued job {job.id} ({job.step}{size})")
+    return run
+
+
+def _start(planned: "Planned", workers: int | None, *, dry_run: bool, wait: bool) -> int:
+    from prepkit.launch.problems import command_for
+
+    plan, test = planned.plan, bool(planned.asked.job.get("test"))
+    _show_plan(plan, in_full=dry_run)
+    if dry_run:
+        if planned.site and plan.stale:
+            _show_scripts(planned)
+        return show_refused(plan)
+    if planned.site is None:
+        was_for_slurm = planned.asked.slurm is not None
+        return _finish(_run_here(planned, workers, check=test or was_for_slurm), plan, test)
+    run = _queue(planned)
+    follow = f"{command_for('status', run)} --watch"
+    if not (wait or test):
+        say(f"Next: {follow}")
+        return show_refused(plan)
+    try:
+        return _finish(run, plan, test)
+    except KeyboardInterrupt:
+        warn(f"The jobs go on. To follow them: {follow}")
+        return 130
+
+
+def _checked(workers: int | None) -> int | None:
+    if workers is not None and workers < 1:
+        raise InputError(f"--workers must be at least 1, not {workers}.")
+    return workers
 
 
 def run(
@@ -96,24 +145,8 @@ def run(
     from prepkit.launch.start import plan_job
     from prepkit.plan.job_file import combine
 
-    if workers is not None and workers < 1:
-        raise InputError(f"--workers must be at least 1, not {workers}.")
-    job, _ = combine(job_file, what or Job(), Slurm())
-    planned = plan_job(job)
-    _show_plan(planned.plan, in_full=dry_run)
-    if dry_run:
-        return _show_refused(planned.plan)
-    return _run_here(planned, workers, check=bool(job.test), test=job.test)
-
-
-def _show_scripts(planned: "Planned") -> None:
-    from prepkit.launch.slurm import Submission
-
-    assert planned.site
-    submission = Submission(planned.plan, planned.slurm, planned.site)
-    for place, request in enumerate(submission.requests):
-        say(f"\n# The {request.step} job{', after the one above' * bool(place)}")
-        say(submission.script(request))
+    workers, (job, _) = _checked(workers), combine(job_file, what or Job(), Slurm())
+    return _start(plan_job(job), workers, dry_run=dry_run, wait=True)
 
 
 def submit(
@@ -137,33 +170,39 @@ def submit(
     from prepkit.launch.start import plan_job
     from prepkit.plan.job_file import combine
 
-    job, slurm = combine(job_file, what or Job(), slurm or Slurm())
-    planned = plan_job(job, slurm)
-    plan = planned.plan
-    _show_plan(plan, in_full=dry_run)
-    if dry_run:
-        if planned.site and plan.stale:
-            _show_scripts(planned)
-        return _show_refused(plan)
-    if planned.site is None:
-        return _run_here(planned, slurm.cpus, check=True, test=job.test)
-    if not plan.stale:
-        say("Nothing to queue.")
-        run = planned.existing_run() or planned.run_here(None, check=False)
-    elif found := planned.existing_run():
-        say(f"Nothing new to queue: run {found.name} is doing this work.")
-        run = found
-    else:
-        run = planned.queue()
-        for queued in run.launch().jobs:
-            size = f", an array of {queued.elements}" * (queued.elements > 1)
-            say(f"Queued job {queued.id} ({queued.step}{size})")
-    follow = f"prepkit status {run.name} --save-dir {shlex.quote(plan.root)}"
-    if not (wait or job.test):
-        say(f"Next: {follow}")
-        return _show_refused(plan)
-    try:
-        return _finish(run, planned, job.test)
-    except KeyboardInterrupt:
-        warn(f"The jobs go on. To follow them: {follow}")
-        return 130
+    job, settings = combine(job_file, what or Job(), slurm or Slurm())
+    return _start(plan_job(job, settings), None, dry_run=dry_run, wait=wait)
+
+
+def retry(
+    run: str | None = None,
+    /,
+    *,
+    save_dir: str | None = None,
+    slurm: Where = None,
+    skip_bad: bool | None = None,
+    storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = None,
+    workers: int | None = None,
+    dry_run: bool = False,
+    wait: bool = False,
+) -> int:
+    """Do what a run left missing, with its own options or changed ones.
+
+    Example: prepkit retry --mem 16G --time 2:00:00
+
+    Args:
+        run: A run's name, or one of its job ids. Default: the latest run.
+        save_dir: The run's save folder. Default: ./prepared_benchmark_data.
+        skip_bad: Go on past malformed records, and count and list them.
+        storage_options: fsspec's options for URLs, as JSON. A run does not keep them.
+        workers: Worker processes, for a run on this machine.
+        dry_run: Show what is cached and what would be built.
+        wait: Wait for the jobs, and exit as they ended.
+    """
+    from prepkit.launch.run import Run
+    from prepkit.launch.start import plan_again
+    from prepkit.store.paths import SaveDir
+
+    workers, changes = _checked(workers), Job(skip_bad=skip_bad, storage_options=storage_options)
+    planned = plan_again(Run.find(SaveDir.at(save_dir), run), changes, slurm or Slurm())
+    return _start(planned, workers, dry_run=dry_run, wait=wait)

@@ -2,9 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -26,15 +25,31 @@ class Handler(logging.Handler):
         warn(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record))
 
 
+def line(*cells: Cell) -> Text:
+    styled = ((cell, "") if isinstance(cell, str) else cell for cell in cells)
+    return Text.assemble(*((printable(text), style) for text, style in styled))
+
+
+def columns(rows: Sequence[Sequence[Cell]]) -> list[Text]:
+    """Aligned columns under a header."""
+    cells = [list(map(line, row)) for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
+    for row in cells:
+        for cell, width in zip(row, widths, strict=True):
+            cell.pad_right(width - cell.cell_len)
+    lines = [Text("  ").join(row) for row in cells]
+    for joined in lines:
+        joined.rstrip()
+    lines[0].stylize("bold")
+    return lines
+
+
+def show(lines: Iterable[Text], *, stderr: bool = False) -> None:
+    """Nothing is wrapped or cut, so that it can be piped and commands can be copied."""
+    console = Console(soft_wrap=True, stderr=stderr)
+    for text in lines:
+        console.print(text)
+
+
 def table(rows: Sequence[Sequence[Cell]]) -> None:
-    """Aligned columns under a header. Nothing is wrapped or cut, so it can be piped."""
-    styled = [[(cell, "") if isinstance(cell, str) else cell for cell in row] for row in rows]
-    cells = [[Text(printable(text), style) for text, style in row] for row in styled]
-    widths = [max(cell_len(cell.plain) for cell in column) for column in zip(*cells, strict=True)]
-    console = Console(soft_wrap=True)
-    for number, row in enumerate(cells):
-        for cell, width in zip(row[:-1], widths, strict=False):
-            cell.pad_right(width - cell_len(cell.plain))
-        line = Text("  ").join(row)
-        line.rstrip()
-        console.print(line, style="bold" if number == 0 else None)
+    show(columns(rows))

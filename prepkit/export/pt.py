@@ -23,7 +23,7 @@ def write_pt(view: View, target: Path) -> None:
     first = view.batch(range(min(len(view), 1)), full_width=True)
     size = len(view) * sum(values.nbytes for values in first.values())
     step = max(_CELLS_A_BATCH // view.seq_len, 1)
-    with tempfile.TemporaryDirectory(prefix=".tmp-", dir=_spool_parent(target, size)) as spool:
+    with tempfile.TemporaryDirectory(dir=_spool_parent(target, size)) as spool:
         with ExitStack() as stack:
             files = {name: stack.enter_context(Path(spool, name).open("wb")) for name in first}
             for start in range(0, len(view), step):

@@ -5,29 +5,19 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prepkit.errors import PrepkitError
 from prepkit.store.hub import private_caches
 from prepkit.tokenize.engines import ENVIRONMENT
 
-_NETWORK = (
-    "nfs",
-    "lustre",
-    "gpfs",
-    "beegfs",
-    "ceph",
-    "cifs",
-    "smb",
-    "panfs",
-    "weka",
-    "fuse",
-    "dvs",
-)
-_MEMORY = ("tmpfs", "ramfs")
-_ROOMY_BYTES = 2 << 30
+NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "fuse")
+MEMORY = ("tmpfs", "ramfs")
+ROOMY_BYTES = 2 << 30
+_IDLE_SECONDS = 3 * 86400
 
 
 def filesystem_type(path: Path) -> str:
@@ -37,11 +27,15 @@ def filesystem_type(path: Path) -> str:
     return next((mounts[str(at)] for at in (path, *path.parents) if str(at) in mounts), "")
 
 
-def choose_local_space(slurm_tmp: str | None) -> Path:
+def choose_local_space(chosen: str | None, slurm_tmp: str | None) -> Path:
     """Sites differ, and Slurm passes on the submitter's TMPDIR, so this is decided on the node."""
     env = os.environ
-    if chosen := env.get("PREPKIT_LOCAL_DIR"):
-        return Path(os.path.expandvars(chosen))
+    if chosen:
+        expanded = os.path.expandvars(chosen)
+        if "$" in expanded:
+            raise PrepkitError(f"--local-dir {chosen} names a variable that this job lacks.")
+        Path(expanded).mkdir(parents=True, exist_ok=True)
+        return Path(expanded).resolve()
     candidates = [
         env.get("SLURM_TMPDIR"),
         env.get("LOCAL_SCRATCH"),
@@ -55,29 +49,39 @@ def choose_local_space(slurm_tmp: str | None) -> Path:
         Path(c).resolve() for c in candidates if c and Path(c).is_dir() and os.access(c, os.W_OK)
     ]
     if not usable:
-        raise PrepkitError("This node has no temporary folder. Set PREPKIT_LOCAL_DIR.")
+        raise PrepkitError("This node has no temporary folder. Name one with --local-dir.")
 
     def drawbacks(path: Path) -> tuple[bool, ...]:
         kind = filesystem_type(path)  # a folder in memory counts against --mem
         return (
-            kind.startswith(_NETWORK),
-            shutil.disk_usage(path).free < _ROOMY_BYTES,
-            kind in _MEMORY,
+            kind.startswith(NETWORK),
+            shutil.disk_usage(path).free < ROOMY_BYTES,
+            kind in MEMORY,
         )
 
     return min(usable, key=drawbacks)
 
 
+def _sweep(space: Path, own_prefix: str) -> None:
+    """Remove this user's folders that a kill left: an earlier attempt's, and long-idle ones."""
+    for folder in space.glob("prepkit-job-*"):
+        with suppress(OSError):
+            found = folder.lstat()
+            is_dead = (
+                folder.name.startswith(own_prefix) or time.time() - found.st_mtime > _IDLE_SECONDS
+            )
+            if is_dead and found.st_uid == os.getuid():
+                shutil.rmtree(folder)
+
+
 @contextmanager
-def node_setup(slurm_tmp: str | None) -> Iterator[Path]:
+def node_setup(chosen: str | None, slurm_tmp: str | None, owner: str) -> Iterator[Path]:
     """For a process of prepkit's own, before it imports any Hugging Face library."""
     # submitit ignores SIGTERM, so scancel would end in SIGKILL and leave the folder behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    space = choose_local_space(slurm_tmp)
-    space.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix="prepkit-", dir=space, ignore_cleanup_errors=True
-    ) as name:
+    space, prefix = choose_local_space(chosen, slurm_tmp), f"prepkit-job-{owner}-"
+    _sweep(space, prefix)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=space, ignore_cleanup_errors=True) as name:
         home = Path(name, "huggingface")
         os.environ.update(private_caches(home), HF_HOME=str(home), HF_HUB_OFFLINE="1", TMPDIR=name)
         os.environ.update(ENVIRONMENT, TRANSFORMERS_VERBOSITY="error")

@@ -1,7 +1,8 @@
 """What each job of a run asks Slurm for: the user's options, else estimates from the input."""
 
 import re
-from dataclasses import dataclass, fields
+import shlex
+from dataclasses import dataclass, fields, replace
 from math import ceil
 
 from prepkit.errors import InputError, unknown
@@ -17,6 +18,16 @@ _LEAST_SECONDS_A_CPU = 10  # below this, another element costs more to start tha
 _LEAST_MINUTES = 15
 _SAFETY = 3
 _TORCH_MEGABYTES = 4096  # to seal and to check
+_UNPLANNED_ELEMENTS, _UNPLANNED_MINUTES = 8, 120
+_OWN_OPTIONS = {
+    **{name: name for name in ("partition", "account", "qos", "constraint", "gres", "mem", "time")},
+    **dict.fromkeys(("output", "error", "signal", "job-name", "wrap", "wait", "test-only"), ""),
+    **dict.fromkeys(("nodes", "ntasks-per-node", "clusters"), ""),
+    "cpus-per-task": "cpus",
+    "array": "max-jobs",
+}
+
+Directives = dict[str, str | int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +38,66 @@ class Request:
     constraint: str | None
     gres: str | None = None
     cpus: int = 1
-    mem: str
+    megabytes: int
     minutes: int
+
+    @property
+    def warning_seconds(self) -> int:
+        """How long before the time limit the job is told to requeue itself."""
+        return min(90, self.minutes * 10)
+
+
+def _megabytes(mem: str) -> int:
+    match = re.fullmatch(r"([0-9]+)(?:([KMGT])B?)?", mem.upper())
+    if not match:
+        raise InputError(f"--mem {mem!r} is not a size. Give one such as 8G or 1500M.")
+    return -(-(int(match[1]) << 10 * "KMGT".index(match[2] or "M")) // 1024)
+
+
+def _passed_through(slurm: Slurm) -> Directives:
+    options: Directives = {}
+    for written in slurm.sbatch or []:
+        match = re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:[= ]([^\x00-\x1f\x7f\\]*))?", written)
+        if not match:
+            raise InputError(
+                f"--sbatch takes a long option on one line, as NAME=VALUE, not {written!r}."
+            )
+        # sbatch takes any unambiguous start of an option's name.
+        if owned := next((name for name in _OWN_OPTIONS if name.startswith(match[1])), None):
+            flag = _OWN_OPTIONS[owned]
+            raise InputError(
+                f"prepkit sets sbatch's --{owned} itself." + f" Use --{flag}." * bool(flag)
+            )
+        options[match[1]] = True if match[2] is None else match[2]
+    return options
+
+
+def directives(request: Request, slurm: Slurm) -> Directives:
+    """A job's sbatch options, by their long names."""
+    size = request.megabytes
+    passed = _passed_through(slurm)
+    if request.step not in ("tokenize", "all"):
+        passed = {name: value for name, value in passed.items() if "gpu" not in name}
+    has_own_memory = any(name.startswith("mem-per-") for name in passed)
+    options = {
+        "partition": request.partition,
+        "account": slurm.account,
+        "qos": slurm.qos,
+        "constraint": request.constraint,
+        "gres": request.gres,
+        "cpus-per-task": request.cpus,
+        "mem": None if has_own_memory else f"{size}M" if size % 1024 else f"{size // 1024}G",
+        "time": request.minutes,
+        "requeue": None if "no-requeue" in passed else True,
+    }
+    return {name: value for name, value in options.items() if value is not None} | passed
+
+
+def sbatch_lines(options: Directives) -> list[str]:
+    return [
+        f"#SBATCH --{name}" + ("" if value is True else f"={shlex.quote(str(value))}")
+        for name, value in options.items()
+    ]
 
 
 def check_options(slurm: Slurm, save_dir: str) -> None:
@@ -48,8 +117,9 @@ def check_options(slurm: Slurm, save_dir: str) -> None:
         )
     if slurm.time:
         scheduler.parse_minutes(slurm.time)
-    if slurm.mem and not re.fullmatch(r"[0-9]+([KMGT]B?)?", slurm.mem, re.IGNORECASE):
-        raise InputError(f"--mem {slurm.mem!r} is not a size. Give one such as 8G or 1500M.")
+    if slurm.mem:
+        _megabytes(slurm.mem)
+    _passed_through(slurm)
     if slurm.gpus and gpu_gres(slurm.gres):
         raise InputError("Ask for GPUs with --gpus or with --gres, not both.")
 
@@ -68,6 +138,7 @@ class Site:
     def __init__(self, slurm: Slurm) -> None:
         config = scheduler.config()
         self.tmp = config.get("TmpFS")
+        self.has_accounting = "slurmdbd" in config.get("AccountingStorageType", "")
         self.array_limit = max(int(config.get("MaxArraySize", 1)), 1)
         if tasks := re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", "")):
             self.array_limit = min(self.array_limit, int(tasks[1]))
@@ -91,44 +162,57 @@ class Site:
         )
 
 
-def _minutes(work_seconds: float, slurm: Slurm, limit: scheduler.Partition) -> int:
-    if slurm.time:
-        return scheduler.parse_minutes(slurm.time)
+def usual_request(step: Step, slurm: Slurm) -> Request:
+    """A step's request from the options alone."""
+    tokenizes = step in ("tokenize", "all")
+    partition = (step == "check" and slurm.check_partition) or slurm.partition
+    is_usual = partition == slurm.partition
+    cpus = (slurm.cpus or DEFAULT_CPUS) if step not in ("seal", "check") else 1
+    gres = [slurm.gres, f"gpu:{slurm.gpus}" if slurm.gpus else None] if tokenizes else []
+    if step == "check":
+        gres = [(is_usual and gpu_gres(slurm.gres)) or "gpu:1"]
+    return Request(
+        step=step,
+        elements=(slurm.max_jobs or _UNPLANNED_ELEMENTS) if step == "tokenize" else 1,
+        partition=partition,
+        constraint=slurm.constraint if is_usual else None,
+        gres=",".join(filter(None, gres)) or None,
+        cpus=cpus,
+        megabytes=_megabytes(slurm.mem) if slurm.mem else max(1024 * (cpus + 1), _TORCH_MEGABYTES),
+        minutes=scheduler.parse_minutes(slurm.time) if slurm.time else _UNPLANNED_MINUTES,
+    )
+
+
+def _minutes(work_seconds: float, limit: scheduler.Partition) -> int:
     estimate = _LEAST_MINUTES + int(_SAFETY * work_seconds / 60)
     return min(estimate, limit.minutes or estimate)
 
 
-def _array(step: Step, costs: list[float], slurm: Slurm, site: Site) -> Request:
-    limit = site.limits(slurm.partition)
+def _array(step: Step, costs: list[float], each_mb: int, slurm: Slurm, site: Site) -> Request:
+    usual, limit = usual_request(step, slurm), site.limits(slurm.partition)
     cpus = slurm.cpus or min(DEFAULT_CPUS, limit.cpus)
     worthwhile = max(ceil(sum(costs) / (cpus * _LEAST_SECONDS_A_CPU)), 2)
     wanted = slurm.max_jobs or min(worthwhile, ceil(len(costs) / cpus), DEFAULT_MAX_JOBS)
     elements = min(wanted, len(costs), site.array_limit)
     if not slurm.cpus or step == "cut":
         cpus = min(cpus, ceil(len(costs) / elements))
-    gres = [slurm.gres, slurm.gpus and f"gpu:{slurm.gpus}"] if step == "tokenize" else []
-    return Request(
-        step=step,
+    work = sum(costs) / (elements * cpus) + max(costs)
+    return replace(
+        usual,
         elements=elements,
-        partition=slurm.partition,
-        constraint=slurm.constraint,
-        gres=",".join(item for item in gres if item) or None,
         cpus=cpus,
-        mem=slurm.mem or f"{min(1024 * (cpus + 1), limit.megabytes)}M",
-        minutes=_minutes(sum(costs) / (elements * cpus) + max(costs), slurm, limit),
+        megabytes=usual.megabytes if slurm.mem else min(1024 + each_mb * cpus, limit.megabytes),
+        minutes=usual.minutes if slurm.time else _minutes(work, limit),
     )
 
 
-def _single(step: Step, partition: str | None, work: float, slurm: Slurm, site: Site) -> Request:
-    limit, is_usual = site.limits(partition), partition == slurm.partition
-    return Request(
-        step=step,
-        partition=partition,
-        constraint=slurm.constraint if is_usual else None,
-        gres=((is_usual and gpu_gres(slurm.gres)) or "gpu:1") if step == "check" else None,
-        mem=f"{min(_TORCH_MEGABYTES, limit.megabytes)}M",
-        minutes=_minutes(work, Slurm(), limit),
-    )
+def _single(step: Step, work: float, slurm: Slurm, site: Site) -> Request:
+    """--mem and --time are sized for the array, so here they only raise the estimates."""
+    usual = usual_request(step, slurm)
+    limit = site.limits(usual.partition)
+    minutes = max(_minutes(work, limit), usual.minutes if slurm.time else 0)
+    megabytes = min(max(usual.megabytes, _TORCH_MEGABYTES), limit.megabytes)
+    return replace(usual, megabytes=megabytes, minutes=min(minutes, limit.minutes or minutes))
 
 
 def requests_for(plan: Plan, slurm: Slurm, site: Site) -> list[Request]:
@@ -140,8 +224,11 @@ def requests_for(plan: Plan, slurm: Slurm, site: Site) -> list[Request]:
     megabytes = [(o.pt, sum(part.weight for part in o.parts) / 1e6) for o in plan.stale]
     exporting = sum(size / 2 for has_pt, size in megabytes if has_pt)
     checking = exporting / 2 + sum(size / 200 for _, size in megabytes)
+    # Memory does not grow with the input, but a worker holds the vocabulary twice.
+    is_large = any(staged.info.vocab_size > 2**17 for staged in plan.tokenizers.values())
+    each_mb = 2048 if is_large else 1024
     return [
-        *(_array(step, costs, slurm, site) for step, costs in arrays.items() if costs),
-        _single("seal", slurm.partition, exporting, slurm, site),
-        _single("check", slurm.check_partition or slurm.partition, checking, slurm, site),
+        *(_array(step, costs, each_mb, slurm, site) for step, costs in arrays.items() if costs),
+        _single("seal", exporting, slurm, site),
+        _single("check", checking, slurm, site),
     ]

@@ -23,10 +23,14 @@ class Partition(NamedTuple):
 
 
 class Element(NamedTuple):
-    job: str
-    array_index: str
+    id: str
     state: str
     reason: str
+    name: str
+
+    @property
+    def job(self) -> str:
+        return self.id.partition("_")[0]
 
     @property
     def ended(self) -> bool:
@@ -98,28 +102,31 @@ def refusal(script: str) -> str | None:
     return ("; ".join(lines) or "no reason given") if result.returncode else None
 
 
-def _elements(lines: list[str], jobs: list[str]) -> list[Element]:
-    elements = []
-    for name, state, reason in (line.split("|", 2) for line in lines if line.count("|") >= 2):
-        job, _, index = name.partition("_")
-        if job in jobs:  # sacct says "CANCELLED by 0"
-            elements.append(Element(job, index, state.partition(" ")[0], reason))
-    return elements
+def _elements(listing: str) -> list[Element]:
+    rows = (line.split("|", 3) for line in listing.splitlines() if line.count("|") >= 3)
+    # sacct says "CANCELLED by 0".
+    return [Element(id_, state.partition(" ")[0], why, name) for id_, state, why, name in rows]
 
 
-def queue(user: str, jobs: list[str]) -> list[Element] | None:
-    """The jobs' elements that Slurm still remembers, in one call; None if it does not answer."""
+def queue(uid: int) -> list[Element] | None:
+    """A user's elements that Slurm still remembers, in one call; None if it does not answer."""
     # By user, because --jobs fails once a job has been purged.
-    options = ("--noheader", "--array", "--states=all", f"--user={user}", "--format=%i|%T|%r")
+    options = ("--noheader", "--array", "--states=all", f"--user={uid}", "--format=%i|%T|%r|%j")
     result = call("squeue", *options)
-    return None if result.returncode else _elements(result.stdout.splitlines(), jobs)
+    return None if result.returncode else _elements(result.stdout)
 
 
 def history(jobs: list[str]) -> list[Element]:
     """How purged jobs ended. Nothing, at a site without accounting."""
-    options = ("--noheader", "--allocations", "--parsable2", "--format=JobID,State,Reason")
-    return _elements(call("sacct", *options, f"--jobs={','.join(jobs)}").stdout.splitlines(), jobs)
+    options = ("--noheader", "--allocations", "--parsable2", "--format=JobID,State,Reason,JobName")
+    return _elements(call("sacct", *options, f"--jobs={','.join(jobs)}").stdout)
 
 
-def cancel(jobs: list[str]) -> None:
-    call("scancel", *jobs)
+def cancel(jobs: list[str]) -> str | None:
+    """Why scancel refused, if it did."""
+    result = call("scancel", *jobs)
+    return " ".join(result.stderr.split()) if result.returncode else None
+
+
+def requeue(job: str) -> bool:
+    return not call("scontrol", "requeue", job).returncode

@@ -1,6 +1,7 @@
 """Sealing: every output whose parts are all there gets its exports and its manifest."""
 
 import logging
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -74,10 +75,12 @@ def seal_output(plan: Plan, output: OutputPlan) -> Manifest:
     return manifest
 
 
-def seal_run(run: Run) -> bool:
+def seal_run(run: Run, log_path: Path) -> bool:
     plan = run.plan
     sealed, incomplete = {}, {}
     for output in plan.stale:
+        if run.cancel_mark.exists():
+            return False
         try:
             manifest = seal_output(plan, output)
             sealed[output.path] = Remarks(manifest.warnings, manifest.notices)
@@ -87,10 +90,13 @@ def seal_run(run: Run) -> bool:
             log.debug("Not sealed: %s: %s", output.path, error)
         except Exception as error:
             log.debug("Not sealed: %s", output.path, exc_info=True)
-            run.fail(output.path, Failure.of(error))
+            named = str(log_path) if log_path.exists() else None
+            run.fail(output.path, replace(Failure.of(error), log=named))
     for (file, document), units in plan.cuts().items():
         if all(unit.output.path in sealed for unit in units):
             cut_path(plan.save_dir.cuts, file, document).unlink(missing_ok=True)
+    if run.cancel_mark.exists():
+        return False
     run.save_sealing(Sealing(sealed, incomplete))
     return len(sealed) == len(plan.stale)
 

@@ -1,84 +1,138 @@
 """Starting a job: plan it, then run it here or queue it. The command line and Python share this."""
 
 import logging
-import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import chdir
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
+from prepkit.errors import InputError
 from prepkit.launch import scheduler
-from prepkit.launch.local import run_here
+from prepkit.launch.local import heartbeat, run_here
+from prepkit.launch.overlap import earlier_overlapping, is_sound, same_work
 from prepkit.launch.requests import Site, check_options
-from prepkit.launch.run import Run
+from prepkit.launch.run import Asked, Launch, Run
 from prepkit.launch.status import Monitor
-from prepkit.plan.job import Job, Slurm
+from prepkit.plan.job import Data, Job, Slurm, overlay
+from prepkit.plan.job_file import from_mapping, split_and_path
 from prepkit.plan.plan import Plan
 from prepkit.plan.planner import make_plan
+from prepkit.plan.profile import with_profile
 from prepkit.sources import remote
+from prepkit.store.commit import discard_folder, require_writable
 from prepkit.store.paths import SaveDir
 
 log = logging.getLogger("prepkit")
 
-_RECENT_RUNS = 10
 
-
-def _wanted(plan: Plan) -> set[tuple[str, str, bool]]:
-    return {(output.path, output.description.fingerprint, output.pt) for output in plan.outputs}
+def _said(options: Data | Slurm) -> dict[str, Any]:
+    """The options that were given, with no secret among them."""
+    said = {name: value for name, value in vars(options).items() if value is not None}
+    said.pop("storage_options", None)
+    if "data" in said:
+        said["data"] = [
+            f"{split}=" * bool(split) + (remote.public_url(path) if "://" in path else path)
+            for split, path in map(split_and_path, said["data"])
+        ]
+    if "datasets" in said:
+        said["datasets"] = list(map(_said, said["datasets"]))
+    return said
 
 
 @dataclass(frozen=True)
 class Planned:
     plan: Plan
-    secrets: dict[str, str]
+    asked: Asked
+    secrets: dict[str, str] = field(repr=False)
     slurm: Slurm
     site: Site | None  # None: on this machine
 
-    def __repr__(self) -> str:
-        return f"Planned({self.plan.root!r})"
-
-    def existing_run(self) -> Run | None:
-        """A run that is already doing this work on Slurm, or the latest one if it has done it."""
-        plan = self.plan
-        recent = Run.all(plan.save_dir)[-_RECENT_RUNS:]
-        for run in reversed(recent if plan.stale else recent[-1:]):
-            if plan.stale and (run.sealing() or not (self.site and run.launch().jobs)):
-                continue
-            if _wanted(run.plan) != _wanted(plan) or run.plan.refused != plan.refused:
-                continue
-            status = Monitor(run).status()
-            sound = not any(output.state == "failed" for output in status.outputs)
-            if sound and (not status.ended or (status.state == "done" and not plan.stale)):
-                return run
-        return None
+    def _create(self, **launch: Any) -> Run:
+        require_writable(self.plan.save_dir.runs)
+        tmp = self.site.tmp if self.site else None
+        return Run.create(
+            self.plan, self.asked, Launch(local_dir=self.slurm.local_dir, slurm_tmp=tmp, **launch)
+        )
 
     def run_here(
         self, workers: int | None, *, check: bool, on_tick: Callable[[Run], object] = lambda _: None
     ) -> Run:
-        check = check and bool(self.plan.stale)
-        return run_here(self.plan, workers, self.secrets, check=check, on_tick=on_tick)
+        if not self.plan.stale:  # the latest run stays the latest, if it made just these outputs
+            for run in Run.all(self.plan.save_dir)[-1:]:
+                if same_work(run.plan, self.plan) and Monitor(run).status().state == "done":
+                    return run
+        run = self._create(kind="local", checks=check and bool(self.plan.stale))
+        run_here(run, workers, self.secrets, lambda: on_tick(run))
+        return run
 
-    def queue(self) -> Run:
+    def queue(self) -> tuple[Run, bool]:
+        """The run that does this work, and whether it is a new one."""
         from prepkit.launch.slurm import Submission
 
         assert self.site
         submission = Submission(self.plan, self.slurm, self.site)
-        submission.queue(self.secrets)
-        return submission.run
+        run = self._create(kind="slurm", checks=True, no_gpu=submission.no_gpu)
+        with heartbeat(run):
+            others = earlier_overlapping(run)
+            joined = next(
+                (o for o, s in others if same_work(o.plan, self.plan) and is_sound(o, s)), None
+            )
+            if joined is None:
+                for other, _ in others:
+                    log.warning(
+                        "%s is building some of the same outputs, and goes first.", other.name
+                    )
+                after = [
+                    job.id for _, survey in others for job in survey.jobs if job.step != "check"
+                ]
+                submission.queue(run, after, self.secrets)
+        if joined:
+            discard_folder(run.folder)
+        return joined or run, joined is None
+
+    def hand_over(self) -> Run:
+        """A run for someone's own sbatch scripts."""
+        files = (p.file for unit in self.plan.units() for p in unit.part.slice.pieces)
+        if self.secrets and any(file.is_remote and not file.copy for file in files):
+            raise InputError(
+                "A script cannot hold --storage-options or a signed URL. Add --download, or give "
+                "the job its credentials through the environment."
+            )
+        run = self._create(kind="manual")
+        run.heartbeat.unlink()
+        return run
 
 
 def plan_job(job: Job, slurm: Slurm | None = None, *, model_folders: bool = True) -> Planned:
     """With `slurm`, a bad partition or option is refused before anything is downloaded."""
+    job, settings = with_profile(job, slurm or Slurm())
+    job = replace(job, save_dir=str(SaveDir.at(job.save_dir).root))
     site = None
     if slurm is not None and scheduler.available():
-        slurm = replace(
-            slurm,
-            partition=slurm.partition or os.environ.get("SBATCH_PARTITION"),
-            constraint=slurm.constraint or os.environ.get("SBATCH_CONSTRAINT"),
-        )
-        check_options(slurm, str(SaveDir.at(job.save_dir).root))
-        site = Site(slurm)
+        check_options(settings, job.save_dir or "")
+        site = Site(settings)
     elif slurm is not None:
         log.warning("Slurm was not found (no sbatch and srun), so this runs on this machine.")
+    if site is None:  # a site's node-local folder may exist only in its jobs
+        settings = replace(settings, local_dir=slurm.local_dir if slurm else None)
     secrets = remote.Secrets(job.storage_options or {})
     with remote.using(secrets):
         plan = make_plan(job, model_folders=model_folders)
-    return Planned(plan, secrets.environment(), slurm or Slurm(), site)
+        asked = Asked(
+            _said(job), None if slurm is None else _said(slurm), str(Path.cwd()), model_folders
+        )
+    return Planned(plan, asked, secrets.environment(), settings, site)
+
+
+def plan_again(run: Run, changes: Job, slurm_changes: Slurm) -> Planned:
+    """Plan a run's job anew, so that a file mended since then is read as it is now."""
+    asked = run.asked()
+    job = from_mapping(Job, asked.job, run.name)
+    datasets = [overlay(data, changes) for data in job.datasets or []] or None
+    job = overlay(replace(job, datasets=datasets, save_dir=str(run.folder.parents[2])), changes)
+    slurm = None
+    if asked.slurm is not None or slurm_changes != Slurm():
+        slurm = overlay(from_mapping(Slurm, asked.slurm or {}, run.name), slurm_changes)
+    with chdir(asked.cwd if Path(asked.cwd).is_dir() else "."):
+        return plan_job(job, slurm, model_folders=asked.model_folders)

@@ -1,34 +1,24 @@
-"""How a run stands, from its files and, while jobs may be alive, one question to Slurm."""
+"""How a run stands: the record that `status --json` prints."""
 
 import os
-import socket
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from msgspec import Struct
 
 from prepkit.errors import InputError
-from prepkit.launch import scheduler
-from prepkit.launch.run import Launch, Remarks, Run, Sealing, Step
-from prepkit.launch.scheduler import Element
-from prepkit.plan.plan import Failure, OutputPlan
+from prepkit.launch.problems import Problem, command_for, element_states, find_problems
+from prepkit.launch.run import Remarks, Run, Sealing, Step
+from prepkit.launch.shares import seconds
+from prepkit.launch.survey import Queue, State, Survey, Surveyor
+from prepkit.plan.plan import Failure, OutputPlan, Unit
 from prepkit.store.manifest import read_manifest
 from prepkit.store.reports import CheckReport
 
-State = Literal["pending", "running", "done", "failed", "cancelled"]
-
-HEARTBEAT_SECONDS = 10
-SCHEDULER_SECONDS = 30  # sites ask not to be polled more often
 _POLL_SECONDS = 1
-_ENDINGS = {
-    "TIMEOUT": "A job ran out of time: raise --time.",
-    "OUT_OF_MEMORY": "A job ran out of memory: raise --mem.",
-    "NODE_FAIL": "A node failed.",
-}
 
 
 class OutputStatus(Struct, frozen=True, kw_only=True):
@@ -49,8 +39,8 @@ class JobStatus(Struct, frozen=True):
     step: Step
     id: str
     elements: int
-    states: dict[str, int]  # Slurm's names; empty once it has forgotten the job
-    reason: str | None
+    states: dict[str, int]  # in Slurm's words
+    reason: str | None  # why it is pending
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -59,6 +49,9 @@ class Status(Struct, frozen=True, kw_only=True):
     exit_status: int
     outputs: list[OutputStatus]
     jobs: list[JobStatus]
+    failures: list[Problem]
+    megabytes_per_second: float | None
+    seconds_left: float | None
     gpu_checked: bool
     check: str
     logs: str
@@ -68,175 +61,188 @@ class Status(Struct, frozen=True, kw_only=True):
         return self.state not in ("pending", "running")
 
 
-def _starter_lives(run: Run, launch: Launch) -> bool:
-    try:
-        if launch.host == socket.gethostname():
-            with suppress(PermissionError):
-                os.kill(launch.pid, 0)
-        return time.time() - run.heartbeat.stat().st_mtime < 9 * HEARTBEAT_SECONDS
-    except (ProcessLookupError, FileNotFoundError):
-        return False
-
-
-def parts_done(run: Run, output: OutputPlan) -> int:
-    """One listing a split, however many parts it has."""
-    done = 0
-    for split, planned in output.splits.items():
-        with suppress(FileNotFoundError, NotADirectoryError):
-            present = set(os.listdir(run.plan.output_dir(output).split(split)))  # noqa: PTH208
-            done += sum(part.name in present for part in planned.parts)
-    return done
-
-
-def is_sealed(run: Run, output: OutputPlan) -> bool:
-    try:
-        manifest = read_manifest(run.plan.output_dir(output))
-    except (InputError, OSError):
-        return False
-    is_same = manifest.fingerprint == output.description.fingerprint
-    return is_same and (manifest.has_pt or not output.pt)
-
-
-def _check_line(launch: Launch, report: CheckReport | None, phase: State, built: bool) -> str:
-    if report is None and launch.checks and phase in ("pending", "running"):
+def _check_line(survey: Survey, report: CheckReport | None, built: bool) -> str:
+    checks = survey.launch.checks
+    if report is None and checks and survey.is_live:
         return "The loader check has not run yet."
     if report is None or not report.outputs:
         if not built:
             return "GPU not checked: this run built nothing."
-        why = "the check job ended without a result" if launch.checks else "no check was asked for"
+        why = "the check job gave no result" if checks else "no check was asked for"
         return f"GPU not checked: {why}. Use `prepkit check OUTPUT`."
     result = f"The loader check {'passed' if report.passed else 'failed'} on {report.device}."
-    return result + (
-        f" GPU not checked: {report.gpu_not_checked}." if report.gpu_not_checked else ""
+    return (
+        f"{result} GPU not checked: {report.gpu_not_checked}." if report.gpu_not_checked else result
     )
+
+
+def _job_statuses(survey: Survey, states: dict[str, str]) -> list[JobStatus]:
+    jobs = []
+    for job in survey.jobs:
+        own = Counter(state for name, state in states.items() if name.partition("_")[0] == job.id)
+        waiting = (
+            e.reason for e in survey.elements if e.job == job.id and states.get(e.id) == "PENDING"
+        )
+        reason = next((reason for reason in waiting if reason != "None"), None)
+        jobs.append(JobStatus(job.step, job.id, job.elements, dict(own), reason))
+    return jobs
 
 
 class Monitor:
     """Reads a run's status again and again, and asks Slurm at most every 30 s."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self._elements: list[Element] | None = None
-        self._asked: float | None = None
-        self._in_queue = True
+    def __init__(self, run: Run, queue: Queue | None = None, *, explains: bool = True) -> None:
+        self.run, self._explains = run, explains
+        self._surveyor = Surveyor(run, queue)
+        self._sealed: set[str] = set()
 
-    def _ask(self, launch: Launch) -> None:
-        if self._asked is None or time.monotonic() - self._asked >= SCHEDULER_SECONDS:
-            self._asked = time.monotonic()
-            jobs = [job.id for job in launch.jobs]
-            found = scheduler.queue(launch.user, jobs)
-            self._elements = scheduler.history(jobs) if found == [] else found or []
-            self._in_queue = found is None or any(not element.ended for element in found)
+    def _unbuilt(self, output: OutputPlan) -> list[Unit]:
+        """One listing a split, however many parts it has."""
+        units = []
+        for split, planned in output.splits.items():
+            present: set[str] = set()
+            with suppress(FileNotFoundError, NotADirectoryError):
+                present.update(os.listdir(self.run.plan.output_dir(output).split(split)))  # noqa: PTH208
+            units += [Unit(output, split, p) for p in planned.parts if p.name not in present]
+        return units
 
-    def _is_finished(self, launch: Launch) -> bool:
-        return bool(self.run.check() if launch.checks else self.run.sealing())
-
-    def _phase(self, launch: Launch) -> State:
-        """The state of the run's processes; "done" if they ran to their end."""
-        run = self.run
-        if self._is_finished(launch):
-            return "done"
-        if launch.jobs:
-            self._ask(launch)
-        if run.cancel_mark.exists():
-            return "cancelled"
-        states = {element.state for element in self._elements or []}
-        if launch.jobs and self._in_queue:  # also when Slurm does not answer
-            return "running" if states - {"PENDING"} else "pending"
-        if not launch.jobs and _starter_lives(run, launch):
-            return "running"
-        if self._is_finished(launch):  # it may have finished while Slurm was asked
-            return "done"
-        return "cancelled" if "CANCELLED" in states else "failed"
-
-    def _unfinished(self, output: OutputPlan, sealing: Sealing | None) -> Failure:
-        if self._elements is None and (launch := self.run.launch()).jobs:
-            self._ask(launch)
-        missing = sealing and sealing.incomplete.get(output.path)
-        endings = {_ENDINGS.get(element.state) for element in self._elements or []}
-        words = [missing or "The run ended before sealing it.", *sorted(filter(None, endings))]
-        return Failure(" ".join([*words, "The same command does only what is missing."]))
+    def _is_sealed(self, output: OutputPlan, sealing: Sealing | None) -> bool:
+        if not output.reason or sealing:
+            return not output.reason or (sealing is not None and output.path in sealing.sealed)
+        folder = self.run.plan.output_dir(output)
+        if output.path not in self._sealed:
+            with suppress(InputError, OSError):
+                # Newer than the plan, or it is the damaged version that this run is to mend.
+                if (
+                    folder.manifest.stat().st_mtime
+                    >= (self.run.folder / "plan.json").stat().st_mtime
+                ):
+                    manifest = read_manifest(folder)
+                    is_same = manifest.fingerprint == output.description.fingerprint
+                    if is_same and (manifest.has_pt or not output.pt):
+                        self._sealed.add(output.path)
+        return output.path in self._sealed
 
     def _output(
-        self, output: OutputPlan, phase: State, sealing: Sealing | None, problems: dict[str, str]
-    ) -> tuple[OutputStatus, Failure | None]:
-        run, path = self.run, str(self.run.plan.output_dir(output).root)
-        is_sealed_here = sealing is not None and output.path in sealing.sealed
-        done, failure = len(output.parts), None
-        state: State = "done"
-        if path in problems:
-            state, failure = "failed", Failure(problems[path])
-        elif output.reason and not is_sealed_here:
-            done, failure = parts_done(run, output), run.failure(output.path)
-            if failure:
-                state = "failed"
-            elif not sealing and done == len(output.parts) and is_sealed(run, output):
-                state = "done"
-            elif phase == "cancelled":
-                state = "cancelled"
-            elif sealing or phase == "failed":
-                state, failure = "failed", self._unfinished(output, sealing)
-            else:
-                cached = sum(not part.missing for part in output.parts)
-                state = "running" if done > cached else "pending"
+        self,
+        output: OutputPlan,
+        unbuilt: int | None,
+        failure: Failure | None,
+        phase: State,
+        sealing: Sealing | None,
+    ) -> OutputStatus:
+        """`unbuilt` is None once it is sealed."""
+        error = failure.message if failure else None
+        state: State
+        if failure or unbuilt is None:
+            state = "failed" if failure else "done"
+        elif phase == "cancelled":
+            state = "cancelled"
+        elif sealing or phase == "failed":
+            state = "failed"
+            error = (sealing and sealing.incomplete.get(output.path)) or "The run ended unsealed."
+        else:
+            has_begun = unbuilt < sum(part.missing for part in output.parts)
+            state = "running" if has_begun or not unbuilt else "pending"
         described = output.description
         remarks = sealing.sealed.get(output.path, Remarks()) if sealing else Remarks()
         return OutputStatus(
-            path=path,
+            path=str(self.run.plan.output_dir(output).root),
             state=state,
             model=described.model,
             task=described.task,
             synthetic=described.synthetic,
             cached=not output.reason,
             parts=len(output.parts),
-            parts_done=done,
-            error=failure.message if failure else None,
+            parts_done=len(output.parts) - (unbuilt or 0),
+            error=error,
             warnings=remarks.warnings,
             notices=remarks.notices,
-        ), failure
+        )
 
-    def _jobs(self, launch: Launch, phase: State) -> list[JobStatus]:
-        jobs = []
-        for job in launch.jobs:
-            # An answer from before the run's end would show its jobs as still running.
-            own = [
-                e for e in self._elements or [] if e.job == job.id and (e.ended or phase != "done")
-            ]
-            reason = next(
-                (e.reason for e in own if e.state == "PENDING" and e.reason != "None"), None
-            )
-            jobs.append(
-                JobStatus(
-                    job.step, job.id, job.elements, dict(Counter(e.state for e in own)), reason
-                )
-            )
-        return jobs
+    def _pace(self, survey: Survey, left: list[Unit]) -> tuple[float | None, float | None]:
+        """Megabytes a second so far, and the seconds of tokenizing left at that pace."""
+        plan, planned = self.run.plan, list(self.run.plan.units())
+        if not survey.is_live or not 0 < len(left) < len(planned):
+            return None, None
+        starts = [attempt.started for attempt in survey.attempts.values()]
+        elapsed = max(time.time() - min(starts, default=survey.launch.created), 1)
+        weight, cost = (
+            [sum(map(measure, units)) for units in (planned, left)]
+            for measure in (lambda unit: unit.part.weight, lambda unit: seconds(plan, unit))
+        )
+        return (weight[0] - weight[1]) / 1e6 / elapsed, elapsed * cost[1] / max(
+            cost[0] - cost[1], 1e-9
+        )
+
+    def _failures(
+        self, unsealed: list[OutputPlan], report: CheckReport | None
+    ) -> dict[str, Failure]:
+        found = {output.path: self.run.failure(output.path) for output in unsealed}
+        for checked in report.outputs if report else []:
+            if checked.problem:
+                path = str(Path(checked.path).relative_to(self.run.plan.root))
+                found[path] = Failure(checked.problem, cause="failed check")
+        found |= {refused.path: refused.failure for refused in self.run.plan.refused}
+        return {path: failure for path, failure in found.items() if failure}
 
     def status(self) -> Status:
-        run, plan, launch = self.run, self.run.plan, self.run.launch()
-        phase = self._phase(launch)
+        run, plan = self.run, self.run.plan
+        survey = self._surveyor.survey()
         sealing, report = run.sealing(), run.check()
-        problems = {o.path: o.problem for o in (report.outputs if report else []) if o.problem}
-        found = [self._output(output, phase, sealing, problems) for output in plan.outputs]
-        for refused in plan.refused:
-            path, model, task = str(Path(plan.root, refused.path)), refused.model, refused.task
-            error = refused.failure.message
-            entry = OutputStatus(path=path, state="failed", model=model, task=task, error=error)
-            found.append((entry, refused.failure))
-        failures = [failure.exit_status for _, failure in found if failure]
-        state = "failed" if phase == "done" and failures else phase
-        if state == "pending" and any(entry.state == "running" for entry, _ in found):
-            state = "running"
+        unsealed = [output for output in plan.outputs if not self._is_sealed(output, sealing)]
+        unbuilt = {output.path: self._unbuilt(output) for output in unsealed}
+        failures = self._failures(unsealed, report)
+        is_unexplained = (
+            not survey.is_live
+            and survey.phase != "cancelled"
+            and bool(unbuilt.keys() - failures.keys())
+        )
+        if is_unexplained and self._explains:
+            survey = self._surveyor.survey(explain=True)
+        outputs = [
+            self._output(
+                o,
+                len(unbuilt[o.path]) if o.path in unbuilt else None,
+                failures.get(o.path),
+                survey.phase,
+                sealing,
+            )
+            for o in plan.outputs
+        ]
+        outputs += [
+            OutputStatus(
+                path=f"{plan.root}/{r.path}",
+                state="failed",
+                model=r.model,
+                task=r.task,
+                error=r.failure.message,
+            )
+            for r in plan.refused
+        ]
+        states = element_states(survey, use_accounting=is_unexplained and self._explains)
+        all_well = all(output.state == "done" for output in outputs)
+        state = "failed" if survey.phase == "done" and not all_well else survey.phase
+        problems = [] if state == "done" else find_problems(run, survey, states, failures)
+        if state == "failed" and not problems:
+            message = next((o.error for o in outputs if o.error), "Its last job gave no result.")
+            log = str(run.log()) if run.log().exists() else None
+            problems = [Problem([run.name], "killed", message, log, command_for("retry", run))]
+        is_bad_input = (
+            failures and not is_unexplained and all(f.exit_status == 2 for f in failures.values())
+        )
+        pace = self._pace(survey, [unit for units in unbuilt.values() for unit in units])
         return Status(
             run=run.name,
             state=state,
-            exit_status=min(failures, default=1) if state in ("failed", "cancelled") else 0,
-            outputs=[entry for entry, _ in found],
-            jobs=self._jobs(launch, phase),
+            exit_status={"failed": 2 if is_bad_input else 1, "cancelled": 1}.get(state, 0),
+            outputs=outputs,
+            jobs=_job_statuses(survey, states),
+            failures=problems,
+            megabytes_per_second=pace[0],
+            seconds_left=pace[1],
             gpu_checked=bool(report and report.outputs and not report.gpu_not_checked),
-            check=_check_line(
-                launch, report, phase, bool(sealing.sealed if sealing else plan.stale)
-            ),
+            check=_check_line(survey, report, bool(sealing.sealed if sealing else plan.stale)),
             logs=str(run.logs),
         )
 

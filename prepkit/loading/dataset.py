@@ -2,6 +2,7 @@
 
 import operator
 import os
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from prepkit.store.manifest import Manifest, find_damage, read_manifest
 from prepkit.store.paths import OutputDir
 
 Tensors = dict[str, torch.Tensor]
+
+_SWITCH_SECONDS = 3  # a rebuild has no manifest for the moment that it takes to switch
 
 
 def as_tensors(batch: Batch) -> Tensors:
@@ -76,6 +79,9 @@ class Rows(torch.utils.data.Dataset[Tensors]):
 
 def open_output(output: str | os.PathLike[str]) -> tuple[OutputDir, Manifest]:
     folder = OutputDir(Path(output).expanduser().resolve())
+    deadline = time.monotonic() + _SWITCH_SECONDS
+    while folder.switching.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
     manifest = read_manifest(folder)
     if damage := find_damage(folder, manifest, exports=False):
         raise InputError(f"{damage}. Run the command that made it again.")

@@ -1,6 +1,5 @@
 """A dataset made concrete: its files pinned and sliced, whatever the tokenizer."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -40,11 +39,10 @@ class Places:
 
     @classmethod
     def of(cls, job: Job) -> "Places":
-        root = job.data_root or os.environ.get("PREPKIT_DATA_ROOT")
-        mirror = Path(root).expanduser().resolve() if root else None
+        mirror = Path(job.data_root).expanduser().resolve() if job.data_root else None
         if mirror and not mirror.is_dir() and not (job.synthetic or job.synthetic_fallback):
             raise InputError(
-                f"The mirror {mirror} (--data-root or PREPKIT_DATA_ROOT) is not a folder. "
+                f"The mirror {mirror} (--data-root, or its default) is not a folder. "
                 "Make one with `prepkit fetch`, or use --synthetic."
             )
         size = max(int(job.slice_mb * 2**20), 1) if job.slice_mb else DEFAULT_SLICE_BYTES

@@ -21,6 +21,9 @@ def _json_object(_: type, tokens: Any) -> dict[str, Any]:
         raise UsageError('--storage-options takes a JSON object, such as {"anon": true}.') from None
 
 
+JSON_OBJECT = Parameter(converter=_json_object, n_tokens=1, accepts_keys=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Data:
     """One dataset of the user's own."""
@@ -89,9 +92,7 @@ class Job(Data):
     """Make up the tasks' rows; the aliases then need no network."""
     synthetic_fallback: bool | None = None
     """Make up rows only for tasks that cannot be reached."""
-    storage_options: Annotated[
-        dict[str, Any] | None, Parameter(converter=_json_object, n_tokens=1, accepts_keys=False)
-    ] = field(default=None, repr=False)
+    storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = field(default=None, repr=False)
     """fsspec's options for URLs, as JSON. They are written to no file."""
     download: bool | None = None
     """Copy URLs to the save folder first, for nodes with no network."""
@@ -134,6 +135,12 @@ class Slurm:
     """The number of array elements. Default: from the input's size, up to 64."""
     setup: list[str] | None = None
     """A shell line to run first in each job, such as "module load python". Repeat it for more."""
+    throttle: int | None = None
+    """At most this many array elements run at once."""
+    local_dir: str | None = None
+    """The node-local folder for caches; $VARIABLES are read on the node. Default: found there."""
+    sbatch: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None
+    """Any other sbatch option, such as exclude=n7. Repeat it for more."""
 
 
 def overlay(base: T, top: Any) -> T:
@@ -148,7 +155,7 @@ def split_commas(values: list[str] | None) -> list[str]:
 
 
 _LEAST = {"seq_len": 2, "stride": 0, "gpus": 0, "slice_mb": 1e-6}
-_LEAST |= dict.fromkeys(("limit", "batch_size", "c4_shards", "cpus", "max_jobs"), 1)
+_LEAST |= dict.fromkeys(("limit", "batch_size", "c4_shards", "cpus", "max_jobs", "throttle"), 1)
 
 
 def check_ranges(options: Data | Slurm) -> None:

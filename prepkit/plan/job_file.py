@@ -14,7 +14,7 @@ from prepkit.plan.job import Data, Job, Slurm, overlay
 
 T = TypeVar("T", Data, Job, Slurm)
 
-_LISTS = ("data", "tasks", "models", "format", "subjects", "labels", "setup")
+_LISTS = ("data", "tasks", "models", "format", "subjects", "labels", "setup", "sbatch")
 _SPLIT = re.compile(r"(\w+)=(.+)", re.DOTALL)
 
 
@@ -80,14 +80,18 @@ def _rebase_model(folder: Path, choice: str) -> str:
     return f"{label}{equals}{_beside(folder, name)}" if is_path else choice
 
 
+def read_toml(path: Path, kind: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the {kind} {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not a TOML {kind}: {error}.") from None
+
+
 def read_job_file(path: Path) -> tuple[Job, Slurm]:
     """Relative paths in the file are relative to the file."""
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not a TOML job file: {error}.") from None
+    table = read_toml(path, "job file")
     slurm = from_mapping(Slurm, table.pop("slurm", {}), f"{path}, [slurm]")
     folder = path.resolve().parent
     job = _rebase_data(folder, from_mapping(Job, table, str(path)))

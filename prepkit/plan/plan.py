@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from prepkit.errors import PrepkitError, explain
+from prepkit.errors import InputError, RecordError, explain, is_disk_full
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.examples import Selection
 from prepkit.sources.records import File, Slice
@@ -19,10 +19,18 @@ from prepkit.tokenize.staged import Staged
 class Failure(Struct, frozen=True):
     message: str
     exit_status: int = 1
+    cause: str = "error"
+    log: str | None = None
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(explain(error), error.exit_status if isinstance(error, PrepkitError) else 1)
+        if isinstance(error, InputError):
+            return cls(
+                str(error), 2, "bad record" if isinstance(error, RecordError) else "bad input"
+            )
+        if isinstance(error, MemoryError):
+            return cls("It ran out of memory.", cause="out of memory")
+        return cls(explain(error), cause="disk full" if is_disk_full(error) else "error")
 
 
 class PartPlan(Struct, frozen=True):

@@ -36,7 +36,7 @@ def refuse_loss(folder: OutputDir, output: OutputPlan) -> None:
     if old:
         loss = _loss(old, output)
     elif folder.dataset_dict.exists() or any(folder.pt(split).exists() for split in output.splits):
-        loss = None if folder.first_switch.exists() else "files that prepkit did not write"
+        loss = None if folder.switching.exists() else "files that prepkit did not write"
     else:
         loss = None
     if loss:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from prepkit.errors import InputError, RecordError
+from prepkit.errors import RecordError
 from prepkit.sources.mapping import Mapper, load_mapper
 from prepkit.sources.read import fields_of
 from prepkit.sources.records import Fields, Record
@@ -74,5 +74,5 @@ def outcomes(
             where = record.origin.describe(record.number, quickly=selection.skip_bad)
             message = f"{where}: {str(error).removesuffix('.')}."
             if not selection.skip_bad:
-                raise InputError(f"{message} Mend it, or add --skip-bad.") from error
+                raise RecordError(f"{message} Mend it, or add --skip-bad.") from error
             yield None if holdout and side != holdout.side else Outcome([], size, message)

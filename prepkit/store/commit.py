@@ -69,7 +69,7 @@ def commit_folder(source: Path, target: Path, is_whole: Callable[[], bool]) -> N
 
 
 def discard_folder(folder: Path) -> None:
-    """Remove a folder so that nobody sees half of it."""
+    """Remove a folder or file so that nobody sees half of it."""
     with staging_folder(folder) as trash:
         try:
             folder.rename(trash / folder.name)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from filelock import SoftReadWriteLock
 
@@ -26,5 +26,7 @@ def output_lock(save_dir: SaveDir, output: OutputDir) -> Iterator[None]:
         heartbeat_interval=HEARTBEAT_SECONDS,
         stale_threshold=STALE_SECONDS,
     )
-    with closing(lock), lock.write_lock():
+    with closing(lock), ExitStack() as held:
+        with suppress(OSError):  # no hard links: a lock only saves work, so go on without it
+            held.enter_context(lock.write_lock())
         yield

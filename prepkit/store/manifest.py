@@ -1,5 +1,6 @@
 """The manifest: what an output holds and how it was made. docs/format.md describes it."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -115,7 +116,7 @@ def read_versioned(path: Path, kind: type[T]) -> T:
 
 
 def read_manifest(output: OutputDir) -> Manifest:
-    if output.manifest.is_file():
+    with suppress(FileNotFoundError, NotADirectoryError):
         return read_versioned(output.manifest, Manifest)
     if not output.root.is_dir():
         raise InputError(f"{output.root} is not a folder. An output is SAVE_DIR/<model>/<task>.")

@@ -83,8 +83,8 @@ class OutputDir:
         return self.root / ".manifest.retired.json"
 
     @property
-    def first_switch(self) -> Path:
-        """Marks files that a killed first switch left as prepkit's own."""
+    def switching(self) -> Path:
+        """There during a switch, and after one that was killed."""
         return self.root / ".switching"
 
     @property

@@ -1,6 +1,7 @@
 """Switching an output from one version to the next, and telling whether a switch finished."""
 
 import json
+import os
 from contextlib import suppress
 
 from prepkit.store.commit import sync
@@ -37,7 +38,11 @@ def switch(staged: OutputDir, output: OutputDir, manifest: Manifest) -> None:
     so whichever files a kill leaves belong to one version. Old parts stay for their readers.
     """
     previous = last_manifest(output)
-    output.first_switch.touch()
+    for split, info in previous.splits.items() if previous else ():
+        for part in info.parts:  # `clean` counts a part's age from when it was last in use
+            with suppress(OSError):
+                os.utime(output.part(split, part.name).root)
+    output.switching.touch()
     with suppress(FileNotFoundError):
         output.manifest.replace(output.retired_manifest)
     output.dataset_dict.unlink(missing_ok=True)
@@ -54,5 +59,5 @@ def switch(staged: OutputDir, output: OutputDir, manifest: Manifest) -> None:
     staged.dataset_dict.replace(output.dataset_dict)
     staged.manifest.replace(output.manifest)
     output.retired_manifest.unlink(missing_ok=True)
-    output.first_switch.unlink(missing_ok=True)
+    output.switching.unlink(missing_ok=True)
     sync(output.root)

@@ -1,0 +1,82 @@
+"""prepkit runs, logs and cancel"""
+
+from collections import deque
+from datetime import datetime
+from pathlib import Path
+
+from prepkit.cli.terminal import say, table
+from prepkit.store.paths import SaveDir
+
+
+def runs(*, save_dir: str | None = None) -> None:
+    """List the runs in a save folder, the latest last.
+
+    Example: prepkit runs --save-dir /scratch/prepared
+
+    Args:
+        save_dir: The save folder. Default: ./prepared_benchmark_data.
+    """
+    from prepkit.launch.run import Run
+    from prepkit.launch.status import Monitor
+    from prepkit.launch.survey import Queue
+
+    root, queue = SaveDir.at(save_dir), Queue()
+    Run.find(root, None)
+    rows = []
+    for run in Run.all(root):
+        status, launch = Monitor(run, queue, explains=False).status(), run.launch()
+        done = sum(output.state == "done" for output in status.outputs)
+        started = f"{datetime.fromtimestamp(launch.created):%Y-%m-%d %H:%M}"
+        where = " ".join(job.id for job in status.jobs) or launch.kind
+        rows.append((run.name, started, status.state, f"{done}/{len(status.outputs)}", where))
+    table([("run", "started", "state", "outputs", "jobs"), *rows])
+
+
+def logs(run: str | None = None, /, *, save_dir: str | None = None, lines: int = 20) -> None:
+    """Show the end of each of a run's logs, those of failed elements first.
+
+    Example: prepkit logs --lines 100
+
+    Args:
+        run: A run's name, or one of its job ids. Default: the latest run.
+        save_dir: The run's save folder. Default: ./prepared_benchmark_data.
+        lines: Lines to show of each log. Default: 20.
+    """
+    from prepkit.launch.run import Run
+    from prepkit.launch.status import Monitor
+
+    found = Run.find(SaveDir.at(save_dir), run)
+    causes = {Path(f.log): f.cause for f in Monitor(found).status().failures if f.log}
+    paths = [
+        path
+        for path in dict.fromkeys([*causes, *sorted(found.logs.glob("*.out"))])
+        if path.exists()
+    ]
+    if not paths:
+        say(f"{found.name} has no logs yet.")
+    for path in paths:
+        say(f"==> {path}{f' (failed: {causes[path]})' if path in causes else ''}")
+        with path.open(errors="replace") as file:
+            say("".join(deque(file, max(lines, 0))).expandtabs())
+
+
+def cancel(run: str | None = None, /, *, save_dir: str | None = None) -> None:
+    """End a run's jobs. Finished parts are kept.
+
+    Example: prepkit cancel run-3
+
+    Args:
+        run: A run's name, or one of its job ids. Default: the latest run.
+        save_dir: The run's save folder. Default: ./prepared_benchmark_data.
+    """
+    from prepkit.launch.cancel import cancel_run
+    from prepkit.launch.problems import command_for
+    from prepkit.launch.run import Run
+
+    found = Run.find(SaveDir.at(save_dir), run)
+    jobs = cancel_run(found)
+    if jobs is None:
+        say(f"{found.name} has already ended.")
+    else:
+        named = f" (jobs {', '.join(sorted(jobs))})" if jobs else ""
+        say(f"Cancelled {found.name}{named}. To go on: {command_for('retry', found)}")

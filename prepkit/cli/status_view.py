@@ -1,0 +1,118 @@
+"""A run's status as lines that fit 80 columns."""
+
+from collections import defaultdict
+
+from rich.text import Text
+
+from prepkit.cli.terminal import Cell, columns, line
+from prepkit.launch.problems import short_path
+from prepkit.launch.status import OutputStatus, Status
+
+WIDTH = 80
+_MOST_NOTICES = 10
+_STYLES = {"done": "green", "failed": "bold red", "running": "yellow", "cancelled": "red"}
+_REASONS = {
+    "Dependency": "waiting for an earlier job",
+    "Resources": "waiting for free nodes",
+    "Priority": "behind other jobs",
+    "JobArrayTaskLimit": "throttled",
+    "BeginTime": "waiting for its start time",
+}
+
+
+def _duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def headline(status: Status, *, with_pace: bool = True) -> Text:
+    outputs = status.outputs
+    done = sum(output.state == "done" for output in outputs)
+    facts = [f"{done} of {len(outputs)} outputs done"]
+    if status.state != "done":
+        facts.append(f"{sum(o.parts_done for o in outputs)}/{sum(o.parts for o in outputs)} parts")
+    if with_pace and status.megabytes_per_second is not None and status.seconds_left is not None:
+        facts += [
+            f"{status.megabytes_per_second:.1f} MB/s",
+            f"{_duration(status.seconds_left)} left",
+        ]
+    return line(
+        f"{status.run}: ", (status.state, _STYLES.get(status.state, "")), ", ", ", ".join(facts)
+    )
+
+
+def _cell(output: OutputStatus) -> Cell:
+    text = f"{output.parts_done}/{output.parts}" if output.state == "running" else output.state
+    return text + "*" * output.synthetic, _STYLES.get(output.state, "dim")
+
+
+def grid(status: Status) -> list[Text]:
+    """Tasks × tokenizers. Tokenizers that do not fit go into another grid below."""
+    cells = {(output.task, output.model): _cell(output) for output in status.outputs}
+    tasks, models = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
+
+    def of(some: list[str]) -> list[Text]:
+        return columns([["", *some], *([task, *(cells[task, m] for m in some)] for task in tasks)])
+
+    lines: list[Text] = []
+    while models:
+        fitting = (
+            n for n in range(len(models), 1, -1) if all(t.cell_len <= WIDTH for t in of(models[:n]))
+        )
+        count = next(fitting, 1)
+        lines, models = lines + of(models[:count]), models[count:]
+    if any(output.synthetic for output in status.outputs):
+        lines.append(line("* SYNTHETIC rows, not real data"))
+    return lines
+
+
+def jobs(status: Status) -> list[Text]:
+    lines = []
+    for job in status.jobs:
+        states = ", ".join(
+            f"{count} {state.lower()}" for state, count in sorted(job.states.items())
+        )
+        reason = f" ({_REASONS.get(job.reason, job.reason)})" if job.reason else ""
+        lines.append(line(f"Job {job.id} ({job.step})", f": {states}{reason}" if states else ""))
+    return lines
+
+
+def _grouped(messages: list[tuple[OutputStatus, str]]) -> list[str]:
+    """Each message once, after the outputs that it is about."""
+    models = defaultdict(list)
+    for output, message in messages:
+        models[output.task, message].append(output.model)
+    return [f"{','.join(names)}/{task}: {message}" for (task, message), names in models.items()]
+
+
+def remarks(status: Status) -> list[Text]:
+    notices = _grouped([(o, notice) for o in status.outputs for notice in o.notices])
+    if len(notices) > _MOST_NOTICES:
+        count = sum(bool(output.notices) for output in status.outputs)
+        notices = [f"{count} outputs have shortened rows or unknown tokens: see status --json."]
+    warnings = _grouped([(o, warning) for o in status.outputs for warning in o.warnings])
+    return [
+        *map(line, notices),
+        *(line(("Warning: ", "yellow"), text) for text in warnings),
+        line(status.check),
+    ]
+
+
+def failures(status: Status) -> list[Text]:
+    lines = []
+    for failure in status.failures:
+        more = f" and {len(failure.where) - 2} more" if len(failure.where) > 2 else ""
+        lines.append(
+            line((f"Failed ({failure.cause}): ", "bold red"), ", ".join(failure.where[:2]) + more)
+        )
+        lines.append(line(f"  {failure.message}"))
+        if failure.log:
+            lines.append(line(("  log: ", "dim"), short_path(failure.log)))
+        lines.append(line(("  mend: ", "dim"), failure.remedy))
+    return lines
+
+
+def overview(status: Status) -> list[Text]:
+    return [headline(status), *grid(status), *jobs(status), *remarks(status)]

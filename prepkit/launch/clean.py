@@ -1,0 +1,119 @@
+"""Removing what prepkit itself left and nothing needs: old parts, temporary folders, old runs."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from prepkit.errors import InputError
+from prepkit.launch.run import Run
+from prepkit.launch.survey import Queue, Surveyor
+from prepkit.sources.cuts import cut_path
+from prepkit.store.commit import discard_folder
+from prepkit.store.paths import OutputDir, PartDir, SaveDir, damage_mark
+from prepkit.store.switch import last_manifest
+
+_PART = re.compile(r"[0-9a-f]{64}")
+_TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{16}")
+# Planning downloads and stages before it has a run that could vouch for its temporary files.
+_PLANNING_SECONDS = 3600
+
+
+class Leftover(NamedTuple):
+    kind: str
+    path: Path
+    size: int
+    inodes: int
+
+
+def _tree(path: Path) -> list[os.stat_result]:
+    return [entry.lstat() for entry in (path, *(path.rglob("*") if path.is_dir() else ()))]
+
+
+def _is_only_a_part(path: Path) -> bool:
+    """False if someone has put other files in it, as `datasets.map` does."""
+    part = PartDir(path)
+    ours = {part.data, part.receipt, part.origins, damage_mark(part.data)}
+    return part.receipt.is_file() and set(path.iterdir()) <= ours
+
+
+def _live_runs(save_dir: SaveDir, cutoff: float) -> list[Run]:
+    queue, live = Queue(), []
+    for run in Run.all(save_dir):
+        survey = Surveyor(run, queue).survey()
+        never_started = survey.launch.kind == "manual" and not survey.jobs
+        is_ending = any(not element.ended for element in survey.elements)
+        if (survey.is_live or is_ending) and not (never_started and survey.launch.created < cutoff):
+            live.append(run)
+    return live
+
+
+def _in_outputs(save_dir: SaveDir, busy: set[Path]) -> Iterator[tuple[str, Path]]:
+    for parent, folders, files in os.walk(save_dir.root):
+        here, depth = Path(parent), len(Path(parent).relative_to(save_dir.root).parts)
+        if here in busy or (depth and ".prepkit" in folders):  # or another save folder
+            folders.clear()
+            continue
+        yield from (
+            ("temporary files", here / n) for n in folders + files if _TEMPORARY.fullmatch(n)
+        )
+        parts = [here / name for name in folders if _PART.fullmatch(name)]
+        folders[:] = [n for n in folders if depth < 3 and not (n[0] == "." or _PART.fullmatch(n))]
+        with suppress(InputError, PermissionError):  # what cannot be read is left alone
+            manifest = last_manifest(OutputDir(here.parent)) if parts else None
+            info = manifest.splits.get(here.name) if manifest else None
+            used = {part.name for part in info.parts} if info else set()
+            yield from (
+                ("unused parts", p)
+                for p in parts
+                if p.name not in used and not p.is_symlink() and _is_only_a_part(p)
+            )
+
+
+def _in_private(save_dir: SaveDir, live: list[Run]) -> Iterator[tuple[str, Path]]:
+    needed = {cut_path(save_dir.cuts, *cut) for run in live for cut in run.plan.cuts()}
+    yield from (("cut files", path) for path in save_dir.cuts.glob("*.arrow") if path not in needed)
+    yield from (("label scans", path) for path in save_dir.scans.glob("*.json"))
+    yield from (("old runs and logs", r.folder) for r in Run.all(save_dir)[:-1] if r not in live)
+    if not live:
+        yield from (("locks", path) for path in save_dir.locks.glob("*"))
+        for folder in (save_dir.downloads, save_dir.tokenizers, save_dir.cuts, save_dir.scans):
+            found = (path for path in folder.rglob(".tmp-*") if _TEMPORARY.fullmatch(path.name))
+            yield from (("unfinished downloads", path) for path in found)
+
+
+def find_leftovers(save_dir: SaveDir, days: float) -> list[Leftover]:
+    now = time.time()
+    cutoff = now - days * 86400
+    # Listed before the live runs are, so that a run which starts meanwhile is seen as live.
+    in_outputs = list(_in_outputs(save_dir, set()))
+    live = _live_runs(save_dir, cutoff)
+    busy = {run.plan.output_dir(output).root for run in live for output in run.plan.outputs}
+    still = set(_in_outputs(save_dir, busy))
+    cutoffs = {
+        "temporary files": now,
+        "locks": now,
+        "unfinished downloads": now - _PLANNING_SECONDS,
+    }
+    leftovers = []
+    for kind, path in [
+        *(found for found in in_outputs if found in still),
+        *_in_private(save_dir, live),
+    ]:
+        with suppress(FileNotFoundError):
+            stats = _tree(path)
+            # A switch touches the parts that it retires, so their age counts from then.
+            if max(stat.st_mtime for stat in stats) < cutoffs.get(kind, cutoff):
+                leftovers.append(Leftover(kind, path, sum(s.st_size for s in stats), len(stats)))
+    return leftovers
+
+
+def remove(leftover: Leftover) -> bool:
+    try:
+        discard_folder(leftover.path)
+    except PermissionError:  # another user's
+        return False
+    return True

@@ -1,0 +1,153 @@
+"""What `doctor` looks at on a machine. `python -m` on this module is its job on a node."""
+
+import errno
+import fcntl
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from prepkit.errors import PrepkitError, explain
+from prepkit.launch.node import MEMORY, NETWORK, ROOMY_BYTES, choose_local_space, filesystem_type
+from prepkit.store.commit import write_json
+from prepkit.store.hub import hub_fault
+
+_LOCK_SECONDS = 5
+_CUDA_SECONDS = 120
+_LOCK_REMEDY = "prepkit needs no flock there. Keep other tools' HF_HOME off this file system."
+
+
+class Finding(Struct, frozen=True):
+    topic: str
+    level: Literal["ok", "note", "problem"]
+    text: str
+    remedy: str = ""
+
+
+def python_environment() -> Finding:
+    try:
+        found = [f"{name} {version(name)}" for name in ("torch", "transformers", "submitit")]
+    except PackageNotFoundError as error:
+        return Finding("python", "problem", f"{error.name} is missing", "Install prepkit again.")
+    return Finding("python", "ok", f"{sys.executable}, with {', '.join(found)}")
+
+
+def _try_locks(path: Path) -> str:
+    with path.open("a") as first, path.open("a") as second:
+        try:
+            fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return "held"
+        except OSError as error:
+            return f"fails with {errno.errorcode.get(error.errno or 0)}"
+        try:
+            fcntl.flock(second, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return "works"
+    return "locks nothing"
+
+
+def flock_behaviour(path: Path) -> str:
+    """In a child that is killed and not waited for: no time-out ends a flock that hangs."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.write(writer, _try_locks(path).encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    answered = select.select([reader], [], [], _LOCK_SECONDS)[0]
+    answer = os.read(reader, 100).decode() if answered else "hangs"
+    os.close(reader)
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0 if answered else os.WNOHANG)
+    return answer
+
+
+def locks(folder: Path, *, held_elsewhere: bool = False) -> Finding:
+    path = folder / "lock"
+    behaviour = flock_behaviour(path)
+    try:
+        (folder / f"link-{os.getpid()}-{time.time_ns()}").hardlink_to(path)
+    except OSError as error:
+        text = f"flock {behaviour}, and hard links fail ({error.strerror})"
+        return Finding(
+            "locks", "note", text, "Outputs are sealed with no lock; nothing else changes."
+        )
+    if behaviour == "works" and held_elsewhere:
+        behaviour = "works within one node only"
+    if behaviour in ("works", "held"):
+        return Finding("locks", "ok", "flock works" + " between nodes" * (behaviour == "held"))
+    return Finding("locks", "note", f"flock {behaviour}", _LOCK_REMEDY)
+
+
+def local_space(local_dir: str | None, slurm_tmp: str | None) -> Finding:
+    remedy = "Name a folder on the node's own disk: --local-dir, or local_dir in the site profile."
+    try:
+        space = choose_local_space(local_dir, slurm_tmp)
+        kind, free = filesystem_type(space), shutil.disk_usage(space).free
+    except (PrepkitError, OSError) as error:
+        return Finding("local space", "problem", explain(error), remedy)
+    text = f"{space} ({kind or 'unknown type'}, {free / 2**30:.0f} GB free)"
+    if kind in MEMORY:
+        return Finding("local space", "note", f"{text} is RAM, and counts against --mem", remedy)
+    if kind.startswith(NETWORK) or free < ROOMY_BYTES:
+        return Finding("local space", "note", f"{text} is shared or nearly full", remedy)
+    return Finding("local space", "ok", text)
+
+
+def hub(*, on_node: bool) -> Finding:
+    if not (fault := hub_fault("nyu-mll/glue", "dataset")):
+        return Finding("hub", "ok", "the Hub answers")
+    remedy = "Make a mirror elsewhere with `prepkit fetch`, and give it as --data-root."
+    if on_node:
+        remedy = "Jobs need no Hub. For s3:// and https:// data, add --download."
+    return Finding("hub", "note", fault.reason, remedy)
+
+
+def cuda(*, has_gpu: bool) -> Finding:
+    if not has_gpu:
+        return Finding("cuda", "note", "this job was given no GPU", "Name a --check-partition.")
+    code = "from prepkit.loading.batches import no_gpu_reason as why; print(why() or '')"
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", code],
+            capture_output=True,
+            text=True,
+            timeout=_CUDA_SECONDS,
+            check=True,
+        )
+    except subprocess.SubprocessError as error:
+        text = f"torch cannot be imported ({type(error).__name__})"
+        return Finding("cuda", "problem", text, "Load what it needs with --setup.")
+    if reason := result.stdout.strip():
+        return Finding(
+            "cuda", "note", reason, "Install a CUDA build of torch that suits the driver."
+        )
+    return Finding("cuda", "ok", "torch sees a GPU")
+
+
+def _main(folder: str, held: str, gpu: str, local_dir: str, slurm_tmp: str) -> None:
+    place = Path(folder)
+    findings = [
+        python_environment(),
+        Finding("scratch", "ok", "the node reads and writes the save folder"),
+        locks(place, held_elsewhere=bool(held)),
+        local_space(local_dir or None, slurm_tmp or None),
+        hub(on_node=True),
+        cuda(has_gpu=bool(gpu)),
+    ]
+    if (place / "from-head").exists():  # and not a folder of the same name on the node's own disk
+        write_json(place / "findings.json", findings)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
