@@ -1,5 +1,6 @@
 """Whether the tools gave the same ids, document by document, without their special tokens."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -43,6 +44,15 @@ def of_datatrove(work, tokenizer):
         ends = np.fromfile(f"{path}.index", np.uint64).astype(np.int64)
         documents += [row[:-1] for row in np.split(ids, ends[:-1])]
     return _keys(documents)
+
+
+def ours_are_right(ours, theirs, corpus, tokenizer):
+    """Where datasets disagrees, ask the tokenizer itself: pickling T5's for a worker changes it."""
+    lines = (line for path in sorted(corpus.glob("*.jsonl")) for line in path.open("rb"))
+    disputed = [(a, line) for a, b, line in zip(ours, theirs, lines, strict=True) if a != b]
+    texts = (json.loads(line)["text"] for _, line in disputed)
+    judged = _keys(tokenizer(text, add_special_tokens=False).input_ids for text in texts)
+    return judged == [key for key, _ in disputed]
 
 
 def share_equal(ours, theirs):

@@ -128,8 +128,8 @@ def compare(model, args, scratch):
             ids = ours = agreement.of_prepkit(work / "model" / "corpus", tokenizer)
         elif tool == "datasets":
             ids = agreement.of_datasets(args.corpus, tokenizer, work, args.workers)
-            if ids != ours:
-                raise SystemExit(f"{model.label}: prepkit's ids differ from those of datasets")
+            if not agreement.ours_are_right(ours, ids, args.corpus, tokenizer):
+                raise SystemExit(f"{model.label}: prepkit's ids differ from AutoTokenizer's")
         else:
             ids = agreement.of_datatrove(work, tokenizer)
         wall, cpu, peak = result.whole
