@@ -165,7 +165,7 @@ def submit(job_file: PathLike | None = None, **options: Unpack[_SubmitOptions]) 
     """`prepkit submit`. It returns once the jobs are queued; without Slurm, once it is done."""
     job, slurm = _read_options(job_file, options)
     planned = plan_job(job, slurm)
-    if planned.site and planned.plan.stale:
+    if planned.site:
         return Submitted(planned.queue()[0])
     return Submitted(planned.run_here(None, check=True))
 

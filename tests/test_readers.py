@@ -177,6 +177,12 @@ def test_folders_globs_and_odd_names(tmp_path, caplog):
     assert list(source.open_shard(source.shard_names[1])) == [{"text": "2"}]
 
 
+def test_a_name_that_is_not_utf8_is_named(tmp_path):
+    (tmp_path / "caf\udce9.txt").write_text("a")
+    with pytest.raises(prepkit.InputError, match="is not UTF-8"):
+        prepkit.source(tmp_path)
+
+
 def test_a_file_can_be_one_document(tmp_path):
     (tmp_path / "book.txt").write_bytes(b"One.\r\n\r\nTwo.\r\n")
     assert list(prepkit.source(tmp_path, document="file")) == [{"text": "One.\n\nTwo."}]

@@ -102,6 +102,20 @@ def test_a_changed_object_rebuilds_and_a_download_is_the_same_input(s3, bucket, 
     assert stored(corpus_output)["input_ids"] == gpt2_documents(["fog"])
 
 
+def test_urls_that_differ_in_their_query_are_never_taken_for_one(run, cli, save_dir, tmp_path):
+    write_jsonl(tmp_path / "d.jsonl", ["a"])
+    with serve(Files, root=tmp_path, token="") as server:
+
+        def prepare(parameter, expect):
+            urls = [f"{split}={server.url}/d.jsonl?{parameter}={split}" for split in ("a", "b")]
+            return run("--data", *urls, "--recipe", "lm", expect=expect)
+
+        assert "differ only in what looks like a credential" in prepare("key", 2).stderr
+        prepare("split", 0)
+        assert {"/d.jsonl?split=a", "/d.jsonl?split=b"} == set(server.requests)
+        assert "does not keep the query" in cli("retry", "--save-dir", save_dir).stderr
+
+
 def test_a_signed_url_is_read_and_never_stored(lm, save_dir, corpus_output, tmp_path):
     write_jsonl(tmp_path / "d.jsonl", TEXTS)
     with serve(Files, root=tmp_path, token=SECRET) as server:

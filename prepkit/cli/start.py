@@ -83,12 +83,9 @@ def _run_here(planned: "Planned", workers: int | None, check: bool) -> "Run":
 
 
 def _queue(planned: "Planned") -> "Run":
-    if not planned.plan.stale:
-        say("Nothing to queue.")
-        return planned.run_here(None, check=False)
     run, is_new = planned.queue()
     if not is_new:
-        say(f"Nothing to queue: {run.name} is doing this work.")
+        say(f"Nothing to queue{f': {run.name} is doing this work' * bool(planned.plan.stale)}.")
     for job in run.launch().jobs if is_new else []:
         size = f", an array of {job.elements}" if job.elements > 1 else ""
         say(f"Queued job {job.id} ({job.step}{size})")

@@ -55,13 +55,18 @@ class Planned:
             self.plan, self.asked, Launch(local_dir=self.slurm.local_dir, slurm_tmp=tmp, **launch)
         )
 
+    def latest_run(self, states: tuple[str, ...]) -> Run | None:
+        """With nothing to build, the latest run stays the latest if it made just these outputs."""
+        for run in [] if self.plan.stale else Run.all(self.plan.save_dir)[-1:]:
+            if same_work(run.plan, self.plan) and Monitor(run).status().state in states:
+                return run
+        return None
+
     def run_here(
         self, workers: int | None, *, check: bool, on_tick: Callable[[Run], object] = lambda _: None
     ) -> Run:
-        if not self.plan.stale:  # the latest run stays the latest, if it made just these outputs
-            for run in Run.all(self.plan.save_dir)[-1:]:
-                if same_work(run.plan, self.plan) and Monitor(run).status().state == "done":
-                    return run
+        if done := self.latest_run(("done",)):
+            return done
         run = self._create(kind="local", checks=check and bool(self.plan.stale))
         run_here(run, workers, self.secrets, lambda: on_tick(run))
         return run
@@ -71,6 +76,8 @@ class Planned:
         from prepkit.launch.slurm import Submission
 
         assert self.site
+        if not self.plan.stale:  # its check may still be waiting for a GPU
+            return self.latest_run(("running", "done")) or self.run_here(None, check=False), False
         submission = Submission(self.plan, self.slurm, self.site)
         run = self._create(kind="slurm", checks=True, no_gpu=submission.no_gpu)
         with heartbeat(run):

@@ -167,13 +167,9 @@ class Monitor:
             return None, None
         starts = [attempt.started for attempt in survey.attempts.values()]
         elapsed = max(time.time() - min(starts, default=survey.launch.created), 1)
-        weight, cost = (
-            [sum(map(measure, units)) for units in (planned, left)]
-            for measure in (lambda unit: unit.part.weight, lambda unit: seconds(plan, unit))
-        )
-        return (weight[0] - weight[1]) / 1e6 / elapsed, elapsed * cost[1] / max(
-            cost[0] - cost[1], 1e-9
-        )
+        built = sum(unit.part.weight for unit in planned) - sum(unit.part.weight for unit in left)
+        cost, cost_left = (sum(seconds(plan, unit) for unit in units) for units in (planned, left))
+        return built / 1e6 / elapsed, elapsed * cost_left / max(cost - cost_left, 1e-9)
 
     def _failures(
         self, unsealed: list[OutputPlan], report: CheckReport | None

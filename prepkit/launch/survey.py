@@ -81,6 +81,8 @@ class Surveyor:
         elif launch.kind == "manual" and not jobs:
             phase = "pending"
         else:
-            states |= {attempt.state for attempt in attempts.values()}
+            # An element hears SIGTERM for a time limit too, so Slurm's word comes first.
+            listed = {element.id for element in elements}
+            states |= {attempt.state for name, attempt in attempts.items() if name not in listed}
             phase = "cancelled" if "CANCELLED" in states else "failed"
         return Survey(launch, jobs, attempts, elements or [], phase)

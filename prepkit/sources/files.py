@@ -40,6 +40,8 @@ def _kind(path: str, chosen: Format | None) -> tuple[Format | None, str | None]:
 
 def _pin(path: str, version: tuple[int, str], chosen: Format | None, named: str = "") -> File:
     kind, compression = _kind(named or path, chosen)
+    if not path.isascii() and re.search("[\udc80-\udcff]", path):
+        raise InputError(f"The name of {path} is not UTF-8, so no plan can hold it. Rename it.")
     if kind is None:
         raise InputError(
             f"Cannot tell the format of {path} from its name. Give --input-format "

@@ -23,8 +23,9 @@ SECRETS_VARIABLE = "PREPKIT_SECRETS"
 BLOCK_BYTES = 8 << 20
 RETRY_DELAYS = (0.5, 1, 2, 4, 8)
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+# Query parameters that sign a request: S3's, Google's, and Azure's short names.
 _SIGNING = re.compile(
-    r"sig|token|key|secret|credential|expires|policy|auth|^x-|^s[a-z]{1,4}$", re.I
+    r"(?i)sig|token|key|secret|credential|expires|policy|auth|^x-|^s(v|t|e|p|r|s|pr|rt|ip|k.+)$"
 )
 
 
@@ -67,8 +68,13 @@ def public_url(url: str) -> str:
         pair for pair in parts.query.split("&") if pair and not _SIGNING.search(pair.split("=")[0])
     ]
     public += f"#{digest(picks)[:8]}" if picks else ""
-    if public != url:
-        _current().urls[public] = url
+    if parts.fragment and not parts.query:  # a public URL from a run's record, as `retry` has it
+        raise InputError(f"A run does not keep the query of {public}. Run the first command again.")
+    if public != url and _current().urls.setdefault(public, url) != url:
+        raise InputError(
+            f"Two URLs for {public} differ only in what looks like a credential. "
+            "Download them, and name the copies."
+        )
     return public
 
 
