@@ -53,6 +53,7 @@ def _dashed(token: str) -> str:
 def main(argv: list[str] | None = None) -> int:
     tokens = [_dashed(token) for token in (sys.argv[1:] if argv is None else argv)]
     debug = "--debug" in tokens
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts one for each core
     log = logging.getLogger("prepkit")
     log.handlers, log.propagate = [Handler()], False
     log.setLevel(logging.DEBUG if debug else logging.INFO)

@@ -20,7 +20,7 @@ def _watch_live(monitor: "Monitor", console: Console) -> "Status":
     with Live(console=console, auto_refresh=False, transient=True) as live:
 
         def redraw(found: "Status") -> None:
-            grid, rest = view.grid(found), [*view.jobs(found), *view.failures(found)]
+            grid, rest = view.grid(found), [*view.jobs(found), *view.failures(found, wrap=True)]
             # On a short screen it is the grid that runs off the end.
             fits = 1 + len(grid) + len(console.render_lines(Group(*rest))) <= console.height
             body = grid + rest if fits else rest + grid

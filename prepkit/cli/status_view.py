@@ -1,5 +1,6 @@
 """A run's status as lines that fit 80 columns."""
 
+import textwrap
 from collections import defaultdict
 
 from rich.text import Text
@@ -100,14 +101,15 @@ def remarks(status: Status) -> list[Text]:
     ]
 
 
-def failures(status: Status) -> list[Text]:
+def failures(status: Status, *, wrap: bool = False) -> list[Text]:
     lines = []
     for failure in status.failures:
         more = f" and {len(failure.where) - 2} more" if len(failure.where) > 2 else ""
         lines.append(
             line((f"Failed ({failure.cause}): ", "bold red"), ", ".join(failure.where[:2]) + more)
         )
-        lines.append(line(f"  {failure.message}"))
+        message = textwrap.wrap(failure.message, WIDTH - 2) if wrap else [failure.message]
+        lines += [line(f"  {text}") for text in message]
         if failure.log:
             lines.append(line(("  log: ", "dim"), short_path(failure.log)))
         lines.append(line(("  mend: ", "dim"), failure.remedy))
