@@ -23,6 +23,7 @@ NEEDS = {
     "slurm": "needs the test cluster: see docs/development.md",
     "data": f"needs outside data in {DATA} (or PREPKIT_TEST_DATA)",
     "tools": "needs gcc and shellcheck",
+    "conda": "needs conda on PATH",
     "cuda": "needs a CUDA GPU",
     "slow": "takes minutes: run `make test-all`",
 }
@@ -31,6 +32,8 @@ NEEDS = {
 def _has(need):
     if need == "slurm":  # never a real site's queue
         return "TESTCLUSTER_DIR" in os.environ and shutil.which("sbatch")
+    if need == "conda":
+        return shutil.which("conda")
     if need == "slow":
         return os.environ.get("PREPKIT_TEST_ALL")
     if need == "tools":

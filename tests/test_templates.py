@@ -160,3 +160,16 @@ def test_modules(cli, save_dir, sbatch, tmp_path):
         sbatch("--array=0", READY / "modules.sbatch", folder, PATH=os.environ["PATH"], **env) == 0
     )
     assert "done, 3 of 3" in cli("status", folder).stdout
+
+
+@pytest.mark.slurm
+@pytest.mark.conda
+def test_conda(cli, save_dir, sbatch, tmp_path):
+    for made in ("conda-meta", "bin"):  # an environment that holds only this prepkit
+        (tmp_path / "env" / made).mkdir(parents=True)
+    (tmp_path / "env/conda-meta/history").touch()
+    (tmp_path / "env/bin/prepkit").symlink_to(Path(sys.executable).with_name("prepkit"))
+    folder = cli("plan", "--synthetic", "--format", "arrow", "--save-dir", save_dir).stdout.strip()
+    env = {"PREPKIT_CONDA_ENV": str(tmp_path / "env"), "PATH": os.environ["PATH"]}
+    assert sbatch("--array=0", READY / "conda.sbatch", folder, **env) == 0
+    assert "done, 3 of 3" in cli("status", folder).stdout
