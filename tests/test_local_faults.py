@@ -35,6 +35,8 @@ def start(gated, *flags, **options):
     return subprocess.Popen(
         [*PREPKIT, "run", *gated.flags, "--workers", "1", *flags],
         start_new_session=True,
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         **quiet,
         **options,
     )

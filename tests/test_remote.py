@@ -111,6 +111,7 @@ def test_urls_that_differ_in_their_query_are_never_taken_for_one(run, cli, save_
             return run("--data", *urls, "--recipe", "lm", expect=expect)
 
         assert "differ only in what looks like a credential" in prepare("key", 2).stderr
+        server.requests.clear()
         prepare("split", 0)
         assert {"/d.jsonl?split=a", "/d.jsonl?split=b"} == set(server.requests)
         assert "does not keep the query" in cli("retry", "--save-dir", save_dir).stderr
