@@ -26,12 +26,13 @@ from prepkit.launch.start import plan_job
 from prepkit.loading.opening import load, mix
 from prepkit.plan.inputs import Places
 from prepkit.plan.own_files import own_files, with_reading
+from prepkit.plan.splits import settle_splits
 from prepkit.sources import remote
 from prepkit.sources.examples import Selection, outcomes
 from prepkit.sources.hub_datasets import save_object
 from prepkit.sources.mapping import find_mapper, name_of
 from prepkit.sources.read import SliceReader
-from prepkit.sources.records import Fields, Piece, Slice
+from prepkit.sources.records import Fields, File, Piece, Slice
 from prepkit.status.monitor import Monitor, Status
 from prepkit.store.paths import SaveDir
 
@@ -52,7 +53,8 @@ def _as_files(options: Mapping[str, Any], save_dir: SaveDir) -> dict[str, Any]:
         if plain.get("recipe") and not plain.get("name"):
             raise InputError("A datasets object has no name of its own. Give name=.")
         saved = {split: save_object(value, save_dir.downloads) for split, value in objects.items()}
-        plain["data"] = {str(split): value for split, value in (splits | saved).items()}
+        named = {str(split): value for split, value in (splits | saved).items()}
+        plain["data"] = named if isinstance(given, Mapping) else named["train"]
     if plain.get("datasets"):
         plain["datasets"] = [_as_files(table, save_dir) for table in plain["datasets"]]
     return plain
@@ -163,27 +165,43 @@ class Source:
 
 
 _OF_SOURCES = {
-    *("data", "dataset", "config", "revision", "data_root", "save_dir", "storage_options"),
+    *(
+        "data",
+        "dataset",
+        "config",
+        "revision",
+        "splits",
+        "data_root",
+        "save_dir",
+        "storage_options",
+    ),
     *("input_format", "records", "document", "encoding", "delimiter", "quoting", "quote_char"),
     *("columns", "skip_lines", "map", "limit", "skip_bad", "download"),
 }
+
+
+def _shard_name(file: File) -> str:
+    return f"{file.path} ({file.split.split})" if file.split else file.path
 
 
 def source(data: Any = None, split: str = "train", **options: Any) -> Source:
     """The records of whatever `prepare` takes as `data` or `dataset`, as dicts."""
     asked, slurm = _read_options(None, {"data": data, **options})
     for name in sorted({*given_options(asked), *given_options(slurm)} - _OF_SOURCES):
-        raise InputError(f"source() gives records, so it takes no {name}=. That is for prepare().")
+        raise InputError(f"source() gives records, so it takes no {name}=. Leave it out.")
     check_ranges(asked)
     job, _ = with_profile(asked, slurm)
     if not (job.data or job.dataset):
         raise InputError("Give source() paths, a datasets object or dataset=.")
     secrets = remote.Secrets(job.storage_options or {})
     with remote.using(secrets):
-        files = with_reading(own_files(job, Places.of(job), download=bool(job.download))[0], job)
+        places = Places.of(job)
+        pinned, _, data_options = own_files(job, places, download=bool(job.download))
+        files = with_reading(settle_splits(pinned, data_options, places), data_options)
     if split not in files:
         raise unknown("split", split, files)
-    shards = {f.path: Slice((Piece(f),), document=job.document or "line") for f in files[split]}
+    document = data_options.document or "line"
+    shards = {_shard_name(f): Slice((Piece(f),), document=document) for f in files[split]}
     selection = Selection(find_mapper(job.map) if job.map else None, skip_bad=bool(job.skip_bad))
     return Source(shards, secrets, selection, job.limit)
 
@@ -221,11 +239,17 @@ def load_mix(
     *,
     save_dir: str | os.PathLike[str] | None = None,
     numpy: bool = False,
+    cu_seq_lens: bool = False,
+    model_type: str | None = None,
 ) -> Any:
-    """The mixture in a job file's [mix] table, over the outputs that the job has prepared."""
+    """The mixture in a job file's [mix] table, over the outputs that the job has prepared.
+
+    `numpy`, `cu_seq_lens` and `model_type` are as for `load`.
+    """
+    options: dict[str, Any] = {"numpy": numpy, "cu_seq_lens": cu_seq_lens, "model_type": model_type}
     table, folder = mix_of(job_file, model, save_dir)
     sources = {
-        name: load(folder / name, split, table.seq_len, table.pack, numpy=numpy)
+        name: load(folder / name, split, table.seq_len, table.pack, **options)
         for name in table.names
     }
     return mix(sources, **table.arguments())

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 
 from prepkit.api import PathLike, finished
-from prepkit.errors import InputError, unknown
+from prepkit.errors import InputError, UnreachableError, unknown
 from prepkit.job.choices import catalogue
 from prepkit.job.options import Job
 from prepkit.launch.start import plan_job
+from prepkit.loading.dataset import Indexed
 from prepkit.loading.devices import Tensors, as_device, as_tensors
 from prepkit.loading.opening import open_output
 from prepkit.loading.torch_data import TorchRows
@@ -83,7 +84,16 @@ def _prepare(
         format=["arrow"] if save_dir is None else None,
         synthetic_fallback=fallback,
     )
-    planned = plan_job(job, model_folders=False)
+    try:
+        planned = plan_job(job, model_folders=False)
+        for failure in (refused.failure for refused in planned.plan.refused):
+            if failure.cause == UnreachableError.cause:
+                raise UnreachableError(failure.message)
+    except UnreachableError as error:
+        raise UnreachableError(
+            f"{error} Here, PREPKIT_DATA_ROOT names a mirror, and use_synthetic_fallback=True "
+            "gives made-up rows."
+        ) from None
     run = planned.run_here(None, check=False)
     prepared: dict[str, Splits] = {}
     for path in finished(Monitor(run).wait()).values():
@@ -97,7 +107,7 @@ def prepare_glue_dataset(
     tokenizer_name: str = "bert-base-uncased",
     max_seq_len: int = 128,
     save_dir: PathLike | None = None,
-    use_synthetic_fallback: bool = True,
+    use_synthetic_fallback: bool = False,
 ) -> Splits:
     """A GLUE task's splits, padded to `max_seq_len`; saved in `save_dir/glue_<task>/`."""
     tasks = [_task("glue_", task_name)]
@@ -110,27 +120,57 @@ def prepare_lm_dataset(
     tokenizer_name: str = "bert-base-uncased",
     max_seq_len: int = 128,
     save_dir: PathLike | None = None,
+    use_synthetic_fallback: bool = False,
 ) -> Splits:
     """A corpus's splits, in blocks of `max_seq_len`; saved in `save_dir/lm_<name>/`."""
     tasks = [_task("lm_", dataset_name)]
-    return _prepare(tasks, tokenizer_name, max_seq_len, save_dir, fallback=True).popitem()[1]
+    prepared = _prepare(tasks, tokenizer_name, max_seq_len, save_dir, use_synthetic_fallback)
+    return prepared.popitem()[1]
 
 
 def prepare_all_benchmarks(
     save_dir: PathLike = "./benchmark_data",
     tokenizer_name: str = "bert-base-uncased",
     max_seq_len: int = 128,
+    use_synthetic_fallback: bool = False,
 ) -> dict[str, Splits]:
     """Every GLUE and language-modelling task, by the name of its folder."""
-    return _prepare(_tasks("glue_") + _tasks("lm_"), tokenizer_name, max_seq_len, save_dir, True)
+    tasks = _tasks("glue_") + _tasks("lm_")
+    return _prepare(tasks, tokenizer_name, max_seq_len, save_dir, use_synthetic_fallback)
 
 
-class _DeviceLoader(DataLoader[Tensors]):
-    device: torch.device
+def _prepared_in(dataset: object) -> Iterator[Indexed]:
+    """Yield prepkit's rows within a dataset, which may be a Subset or a ConcatDataset of them."""
+    if isinstance(dataset, Indexed):
+        yield dataset
+    elif isinstance(dataset, Subset):
+        yield from _prepared_in(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _prepared_in(part)
+
+
+class _BenchmarkLoader(DataLoader[Tensors]):
+    device: torch.device | None = None
+    _last_epochs: tuple[int, ...] | None = None
+
+    def _draw_new_masks(self) -> None:
+        sources = list(dict.fromkeys(_prepared_in(self.dataset)))
+        # An epoch that the caller has set since the last pass is kept.
+        if self._last_epochs == tuple(source.epoch for source in sources):
+            for source in sources:
+                source.set_epoch(source.epoch + 1)
+        self._last_epochs = tuple(source.epoch for source in sources)
 
     def __iter__(self) -> Iterator[Tensors]:  # type: ignore[override]
+        self._draw_new_masks()
         for batch in super().__iter__():
-            yield {n: t.to(self.device, non_blocking=self.pin_memory) for n, t in batch.items()}
+            yield batch if self.device is None else {n: self._moved(v) for n, v in batch.items()}
+
+    def _moved(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(self.device, non_blocking=self.pin_memory)
+        return value
 
 
 def create_benchmark_dataloader(
@@ -141,9 +181,9 @@ def create_benchmark_dataloader(
     pin_memory: bool = True,
     device: str | torch.device | None = None,
 ) -> DataLoader[Tensors]:
-    """A torch DataLoader. With `device`, its batches arrive there."""
+    """A torch DataLoader that draws new masks in each pass. With `device`, batches arrive there."""
     target = None if device is None else as_device(device)
-    loader = (DataLoader if target is None else _DeviceLoader)(
+    loader = _BenchmarkLoader(
         dataset,
         batch_size=batch_size,
         shuffle=shuffle,
@@ -153,8 +193,7 @@ def create_benchmark_dataloader(
         and (not target or target.type == "cuda"),
         collate_fn=getattr(dataset, "collate", None),
     )
-    if isinstance(loader, _DeviceLoader) and target:
-        loader.device = target
+    loader.device = target
     return loader
 
 

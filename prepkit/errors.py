@@ -9,10 +9,26 @@ from numbers import Integral
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+# A Path has made one slash of a URL's two. A password may hold a slash, but a port is a number.
+_URL_START = r"(\b[a-z][a-z0-9+.-]{0,20}://|\b(?:https?|s3|gs):/)"
+_URL_USER = re.compile(_URL_START + r"(?:[^/\s]*|[^/\s:]+:(?!\d+/)\S*)@")
+_URL_QUERY = re.compile(r"(\bhttps?:/[^\s?]*)\?[^\s'\"]*[^\s'\".,:;)]")
+_SECRET_VARIABLE = re.compile(r"\b([A-Z0-9_]*(?:TOKEN|SECRET|PASSWORD|KEY)[A-Z0-9_]*)=[^\s$]\S*")
+
+
+def without_secrets(text: str) -> str:
+    """Hide URLs' passwords and queries, and the values of variables such as HF_TOKEN."""
+    text = _URL_QUERY.sub(r"\1", _URL_USER.sub(r"\1", text))
+    return _SECRET_VARIABLE.sub(r"\1=...", text)
+
+
 class PrepkitError(Exception):
     """Work failed."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))  # messages quote what the user has typed
 
 
 class InputError(PrepkitError, ValueError):
@@ -30,6 +46,8 @@ class UsageError(PrepkitError):
 
 class UnreachableError(InputError):
     """A source cannot be reached: the one failure that synthetic rows may stand in for."""
+
+    cause = "unreachable"
 
 
 class DamagedError(InputError):
@@ -85,9 +103,12 @@ def explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, OSError) and error.strerror:
         path = error.filename2 or error.filename
-        remedy = ". Free some space (see `prepkit clean`); what was sealed before is intact."
-        return f"{path}: " * bool(path) + error.strerror + remedy * is_disk_full(error)
-    return f"{type(error).__name__}: {error}"
+        message = f"{path}: {error.strerror}" if path else error.strerror
+        if is_disk_full(error):
+            message += ". Free some space (see `prepkit clean`); what was sealed before is intact."
+    else:
+        message = f"{type(error).__name__}: {error}"
+    return without_secrets(message)
 
 
 def printable(text: str) -> str:

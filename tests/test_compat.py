@@ -54,19 +54,33 @@ def test_lm_with_nowhere_to_save(tmp_path):
 
 def test_the_fallback_is_loud_and_only_for_an_unreachable_source(save_dir, mirror):
     with pytest.warns(prepkit.SyntheticDataWarning, match="SYNTHETIC"):
-        everything = prepkit.prepare_all_benchmarks(save_dir, max_seq_len=16)
+        everything = prepkit.prepare_all_benchmarks(
+            save_dir, max_seq_len=16, use_synthetic_fallback=True
+        )
     assert len(everything) == 13
     assert {name for name in everything if not manifest(save_dir / name)["synthetic"]} == {
         "glue_mrpc",
         "lm_ptb",
     }
-    with pytest.raises(prepkit.InputError, match="--data-root"):
-        prepkit.prepare_glue_dataset("rte", save_dir=save_dir, use_synthetic_fallback=False)
+    for prepare in (
+        lambda: prepkit.prepare_glue_dataset("rte"),
+        lambda: prepkit.prepare_lm_dataset("wikitext2"),
+        lambda: prepkit.prepare_all_benchmarks(save_dir),
+    ):
+        with pytest.raises(prepkit.InputError, match="use_synthetic_fallback=True"):
+            prepare()
     with pytest.raises(prepkit.InputError, match="Did you mean 'mrpc'"):
         prepkit.prepare_glue_dataset("mrcp")
     (mirror / "nyu-mll/glue/mrpc/train-00000-of-00001.parquet").write_text("damaged")
     with pytest.raises(prepkit.InputError, match="is damaged"):
         prepkit.prepare_glue_dataset("mrpc", save_dir=save_dir)
+
+
+def test_the_benchmark_loader_draws_new_masks_in_each_epoch(build):
+    rows = prepkit.load(build("mlm", prose(30), "bert").path)
+    batches = prepkit.create_benchmark_dataloader(rows, batch_size=2, shuffle=False, num_workers=0)
+    first, second = (next(iter(batches))["labels"] for _ in range(2))
+    assert not torch.equal(first, second)
 
 
 def test_synthetic_dataset_is_seeded_and_leaves_the_global_generators_alone():

@@ -80,7 +80,7 @@ def test_trainers_get_the_plain_loops_loss(example, outputs, name, pack):
     def text(rows):  # without the padding, which is the end token
         return Counter(token for row in rows for token in row if token != 50256)
 
-    assert text(seen[0]) == text(stored(outputs["sft"])["input_ids"])
+    assert text(seen[-1]) == text(stored(outputs["sft"])["input_ids"])
 
 
 def test_the_trainer_draws_new_masks_each_epoch(example, save_dir, tmp_path):

@@ -38,10 +38,23 @@ def test_trl_still_has_the_methods_that_are_overridden():
 
     for kind in (trl.DPOTrainer, trl.KTOTrainer):
         assert len(inspect.signature(kind._prepare_dataset).parameters) == 5
+        assert len(inspect.signature(kind._precompute_ref_logps).parameters) == 4
+        assert "_get_cache_file_path(" in inspect.getsource(kind._precompute_ref_logps)
+    for name in ("SFT", "DPO", "KTO", "Reward", "GRPO"):
+        module = inspect.getmodule(getattr(trl, f"{name}Trainer"))
+        assert callable(module.create_model_from_path)
     assert list(inspect.signature(trl.GRPOTrainer._tokenize_prompts).parameters)[1] == "prompts"
+
+
+def test_accelerate_still_keeps_its_mesh_there():
+    """See loading/ranks.py."""
+    from accelerate.state import AcceleratorState
+
+    assert isinstance(AcceleratorState._shared_state, dict)
+    assert "self.device_mesh" in inspect.getsource(AcceleratorState)
 
 
 def test_there_are_no_others():
     private = re.compile(r"\b(submitit|transformers)(\.\w+)*(\._| import _)[a-z]")
     users = {p.name for p in (ROOT / "prepkit").rglob("*.py") if private.search(p.read_text())}
-    assert users == {"executor.py", "marks.py"}
+    assert users == {"marks.py"}

@@ -13,13 +13,14 @@ from prepkit.launch.overlap import surveyed
 from prepkit.launch.run import Run
 from prepkit.stages import STAGES
 from prepkit.store.commit import discard
-from prepkit.store.index import sealed_version
+from prepkit.store.index import earlier_versions, part_names, sealed_version
 from prepkit.store.paths import PART_NAME, OutputDir, PartDir, SaveDir, damage_mark
 from prepkit.store.switch import indexed_parts, last_manifest
 
 _TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{16}")
 # Planning downloads and stages before it has a run that could vouch for its temporary files.
 _PLANNING_SECONDS = 3600
+_VERSION = "earlier version"
 
 
 class Leftover(NamedTuple):
@@ -27,6 +28,12 @@ class Leftover(NamedTuple):
     path: Path
     size: int
     inodes: int
+    is_due: bool  # it has been out of use for long enough
+
+    @property
+    def is_of_version(self) -> bool:
+        """Whether a sealed version holds it. A training run may be reading that at any age."""
+        return self.kind.startswith(_VERSION)
 
 
 def _tree(path: Path) -> list[os.stat_result]:
@@ -58,6 +65,27 @@ def _live_runs(save_dir: SaveDir, cutoff: float) -> list[Run]:
     ]
 
 
+def _in_index(output: OutputDir, current: str) -> Iterator[tuple[str, Path]]:
+    versions = earlier_versions(output)
+    for path in output.index.glob("*.*"):
+        if current[:16] not in path.name:
+            version = next((name for name in versions if name[:16] in path.name), None)
+            yield _version_kind(output, version) if version else "unused packings", path
+
+
+def _version_kind(output: OutputDir, version: str) -> str:
+    return f"{_VERSION} {version[:16]} of {output.root.parent.name}/{output.root.name}"
+
+
+def _earlier_users(output: OutputDir, split: str) -> dict[str, str]:
+    """Return each part that earlier versions hold, with the latest of those."""
+    return {
+        name: _version_kind(output, version)
+        for version in earlier_versions(output)
+        for name in part_names(output, version, split)
+    }
+
+
 def _in_outputs(save_dir: SaveDir, busy: set[Path]) -> Iterator[tuple[str, Path]]:
     for parent, folders, files in os.walk(save_dir.root):
         here, depth = Path(parent), len(Path(parent).relative_to(save_dir.root).parts)
@@ -68,8 +96,7 @@ def _in_outputs(save_dir: SaveDir, busy: set[Path]) -> Iterator[tuple[str, Path]
             ("temporary files", here / n) for n in folders + files if _TEMPORARY.fullmatch(n)
         )
         if ".index" in folders and (current := sealed_version(OutputDir(here))):
-            older = (p for p in OutputDir(here).index.glob("*.*") if current[:16] not in p.name)
-            yield from (("earlier versions and their packings", path) for path in older)
+            yield from _in_index(OutputDir(here), current)
         parts = [here / name for name in folders if PART_NAME.fullmatch(name)]
         folders[:] = [
             n for n in folders if depth < 3 and not (n[0] == "." or PART_NAME.fullmatch(n))
@@ -80,8 +107,9 @@ def _in_outputs(save_dir: SaveDir, busy: set[Path]) -> Iterator[tuple[str, Path]
             used = {part.name for part in info.parts} if info else set()
             if parts and not manifest:  # it may be lost, and be sealed again from these
                 used = indexed_parts(OutputDir(here.parent), here.name)
+            earlier = _earlier_users(OutputDir(here.parent), here.name) if parts else {}
             yield from (
-                ("unused parts", p)
+                (earlier.get(p.name, "unused parts"), p)
                 for p in parts
                 if p.name not in used and not p.is_symlink() and _is_only_a_part(p)
             )
@@ -94,7 +122,7 @@ def _in_private(
     scratch = {name: save_dir.private / k.scratch for name, k in STAGES.items() if k.scratch}
     for name, folder in scratch.items():
         yield from ((f"{name} files", path) for path in set(folder.glob("[!.]*")) - needed)
-    yield from (("label scans", path) for path in save_dir.scans.glob("*.json"))
+    yield from (("label scans", path) for path in save_dir.scans.glob("[!.]*.*"))
     if not live:
         yield from (("signatures and verdicts", path) for path in save_dir.curation.glob("*/*"))
     yield from (("damaged runs", run.folder) for run in damaged if run not in live)
@@ -134,9 +162,20 @@ def find_leftovers(save_dir: SaveDir, days: float) -> list[Leftover]:
         with suppress(FileNotFoundError):
             stats = _tree(path)
             # A switch touches the parts that it retires, so their age counts from then.
-            if max(stat.st_mtime for stat in stats) < cutoffs.get(kind, cutoff):
-                leftovers.append(Leftover(kind, path, sum(s.st_size for s in stats), len(stats)))
+            is_due = max(stat.st_mtime for stat in stats) < cutoffs.get(kind, cutoff)
+            size = sum(stat.st_size for stat in stats)
+            leftovers.append(Leftover(kind, path, size, len(stats), is_due))
     return leftovers
+
+
+def removable(leftovers: list[Leftover], *, versions: bool) -> list[Leftover]:
+    """Choose what is old enough. A version goes whole or not at all, and its manifest first."""
+    in_use = {item.kind for item in leftovers if item.is_of_version and not item.is_due}
+    return [
+        item
+        for item in leftovers
+        if item.is_due and (not item.is_of_version or (versions and item.kind not in in_use))
+    ]
 
 
 def remove(leftover: Leftover) -> bool:

@@ -5,19 +5,20 @@ import os
 import re
 import shlex
 import sys
-from collections import defaultdict
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from prepkit.admin.clean import find_leftovers, remove
+from prepkit.admin.clean import Leftover, find_leftovers, removable, remove
 from prepkit.admin.fetch import fetch as fetch_into
 from prepkit.admin.templates import find_template, render
 from prepkit.cli.start import What, Where, show_refused
 from prepkit.cli.terminal import line, say, show, table, warn
-from prepkit.errors import InputError, unknown
+from prepkit.errors import InputError, unknown, without_secrets
 from prepkit.job.choices import catalogue
 from prepkit.job.job_file import combine, naming, with_profile
 from prepkit.job.options import Job, Slurm
+from prepkit.job.urls import refuse_urls
 from prepkit.launch.run import EVERY_STAGE, Run
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import check_options, kind_of
@@ -31,7 +32,25 @@ from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL
 _DAYS = {"": 1, "d": 1, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86400}
 
 
-def clean(*, save_dir: str | None = None, older_than: str = "14", dry_run: bool = False) -> int:
+def _show_leftovers(heading: str, leftovers: list[Leftover]) -> None:
+    sizes = Counter[str]()
+    inodes = Counter[str]()
+    for leftover in leftovers:
+        sizes[leftover.kind] += leftover.size
+        inodes[leftover.kind] += leftover.inodes
+    counts = Counter(leftover.kind for leftover in leftovers)
+    rows = [(kind, str(n), f"{sizes[kind]:,}", f"{inodes[kind]:,}") for kind, n in counts.items()]
+    if rows:
+        table([(heading, "count", "bytes", "inodes"), *rows])
+
+
+def clean(
+    *,
+    save_dir: str | None = None,
+    older_than: str = "14",
+    versions: bool = False,
+    dry_run: bool = False,
+) -> int:
     """Remove prepkit's own unused parts, dead temporary folders and old logs.
 
     Example: prepkit clean --dry-run --older-than 7
@@ -39,6 +58,7 @@ def clean(*, save_dir: str | None = None, older_than: str = "14", dry_run: bool 
     Args:
         save_dir: The save folder. Default: ./prepared_benchmark_data.
         older_than: Days (or 12h, 30m) since a part or run was in use. Default: 14.
+        versions: Also remove outputs' earlier versions, which a training run may be reading.
         dry_run: Report, and remove nothing.
     """
 
@@ -47,20 +67,16 @@ def clean(*, save_dir: str | None = None, older_than: str = "14", dry_run: bool 
         raise InputError(f"--older-than takes days, or a time such as 12h, not {older_than!r}.")
     if not root.private.is_dir():
         raise InputError(f"{root.root} is not a save folder of prepkit's. Give its --save-dir.")
-    found = find_leftovers(root, float(age[1]) * _DAYS[age[2]])
-    done = found if dry_run else list(filter(remove, found))
-    kinds = defaultdict(list)
-    for leftover in done:
-        kinds[leftover.kind].append(leftover)
-    rows = [
-        (kind, str(len(some)), f"{sum(s.size for s in some):,}", f"{sum(s.inodes for s in some):,}")
-        for kind, some in kinds.items()
-    ]
-    if rows:
-        table([("", "count", "bytes", "inodes"), *rows])
+    leftovers = find_leftovers(root, float(age[1]) * _DAYS[age[2]])
+    chosen = removable(leftovers, versions=versions)
+    done = chosen if dry_run else list(filter(remove, chosen))
+    _show_leftovers("", done)
     size, inodes = sum(item.size for item in done), sum(item.inodes for item in done)
     say(f"{'Would remove' if dry_run else 'Removed'} {size:,} bytes and {inodes:,} inodes.")
-    if refused := len(found) - len(done):
+    if kept := sorted({item for item in leftovers if item.is_of_version} - set(chosen)):
+        _show_leftovers("kept", kept)
+        say("Once no run trains on these, `clean --versions` removes those past --older-than.")
+    if refused := len(chosen) - len(done):
         warn(f"{refused} item(s) belong to another user, and could not be removed.")
     return int(bool(refused))
 
@@ -134,6 +150,12 @@ def sbatch(
     settings, step = with_profile(job, asked)[1], find_template(template).step
     with naming(job_file):
         check_options(settings, "")
+    for text in (*(settings.setup or []), *(settings.sbatch or [])):
+        if without_secrets(text) != text:
+            raise InputError(
+                "A --setup or --sbatch value seems to hold a secret, and this script is printed "
+                "for anyone to read. Export the secret in your shell: sbatch passes it on."
+            )
     if replace(job, save_dir=None) == Job():
         print(render(template, settings), end="")
         return 0
@@ -226,6 +248,7 @@ def fetch(
     if not root:
         raise InputError("Say where the mirror goes: --data-root FOLDER.")
     job = Job(all=all, tasks=tasks, models=models, tokenizer=tokenizer, c4_shards=c4_shards)
+    refuse_urls(replace(job, data_root=root))
     mirror = Path(root).expanduser().resolve()
     say(f"The mirror holds {', '.join(fetch_into(job, mirror))}.")
     say(f"Use it with --data-root {shlex.quote(str(mirror))}")

@@ -184,6 +184,11 @@ def _blended(job_file: Path, of_job: dict[str, Any]) -> dict[Path, float]:
     table, folder = mix_of(job_file, **of_job)
     if table.weights is None:
         raise InputError(f"{job_file} has a schedule, and a blend holds one set of weights.")
+    if table.passes is not None:
+        raise InputError(
+            f"{job_file} limits the passes over its sources, and a blend holds only weights: the "
+            "trainer would repeat them without end. Remove `passes`, or train with load_mix."
+        )
     usual = MixTable(weights=table.weights, by=table.by)
     if others := [n for n in table.__struct_fields__ if getattr(table, n) != getattr(usual, n)]:
         warn(f"Warning: a blend holds only weights. Give the trainer these: {', '.join(others)}.")
@@ -199,6 +204,7 @@ def export(
     split: list[str] | None = None,
     seq_len: int | None = None,
     shard_tokens: str | None = None,
+    seed: int | None = None,
     storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = None,
     model: str | None = None,
     save_dir: str | None = None,
@@ -215,10 +221,11 @@ def export(
         split: The splits, as A,B. Default: all.
         seq_len: The width of a .pt file's rows. Default: as prepared.
         shard_tokens: Write files of about this many tokens, such as 10B, with their blend weights.
+        seed: Of the shuffle of nanotron's documents. Default: 0.
         storage_options: fsspec's options for a URL, as JSON.
         model: For a job file that has several: the tokenizer's folder, such as gpt2.
         save_dir: For a job file: where its outputs are, if it does not say so itself.
-        overwrite: Replace files that are there.
+        overwrite: Replace files that are there, and remove the other shards of their export.
     """
 
     if storage_options and "://" not in to:
@@ -227,7 +234,8 @@ def export(
     of_job = _for_job_file(output, model=model, save_dir=save_dir)
     outputs = _blended(output, of_job) if output.is_file() else {output: 1.0}
     with remote.using(remote.Secrets(storage_options or {})), destination(to) as place:
-        asked = Export(split_commas(format), place, split_commas(split), seq_len, tokens, overwrite)
+        formats = split_commas(format)
+        asked = Export(formats, place, split_commas(split), seq_len, tokens, overwrite, seed)
         for name, size in asked.write(outputs, is_mixture=output.is_file()):
             say(f"Wrote {name} ({size:,} bytes)")
 

@@ -6,8 +6,9 @@ from prepkit.api import mix_table, model_folders
 from prepkit.cli.targets import outputs_of, targets_of
 from prepkit.cli.terminal import say
 from prepkit.errors import InputError, require_at_least
-from prepkit.review.report import write_report
+from prepkit.review.report import is_report, write_report
 from prepkit.review.report.mixtures import outlook_of
+from prepkit.store.paths import require_local
 
 
 def report(
@@ -32,8 +33,12 @@ def report(
     """
 
     require_at_least(1, **{"--steps": steps, "--batch-size": batch_size})
-    if to.suffix.lower() not in (".html", ".htm") or to.is_dir():  # so that no data is written over
+    require_local("--to", to)
+    to = to.expanduser()
+    if to.suffix.lower() not in (".html", ".htm") or to.is_dir():
         raise InputError("--to takes the name of an HTML file, such as report.html.")
+    if to.exists() and not is_report(to):
+        raise InputError(f"{to} is there, and is no prepkit report. Choose another --to.")
     targets = targets_of(outputs, save_dir)
     folders = outputs_of(targets, save_dir)
     mixtures = [
@@ -45,5 +50,5 @@ def report(
     if (steps or batch_size) and not mixtures:
         raise InputError("--steps and --batch-size go with a job file that has a [mix] table.")
     title = targets[0].name + f" and {len(targets) - 1} more" * (len(targets) > 1)
-    write_report(to.expanduser(), title, folders, mixtures)
+    write_report(to, title, folders, mixtures)
     say(f"Wrote the report, to open in a browser: {to}")

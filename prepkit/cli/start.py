@@ -1,5 +1,7 @@
 """prepkit submit, run and retry"""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +21,8 @@ from prepkit.launch.start import Planned, plan_again, plan_job
 from prepkit.plan.costs import costs_of
 from prepkit.plan.plan import Plan
 from prepkit.status.monitor import Monitor
+from prepkit.store.paths import SaveDir
+from prepkit.store.scratch import scratch_caches
 
 What = Annotated[Job | None, Parameter(name="*")]
 Where = Annotated[Slurm | None, Parameter(name="*")]
@@ -65,7 +69,7 @@ def _show_scripts(planned: Planned) -> None:
     submission = Submission(planned.stages, planned.slurm, planned.site)
     for place, request in enumerate(submission.requests):
         say(f"\n# The {request.step} job{', after the one above' * bool(place)}")
-        say(submission.script(request))
+        say(submission.shown_script(request))
 
 
 def _finish(run: Run, plan: Plan, test: bool) -> int:
@@ -128,6 +132,16 @@ def _start(planned: Planned, workers: int | None, *, dry_run: bool, wait: bool) 
         return INTERRUPTED
 
 
+@contextmanager
+def _planning(save_dir: str | Path | None, *, dry_run: bool) -> Iterator[dict[str, Any]]:
+    """Yield the arguments of `plan_job` under which a dry run leaves the save folder as it is."""
+    if dry_run:
+        with scratch_caches(SaveDir.at(save_dir)) as scratch:
+            yield {"scratch": scratch, "is_dry_run": True}
+    else:
+        yield {}
+
+
 def _checked(workers: int | None) -> int | None:
     require_at_least(1, **{"--workers": workers})
     return workers
@@ -152,7 +166,9 @@ def run(
     """
 
     workers, (job, _) = _checked(workers), combine(job_file, what or Job(), Slurm())
-    return _start(plan_job(job, job_file=job_file), workers, dry_run=dry_run, wait=True)
+    with _planning(job.save_dir, dry_run=dry_run) as options:
+        planned = plan_job(job, job_file=job_file, **options)
+        return _start(planned, workers, dry_run=dry_run, wait=True)
 
 
 def submit(
@@ -175,7 +191,9 @@ def submit(
     """
 
     job, settings = combine(job_file, what or Job(), slurm or Slurm())
-    return _start(plan_job(job, settings, job_file=job_file), None, dry_run=dry_run, wait=wait)
+    with _planning(job.save_dir, dry_run=dry_run) as options:
+        planned = plan_job(job, settings, job_file=job_file, **options)
+        return _start(planned, None, dry_run=dry_run, wait=wait)
 
 
 def retry(
@@ -208,5 +226,7 @@ def retry(
 
     workers = _checked(workers)
     changes = Job(skip_bad=skip_bad, overwrite=overwrite, storage_options=storage_options)
-    planned = plan_again(find_run(save_dir, run), changes, slurm or Slurm())
-    return _start(planned, workers, dry_run=dry_run, wait=wait)
+    earlier = find_run(save_dir, run)
+    with _planning(earlier.save_dir.root, dry_run=dry_run) as options:
+        planned = plan_again(earlier, changes, slurm or Slurm(), **options)
+        return _start(planned, workers, dry_run=dry_run, wait=wait)

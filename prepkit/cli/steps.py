@@ -6,6 +6,7 @@ from typing import Any
 from prepkit.api import load_mix
 from prepkit.errors import InputError
 from prepkit.loading.batches import loader
+from prepkit.loading.model_types import NO_MODEL
 from prepkit.loading.opening import load
 from prepkit.loading.origins import Origin
 from prepkit.store.commit import read_json
@@ -61,9 +62,9 @@ def records_of_step(
             "A job file's [mix] table says how it is loaded. Leave --seq-len and --pack out."
         )
     if targets[0].is_file():
-        rows = load_mix(targets[0], split=split, numpy=True, **of_job)
+        rows = load_mix(targets[0], split=split, numpy=True, model_type=NO_MODEL, **of_job)
     else:
-        rows = load(targets[0], split, numpy=True, **_as_loaded(state) | shape)
+        rows = load(targets[0], split, numpy=True, model_type=NO_MODEL, **_as_loaded(state) | shape)
     settings = {"global_batch_size": batch_size, "seed": seed or 0}
     settings |= {name: state[name] for name in _OF_LOADERS if name in state}
     batches = loader(rows, rank=0, world_size=1, **settings)  # type: ignore[arg-type]

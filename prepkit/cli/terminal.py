@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from prepkit.errors import printable
+from prepkit.errors import printable, without_secrets
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
 Cell = str | tuple[str, str]  # text, or text and its style
@@ -18,7 +18,7 @@ def say(text: str = "") -> None:
 
 
 def warn(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(without_secrets(text)), file=sys.stderr, flush=True)
 
 
 class Handler(logging.Handler):

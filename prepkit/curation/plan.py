@@ -22,6 +22,7 @@ class Source(Struct, frozen=True, omit_defaults=True):
     filters: Filters = Filters()
     dedup: str | None = None  # exact or near; "against" drops only what earlier outputs hold
     is_earlier: bool = False  # then all its records stay
+    is_held_out: bool = False  # its records stay too, and their copies in other splits go
     decoder: str | None = None  # a staged tokenizer, if its texts come from its ids
 
 

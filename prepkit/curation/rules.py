@@ -18,13 +18,8 @@ REASONS = (
     *(DUPLICATE, NEAR_DUPLICATE, MIN_TOKENS, MAX_TOKENS, *AMOUNTS),
 )
 DEFAULT_SIMILARITY = 0.8
-_HELD_OUT = re.compile(r"(?i)(^|[_.-])(dev|val|valid|validation|eval|test)($|[_.-]|\d)")
 _AMOUNT = re.compile(r"(\d[\d_]*(?:,\d{3})*(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.I)
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
-
-
-def is_held_out(split: str) -> bool:
-    return bool(_HELD_OUT.search(split))
 
 
 class Filters(Struct, frozen=True, omit_defaults=True):

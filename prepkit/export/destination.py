@@ -19,6 +19,22 @@ class Destination:
     def name_of(self, path: Path) -> str:
         return f"{self.bucket}/{path.relative_to(self.path.parent)}" if self.bucket else str(path)
 
+    def full_name_of(self, path: Path) -> str:
+        """Return a name that holds in any working folder."""
+        return self.name_of(path if self.bucket else path.absolute())
+
+    def files_in(self, folder: Path) -> list[Path]:
+        if not self.bucket:
+            return list(folder.iterdir()) if folder.is_dir() else []
+        prefix = self.bucket if folder == self.path.parent else self.name_of(folder)
+        return [folder / name for name in remote.names_in(prefix)]
+
+    def remove(self, path: Path) -> None:
+        if self.bucket:
+            remote.remove(self.name_of(path))
+        else:
+            path.unlink(missing_ok=True)
+
     def holds(self, path: Path) -> bool:
         return remote.exists(self.name_of(path)) if self.bucket else path.exists()
 

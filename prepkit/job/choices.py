@@ -11,8 +11,16 @@ import msgspec
 from msgspec import Struct
 
 from prepkit.errors import InputError, unknown
-from prepkit.job.job_file import split_and_path
-from prepkit.job.options import Curating, Data, Job, check_ranges, flag, given_options, overlay
+from prepkit.job.options import (
+    Curating,
+    Data,
+    Job,
+    check_ranges,
+    flag,
+    given_options,
+    overlay,
+    split_and_path,
+)
 from prepkit.recipes import OFFERED, OPTIONS, AnyRecipe, takers
 from prepkit.recipes.base import Recipe
 from prepkit.sources.fields import split_commas
@@ -69,7 +77,7 @@ FORMATS = ("arrow", *EXPORT_SUFFIXES)
 _SHARED = [name for name, option in OPTIONS.items() if option.is_shared]
 _TOKEN_OPTIONS = ("add_tokens", "eos_token", "pad_token")
 _FOR_ANY_DATASET = (
-    *("seq_len", "limit", "skip_bad", "keep_columns", *_TOKEN_OPTIONS, *_SHARED),
+    *("splits", "seq_len", "limit", "skip_bad", "keep_columns", *_TOKEN_OPTIONS, *_SHARED),
     *(field.name for field in fields(Curating)),
 )
 _FOR_ONE_TASK = {"subjects": "mmlu", "c4_shards": "c4"}

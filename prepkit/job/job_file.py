@@ -14,11 +14,11 @@ import msgspec
 from msgspec import Struct
 
 from prepkit.errors import InputError, suggest
-from prepkit.job.options import Data, Job, Slurm, overlay
+from prepkit.job.options import Data, Job, Slurm, overlay, split_and_path
+from prepkit.job.urls import refuse_urls, split_places
 from prepkit.loading.schedule import Schedule
 from prepkit.recipes import OPTIONS
 from prepkit.recipes.options import TEMPLATE_SUFFIXES
-from prepkit.sources.fields import split_commas
 
 
 class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -66,19 +66,14 @@ _LISTS = {
     for name, hint in get_type_hints(kind).items()
     if hint == list[str] | None
 }
-_SPLIT = re.compile(r"(\w+)=(.+)", re.DOTALL)
-
-
-def split_and_path(entry: str) -> tuple[str | None, str]:
-    """Read [SPLIT=]PATH. A path that exists is never taken for a split, as in `lang=en/a.json`."""
-    match = _SPLIT.fullmatch(entry)
-    return (match[1], match[2]) if match and not Path(entry).exists() else (None, entry)
 
 
 def _plain(key: str, value: Any) -> Any:
     """Forms that mean the same: a path for its text, one item for a list, 30 for "30"."""
     if key == "data" and isinstance(value, dict):
         return [f"{split}={path}" for split in value for path in _plain(key, value[split])]
+    if key == "splits" and isinstance(value, dict):
+        return [f"{name}={split}" for name in value for split in _plain(key, value[name])]
     takes_table = key == "thresholds" or (key in OPTIONS and OPTIONS[key].takes_table)
     if takes_table and isinstance(value, dict):
         return [f"{name}={json.dumps(item, default=str)}" for name, item in value.items()]
@@ -137,7 +132,7 @@ def _rebase_data(folder: Path, options: Any) -> Any:
         paths[name] = [_beside(folder, path) for path in getattr(options, name) or []] or None
     paths["decontaminate"] = [
         _beside(folder, entry) if re.search("[./]", entry) or (folder / entry).exists() else entry
-        for entry in split_commas(options.decontaminate)
+        for entry in split_places(options.decontaminate)
     ] or None
     return replace(options, data=data or None, map=mapping, **paths)
 
@@ -218,7 +213,7 @@ def with_profile(job: Job, slurm: Slurm) -> tuple[Job, Slurm]:
         if (root := table.pop("data_root", None)) is not None:
             if not isinstance(root, str):
                 raise InputError(f"{path}: data_root must be a path in quotes.")
-            mirror = str(path.parent / Path(root).expanduser())
+            mirror = _beside(path.parent, root)
         section = table.pop("slurm", {})
         for settings in (table, section):
             site = overlay(site, from_mapping(Slurm, settings, str(path)))
@@ -229,4 +224,8 @@ def with_profile(job: Job, slurm: Slurm) -> tuple[Job, Slurm]:
         others = [item for item in (site.gres or "").split(",") if item and "gpu" not in item]
         site = replace(site, gpus=None, gres=",".join(others) or None)
     mirror = job.data_root or os.environ.get("PREPKIT_DATA_ROOT") or mirror
-    return replace(job, data_root=mirror), overlay(site, slurm)
+    job = replace(job, data_root=mirror)
+    slurm = overlay(site, slurm)
+    refuse_urls(job)
+    refuse_urls(slurm)
+    return job, slurm

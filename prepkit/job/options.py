@@ -4,6 +4,8 @@ None means "not given", so that flags can be laid over a job file. The docstring
 """
 
 import json
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, make_dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
@@ -90,13 +92,15 @@ else:
 @_under(_FINDING)
 class _Source:
     data: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    """Your files, as [SPLIT=]PATH: files, folders, globs, or s3://, gs:// and https:// URLs."""
+    """Your files, as [SPLIT=]PATH: files, folders, globs or URLs. Their names may say a split."""
     dataset: str | None = None
     """Any Hub dataset, as ORG/NAME."""
     config: str | None = None
     """The config of --dataset."""
     revision: str | None = None
     """The branch, tag or commit of --dataset."""
+    splits: list[str] | None = None
+    """Prepare only these splits, or rename them, as train=train_sft,validation=test_sft."""
     recipe: str | None = None
     """What to make of your data, such as lm, classify or sft. `prepkit list` shows them all."""
     name: str | None = None
@@ -169,11 +173,11 @@ class _Rows:
     map: str | None = None
     """MODULE:FUNCTION or FILE.py:FUNCTION, which turns a record into none, one or many."""
     map_file: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    """Files or folders that the --map function reads, so that an edit to them rebuilds."""
+    """Files that the --map function reads through a C library, so that an edit rebuilds."""
     keep_columns: list[str] | None = None
     """Columns to store beside the ids, as A,B, such as an id. They are never in a batch."""
     validation_fraction: float | None = None
-    """Hold this share of train out as a validation split, by a hash of each text or prompt."""
+    """Draw this share of train as a validation split, with no prompt or passage on both sides."""
     split_key: str | None = None
     """The column that --validation-fraction goes by: records that share its value stay together."""
 
@@ -247,7 +251,7 @@ class Job(_Fetching, _Models, _Tasks, Data):
     slice_mb: float | None = _at_least(1e-6)
     """Megabytes of text in a part. Default: 32."""
     verify_inputs: bool | None = None
-    """Read cached inputs again, to catch an edit that kept their size and time."""
+    """Read cached inputs again, on a file system whose change times do not show an edit."""
     rebuild: bool | None = None
     """Build the outputs again, though nothing that prepkit can see has changed."""
     overwrite: bool | None = None
@@ -300,6 +304,12 @@ def overlay(base: T, top: Any) -> T:
     """`base`, with whatever `top` says about its fields."""
     given = {f.name: getattr(top, f.name, None) for f in fields(base)}
     return replace(base, **{name: value for name, value in given.items() if value is not None})
+
+
+def split_and_path(entry: str) -> tuple[str | None, str]:
+    """Read [SPLIT=]PATH. A path that exists is never taken for a split, as in `lang=en/a.json`."""
+    match = re.fullmatch(r"(\w+)=(.+)", entry, re.DOTALL)
+    return (match[1], match[2]) if match and not os.path.exists(entry) else (None, entry)  # noqa: PTH110
 
 
 def flag(name: str) -> str:

@@ -11,16 +11,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from prepkit.errors import DamagedError, is_disk_full
+from prepkit.errors import DamagedError, InputError, is_disk_full
 from prepkit.plan.bundles import Contents, write_bundles
 from prepkit.plan.plan import Failure, Plan
 from prepkit.stages import stages_of
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import discard, read_json, write_json
 from prepkit.store.digest import digest
-from prepkit.store.manifest import FORMAT_VERSION, read_versioned
+from prepkit.store.manifest import BUILD_VERSION, FORMAT_VERSION, decode_versioned, read_versioned
+from prepkit.store.ownership import OWNER_WRITES, PRIVATE, open_trusted
 from prepkit.store.paths import SaveDir
 
 EVERY_STAGE = "all"  # the step of a job that does them all
@@ -29,6 +32,7 @@ START_MARK = ".started"
 HEARTBEAT_SECONDS = 3
 _SILENCE_SECONDS = 45
 _WRITING_SECONDS = 20
+_PRIVATE_OPTIONS = ("setup", "sbatch")  # people put tokens into them
 
 T = TypeVar("T")
 
@@ -45,12 +49,19 @@ class SlurmJob(Struct, frozen=True):
 
 
 class Asked(Struct, frozen=True):
-    """The options of a run, without secrets, for `retry`."""
+    """The options of a run, for `retry`. They hold no credentials for its data."""
 
     job: dict[str, Any]
     slurm: dict[str, Any] | None
     cwd: str
     model_folders: bool
+    has_private: bool = False  # some of `slurm` is stored apart, for its owner alone
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether doing the same again would run a function or a shell line that it names."""
+        tables = [self.job, *self.job.get("datasets", []), self.slurm or {}]
+        return any(name in table for table in tables for name in ("map", *_PRIVATE_OPTIONS))
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -171,8 +182,8 @@ class Run:
             run.logs.mkdir()
             (run.folder / "spare").touch()
             write_bundles(run.folder, bundles)
-            write_json(run.folder / "plan.json", plan, indent=-1)
-            write_json(run.folder / "asked.json", asked)
+            write_json(run.folder / "plan.json", plan, indent=-1, mode=OWNER_WRITES)
+            run._save_asked(asked)
             run.save_launch(launch)
         except BaseException:
             discard(run.folder)
@@ -276,10 +287,46 @@ class Run:
     def plan(self) -> Plan:
         return self._read("plan.json", Plan)
 
+    def prepare_to_work(self) -> None:
+        """Read the plan for carrying out, which takes more than showing it does."""
+        path = self.folder / "plan.json"
+        if self.plan.build_version != BUILD_VERSION:
+            raise InputError(
+                f"Another release of prepkit planned {self.name}, so this one cannot carry it "
+                f"out. Submit it again: {self.command('retry')}"
+            )
+        with open_trusted(path) as file:  # it names the --map function
+            vars(self)["plan"] = decode_versioned(file.read(), path, Plan)
+
+    def _save_asked(self, asked: Asked) -> None:
+        slurm = dict(asked.slurm or {})
+        private = {name: slurm.pop(name) for name in _PRIVATE_OPTIONS if name in slurm}
+        if private:
+            write_json(self.folder / "private.json", private, mode=PRIVATE)
+            asked = replace(asked, slurm=slurm, has_private=True)
+        write_json(self.folder / "asked.json", asked, mode=OWNER_WRITES)
+
+    def _read_trusted(self, name: str, kind: type[T]) -> T:
+        try:
+            with open_trusted(self.folder / name) as file:
+                return msgspec.json.decode(file.read(), type=kind)
+        except (FileNotFoundError, msgspec.DecodeError):
+            raise self._damaged(name) from None
+        except PermissionError:
+            raise InputError(
+                f"{self.name} has --setup or --sbatch values that only its owner can read. Give "
+                "the command that prepares the data yourself: it keeps the finished parts."
+            ) from None
+
     def asked(self) -> Asked:
-        if asked := read_json(self.folder / "asked.json", Asked):
-            return asked
-        raise self._damaged("asked.json")
+        """Return the options, if it is safe for this user to run them."""
+        asked = read_json(self.folder / "asked.json", Asked)
+        if asked is None or asked.runs_code:
+            asked = self._read_trusted("asked.json", Asked)
+        if asked.has_private:
+            private = self._read_trusted("private.json", dict[str, Any])
+            asked = replace(asked, slurm=(asked.slurm or {}) | private, has_private=False)
+        return asked
 
     def launch(self) -> Launch:
         return self._read("launch.json", Launch)
@@ -306,16 +353,19 @@ class Run:
             write_json(self.folder / "times" / f"{digest(spell)[:16]}.json", spell)
 
     def spells(self) -> list[Spell]:
-        """In order. Release 0.1.0 kept only the time of each element's last attempt."""
-        found = [read_json(path, Spell) for path in self.folder.glob("times/[!.]*.json")]
-        earlier = (
-            Spell(
-                attempt.job.step, attempt.id, attempt.node or "", attempt.started, attempt.stopped
-            )
-            for attempt in ([] if found else self.attempts({}).values())
-            if attempt.stopped
-        )
-        return sorted([*filter(None, found), *earlier], key=lambda spell: spell.started)
+        """Return when each element worked, in order.
+
+        Where no such record is left, each element's last attempt stands for its work.
+        """
+        recorded = (read_json(path, Spell) for path in self.folder.glob("times/[!.]*.json"))
+        spells = list(filter(None, recorded))
+        if not spells:
+            spells = [
+                Spell(last.job.step, last.id, last.node or "", last.started, last.stopped)
+                for last in self.attempts({}).values()
+                if last.stopped
+            ]
+        return sorted(spells, key=lambda spell: spell.started)
 
     def progress_path(self, element: str) -> Path:
         return self.folder / f"progress-{element}.json"

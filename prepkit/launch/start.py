@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from prepkit.errors import InputError
-from prepkit.job.job_file import from_mapping, naming, split_and_path, with_profile
+from prepkit.job.job_file import from_mapping, naming, with_profile
 from prepkit.job.options import Data, Job, Slurm, given_options, overlay
+from prepkit.job.urls import with_public_urls
 from prepkit.launch.local import heartbeat, run_here
 from prepkit.launch.overlap import (
     Overlapping,
@@ -25,6 +26,7 @@ from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import Site, check_options
 from prepkit.plan.bundles import Contents, in_bundles
 from prepkit.plan.costs import fetch_inputs
+from prepkit.plan.inputs import Places
 from prepkit.plan.plan import Plan
 from prepkit.plan.planner import make_plan
 from prepkit.sources import remote
@@ -37,14 +39,10 @@ log = logging.getLogger("prepkit")
 
 
 def _given(options: Data | Slurm) -> dict[str, Any]:
-    """The options that were given, with no secret among them."""
+    """Return the options that were given, less the storage options, which may be secret."""
     given = given_options(options)
     given.pop("storage_options", None)
-    if "data" in given:
-        given["data"] = [
-            f"{split}=" * bool(split) + (remote.public_url(path) if "://" in path else path)
-            for split, path in map(split_and_path, given["data"])
-        ]
+
     if "datasets" in given:
         given["datasets"] = list(map(_given, given["datasets"]))
     return given
@@ -167,8 +165,15 @@ def plan_job(
     *,
     job_file: Path | None = None,
     model_folders: bool = True,
+    scratch: Path | None = None,
+    is_dry_run: bool = False,
 ) -> Planned:
-    """With `slurm`, a bad partition or option is refused before anything is downloaded."""
+    """Plan a job. With `slurm`, a bad partition or option is refused before any download.
+
+    Args:
+        scratch: Throwaway caches, from `scratch_caches`, in place of the save folder's.
+        is_dry_run: The plan will only be shown, so nothing is written under the save folder.
+    """
     job, settings = with_profile(job, slurm or Slurm())
     job = replace(job, save_dir=str(SaveDir.at(job.save_dir).root))
     site = None
@@ -182,14 +187,15 @@ def plan_job(
         settings = replace(settings, local_dir=slurm.local_dir if slurm else None)
     secrets = remote.Secrets(job.storage_options or {})
     with remote.using(secrets):
-        plan = make_plan(job, tuple(STAGES), job_file, model_folders=model_folders)
-        asked = Asked(
-            _given(job), None if slurm is None else _given(slurm), str(Path.cwd()), model_folders
-        )
+        job = with_public_urls(job)
+        places = Places.of(job, scratch, is_dry_run=is_dry_run)
+        plan = make_plan(job, places, tuple(STAGES), job_file, model_folders=model_folders)
+    asked_of_slurm = None if slurm is None else _given(slurm)
+    asked = Asked(_given(job), asked_of_slurm, str(Path.cwd()), model_folders)
     return Planned(plan, asked, secrets, settings, site)
 
 
-def plan_again(run: Run, changes: Job, slurm_changes: Slurm) -> Planned:
+def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **options: Any) -> Planned:
     """Plan a run's job anew, so that a file mended since then is read as it is now."""
     asked = run.asked()
     job = from_mapping(Job, asked.job, run.name)
@@ -201,4 +207,4 @@ def plan_again(run: Run, changes: Job, slurm_changes: Slurm) -> Planned:
     if asked.slurm is not None or slurm_changes != Slurm():
         slurm = overlay(from_mapping(Slurm, asked.slurm or {}, run.name), slurm_changes)
     with chdir(asked.cwd if Path(asked.cwd).is_dir() else "."):
-        return plan_job(job, slurm, model_folders=asked.model_folders)
+        return plan_job(job, slurm, model_folders=asked.model_folders, **options)

@@ -165,6 +165,7 @@ def perform(run: Run, step: str) -> int:
         if run.cancel_mark.exists():
             log.error("%s has been cancelled. To go on: %s", run.name, run.command("retry"))
             sys.exit(1)
+        run.prepare_to_work()
         signal.signal(signal.SIGUSR2, _raise_time_is_up)
         with node_setup(local_dir, launch.slurm_tmp, name, offline=launch.offline) as local:
             log.info(
@@ -189,7 +190,7 @@ def perform(run: Run, step: str) -> int:
 
 
 def submitted(folder: str, step: str) -> None:
-    """The function that submitit pickles by name, so queued jobs need it to stay here."""
+    """Do an element's work. submitit pickles this by name, so queued jobs need it to stay here."""
     with logging_to(logging.StreamHandler(sys.stdout)):
         if status := perform(Run(Path(folder)), step):
             sys.exit(status)

@@ -215,6 +215,7 @@ def _main(folder: str, cpus: str, *names: str) -> None:
         ) as local,
     ):
         log.info("Caches and temporary files are in %s", local)
+        run.prepare_to_work()
         threading.Thread(target=_end_with_starter, daemon=True).start()
         for stage in run.stages:
             if stage.name in names:

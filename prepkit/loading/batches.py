@@ -20,11 +20,11 @@ from prepkit.loading.origins import Origin, origins_of
 from prepkit.loading.padding import Batch, keep_documents_apart, widen
 from prepkit.loading.prefetch import prefetched
 from prepkit.loading.progress import Since
-from prepkit.loading.ranks import place
+from prepkit.loading.ranks import Place, place, require_same_place
 
 log = logging.getLogger("prepkit")
 
-# Release 0.1.0 would misread the state of a run that has changed, so that one has a new version.
+# The state of a run that has changed has a version of its own, as it means more than its step.
 STATE_VERSION, CHANGED_VERSION = 1, 2
 _TOKENS_A_HANDOVER = 1 << 18
 
@@ -71,14 +71,18 @@ class Loader:
     """Each pass is the next epoch, or the rest of the one that was resumed."""
 
     def __init__(
-        self, steps: Steps, share_of: Callable[[Steps], Share], transfer: Any, workers: int
+        self,
+        steps: Steps,
+        share_of: Callable[[Steps], Share],
+        transfer: Any,
+        workers: int,
+        found_place: Place | None,
     ) -> None:
-        self._plain, self._share_of, self._transfer, self._workers = (
-            steps,
-            share_of,
-            transfer,
-            workers,
-        )
+        self._plain = steps
+        self._share_of = share_of
+        self._transfer = transfer
+        self._workers = workers
+        self._found_place = found_place  # unless its rank was given
         self._changed: tuple[int, Steps] | None = None  # the epoch in which the run has changed
         self._counted = 0, 0  # an epoch, and the steps before it
         share_of(steps)  # which may refuse
@@ -109,6 +113,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Tensors]:
         """A pass begins with its first batch, so an iterator that is thrown away costs nothing."""
+        if self._found_place:
+            require_same_place(self._found_place)
         if self._open_pass and self._steps.count is not None:  # the last one was left early
             self._epoch, self._step = self._epoch + 1, 0
         self._open_pass = object()
@@ -175,7 +181,7 @@ class Loader:
             )
             raise InputError(
                 f"Cannot resume: the state has {name}={state.get(name)!r}, and this loader "
-                f"{ours[name]!r}. Release 0.1.0 made it, and did not say where each source was. "
+                f"{ours[name]!r}. The state does not say where each source was. "
                 "Load it into a loader like its own, on the data of that time, and take that "
                 "one's state_dict(), which allows changes."
             )
@@ -259,6 +265,7 @@ def loader(
     world_size: int | None = None,
     device: Any = None,
     *,
+    group: Any = None,
     global_batch_size: int | None = None,
     drop_last: bool = False,
     filler: bool = True,
@@ -271,7 +278,9 @@ def loader(
 
     Args:
         batch_size: Rows for each rank.
-        rank: With `world_size`. Default: from torch.distributed, torchrun or Slurm.
+        rank: With `world_size`. Default: the data-parallel rank of Megatron, accelerate,
+            torch.distributed or torchrun; or srun's, where its tasks train together.
+        group: The data-parallel process group or mesh, in place of `rank` and `world_size`.
         device: Where the batches arrive.
         global_batch_size: Rows for all ranks together, in place of `batch_size`.
         drop_last: Leave out a last batch that is short.
@@ -289,7 +298,8 @@ def loader(
     require_at_least(1, batch_size=batch_size, global_batch_size=global_batch_size)
     require_at_least(1, shuffle_block=shuffle_block)
     require_at_least(0, workers=workers)
-    rank, world_size = place(rank, world_size)
+    is_found = rank is None and world_size is None and group is None
+    rank, world_size = place(rank, world_size, group)
     size = int(global_batch_size or batch_size * world_size)
     if size % world_size:
         raise InputError(f"global_batch_size {size} does not divide among {world_size} ranks.")
@@ -300,4 +310,6 @@ def loader(
             f"drop_last leaves nothing of {steps.feed.size} rows in batches of {size}."
         )
     share_of = partial(Share, rank=rank, ranks=world_size, filler=filler, indices=indices)
-    return Loader(steps, share_of, _transfer(rows, device), workers)
+    return Loader(
+        steps, share_of, _transfer(rows, device), workers, (rank, world_size) if is_found else None
+    )

@@ -8,7 +8,14 @@ from typing import Any
 from prepkit.loading.feed import Feed, Picks
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import Origin, origins_of
-from prepkit.loading.padding import Batch, keep_documents_apart, may_teach_nothing, widen
+from prepkit.loading.padding import (
+    Batch,
+    as_one_row,
+    keep_documents_apart,
+    may_teach_nothing,
+    widen,
+    without_cache,
+)
 from prepkit.loading.views import View
 from prepkit.store.digest import digest
 
@@ -54,18 +61,21 @@ class Indexed:
     def __getitem__(self, index: int) -> Tensors:
         batch = self.feed.read(self._picked(index))
         row = {name: values[0, ...] for name, values in batch.items()}
-        return self.delivered(keep_documents_apart(row, flatten=False))
+        return self.delivered(without_cache(row))
 
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> Tensors:
         """Rows of this dataset or of `to_hf()` as one batch, padded to the longest."""
         plain = [{n: v.numpy() if hasattr(v, "numpy") else v for n, v in r.items()} for r in rows]
         batch = self.feed.views[0].collate(plain)
-        tensors = self.delivered(keep_documents_apart(batch, flatten=self.feed.flatten))
-        if self.is_numpy or not may_teach_nothing(batch):
-            return tensors
-        from prepkit.loading.devices import with_finite_loss
+        if self.is_numpy:
+            return widen(keep_documents_apart(batch, flatten=self.feed.flatten))
+        from prepkit.loading.devices import as_tensors, may_be_scattered, with_finite_loss
 
-        return with_finite_loss(tensors)
+        if "position_ids" in batch and may_be_scattered():
+            tensors = as_tensors(without_cache(as_one_row(batch)))  # its position ids are enough
+        else:
+            tensors = as_tensors(keep_documents_apart(batch, flatten=self.feed.flatten))
+        return with_finite_loss(tensors) if may_teach_nothing(batch) else tensors
 
 
 class Rows(Indexed):

@@ -1,5 +1,7 @@
 """From numpy batches to tensors on a device."""
 
+import os
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from prepkit.errors import InputError
 from prepkit.loading.padding import HOST_COLUMNS, Batch, is_widened, may_teach_nothing, widen
 from prepkit.store.columns import Array
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Any]  # but for the HOST_COLUMNS
 
 
 def kernel_fault(device: torch.device) -> str | None:
@@ -62,16 +64,29 @@ def with_finite_loss(tensors: Tensors) -> Tensors:
 
 
 def as_tensors(batch: Batch) -> Tensors:
-    return {name: torch.from_numpy(values) for name, values in widen(batch).items()}
+    return {
+        name: values.item() if name in HOST_COLUMNS else torch.from_numpy(values)
+        for name, values in widen(batch).items()
+    }
 
 
-def cross_narrow(name: str, values: Array, device: torch.device) -> torch.Tensor:
+def may_be_scattered() -> bool:
+    """Return whether Trainer could divide a flash-attention batch among GPUs by DataParallel.
+
+    It would cut the documents' running lengths into pieces too, as if they were rows.
+    """
+    has_flash = any(find_spec(name) for name in ("flash_attn", "flash_attn_interface", "kernels"))
+    return "LOCAL_RANK" not in os.environ and torch.cuda.device_count() > 1 and has_flash
+
+
+def cross_narrow(name: str, values: Array, device: torch.device) -> Any:
     """Copy an array in its narrow type, and widen it where it lands."""
+    if name in HOST_COLUMNS:
+        return values.item()
     is_unsigned = values.dtype == np.uint16  # which few of torch's kernels take
     tensor = torch.from_numpy(values.view(np.int16) if is_unsigned else values)
-    if name not in HOST_COLUMNS:
-        tensor = tensor.pin_memory() if device.type == "cuda" else tensor
-        tensor = tensor.to(device, non_blocking=device.type == "cuda")
+    tensor = tensor.pin_memory() if device.type == "cuda" else tensor
+    tensor = tensor.to(device, non_blocking=device.type == "cuda")
     if not is_widened(name, values):
         return tensor
     return tensor.long() & 0xFFFF if is_unsigned else tensor.long()
@@ -110,6 +125,7 @@ class DeviceTransfer:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(arrived)
             for tensor in tensors.values():
-                if tensor.is_cuda:  # or its memory could be used again while a kernel reads it
+                # Or its memory could be used again while a kernel reads it.
+                if isinstance(tensor, torch.Tensor):
                     tensor.record_stream(stream)
         return with_finite_loss(tensors) if is_idle else tensors

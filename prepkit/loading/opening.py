@@ -12,6 +12,7 @@ from typing import Any, Literal
 from prepkit.errors import InputError, SyntheticDataWarning, require_at_least, unknown
 from prepkit.loading.dataset import Rows
 from prepkit.loading.mixture import MAX_BLOCK_SIZE, Blend, Mixture, most_passes
+from prepkit.loading.model_types import require_packable
 from prepkit.loading.schedule import Schedule, Weights
 from prepkit.loading.views import open_view
 from prepkit.store.index import brief_manifest
@@ -57,6 +58,7 @@ def load(
     seed: int = 0,
     numpy: bool = False,
     version: str | None = None,
+    model_type: str | None = None,
 ) -> Rows:
     """Open a split of a sealed output.
 
@@ -71,6 +73,8 @@ def load(
         seed: Of masks, spans, middles and false sentence pairs.
         numpy: Give numpy arrays, and import no torch.
         version: The fingerprint of an earlier version, or its first characters.
+        model_type: Of the model that trains on packed rows, such as "llama". Default: that of
+            the model whose tokenizer made the output.
     """
     folder, manifest = open_output(output, version)
     if split not in manifest.splits:
@@ -81,6 +85,8 @@ def load(
     shape: dict[str, Any] = {"pack": pack, "segment_ids": segment_ids, "fim_rate": fim_rate}
     seq_len = None if seq_len is None else operator.index(seq_len)
     view = open_view(folder, manifest, split, seq_len=seq_len, **shape, **noise)
+    if pack:
+        require_packable(model_type or manifest.tokenizer.model_type, is_flat=cu_seq_lens)
     if numpy:
         return Rows(view, flatten=cu_seq_lens, numpy=True)
     from prepkit.loading.torch_data import TorchRows

@@ -15,9 +15,10 @@ from prepkit.store.manifest import LABEL_MEANINGS, NUMBER, Columns, Meaning
 Batch = dict[str, Array]
 Cells = dict[str, list[Any]]  # for each column, its value in each row
 
-# Python numbers in transformers' signatures, so they stay on the host.
+# Python's own values in transformers' signatures. As tensors, DataParallel could not scatter them.
 HOST_COLUMNS = ("use_cache", "max_length_q", "max_length_k")
-_NARROW_COLUMNS = ("use_cache", "cu_seq_lens_q", "cu_seq_lens_k")
+_PADDED_WITH_ZERO = ("position_ids", "segment_ids", "token_type_ids")
+_NARROW_COLUMNS = ("use_cache", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Padding:
 
     def named(self, *meanings: Meaning) -> list[str]:
         return [name for name, column in self.columns.items() if column.meaning in meanings]
+
+    def knows(self, name: str) -> bool:
+        """Return whether a column is one that prepkit's own rows have."""
+        masks = (column.mask for column in self.columns.values())
+        return name in self.columns or name in _PADDED_WITH_ZERO or name in masks
 
     def is_a_row_each(self, name: str) -> bool:
         """Whether a column's lists go by class, and not by token."""
@@ -113,19 +119,37 @@ def may_teach_nothing(batch: Batch) -> bool:
     return not ((predicted[:1] != IGNORE).any() or (predicted != IGNORE).any())
 
 
+def without_cache(row: Batch) -> Batch:
+    """With a cache, which is the default, transformers does not look for documents' boundaries."""
+    return row | {"use_cache": np.array(False)} if "position_ids" in row else row
+
+
+def as_one_row(batch: Batch) -> Batch:
+    return {name: v.reshape(1, -1) if v.ndim == 2 else v for name, v in batch.items()}
+
+
 def keep_documents_apart(batch: Batch, *, flatten: bool) -> Batch:
-    """Add to a batch of packed rows what a model needs to honour their boundaries."""
+    """Add to a batch of packed rows what each kind of attention needs to honour their boundaries.
+
+    Eager attention and sdpa go by the position ids. Flash attention does so only in a batch of one
+    row, and else needs the documents' running lengths. Convolutions go by `seq_idx`.
+    """
     if "position_ids" not in batch:
         return batch
-    if flatten:  # flash attention takes one row, and the running lengths of its documents
-        batch = {n: v.reshape(1, -1) if v.ndim == 2 else v for n, v in batch.items()}
-        positions = batch["position_ids"][0]
-        ends = np.append(np.flatnonzero(positions == 0), len(positions)).astype(np.int32)
-        longest = np.array(np.diff(ends).max(initial=0))
-        batch |= {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends.copy()}
-        batch |= {"max_length_q": longest, "max_length_k": longest.copy()}
-    # With a cache, which is the default, transformers does not look for the boundaries.
-    return batch | {"use_cache": np.array(False)}
+    if flatten:
+        batch = as_one_row(batch)
+    is_start = batch["position_ids"] == 0
+    ends = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
+    lengths = np.diff(ends)
+    longest = np.array(lengths.max(initial=0))
+    documents = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(is_start.shape)
+    return without_cache(batch) | {
+        "cu_seq_lens_q": ends,
+        "cu_seq_lens_k": ends.copy(),
+        "max_length_q": longest,
+        "max_length_k": longest.copy(),
+        "seq_idx": documents,
+    }
 
 
 def is_widened(name: str, values: Array) -> bool:

@@ -4,27 +4,47 @@ A source is read in passes, and a pass is a permutation of its places. A *cursor
 the start of the pass that the source was in when the run last changed.
 """
 
-import hashlib
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
+from prepkit.errors import InputError
 from prepkit.loading.order import permute
-from prepkit.loading.stored import StoredSplit
+from prepkit.loading.stored import Column
 from prepkit.loading.views import View
-from prepkit.store.columns import Array
+from prepkit.store.columns import Array, as_numpy
+from prepkit.store.digest import digest
+from prepkit.store.index import brief_manifest
 
 Order = tuple[int, int, str | None]  # a mixture's seed, the epoch, and its name in that mixture
 
 
-def _tail_hash(stored: StoredSplit, rows: int) -> str:
-    """Of the last rows before a place."""
-    cells = stored.cells(np.arange(max(rows - 8, 0), rows), "input_ids")["input_ids"]
-    ids = (np.hstack(cell) if isinstance(cell, list) else cell for cell in cells)
-    return hashlib.sha256(b"".join(own.tobytes() for own in ids)).hexdigest()[:16]
+def _rows_hash(view: View, start: int, stop: int) -> str:
+    """Hash what a range of stored rows gives to batches, however it lies in parts."""
+    stored = view.stored
+    hashes = defaultdict[tuple[str, int], Any](xxhash.xxh3_64)
+    first_row = stored.part_at(start)[1] if start else 0
+    for batch in stored.record_batches(start) if start < stop else ():
+        skipped = max(start - first_row, 0)
+        rows = batch.slice(skipped, max(stop - first_row - skipped, 0))
+        for name, column in view.stored_columns.items():
+            if column.in_batch or column.meaning == "ids":
+                values, depth = rows[name], 0
+                while pa.types.is_large_list(values.type):
+                    hashes[name, depth].update(np.diff(as_numpy(values.offsets)).tobytes())
+                    values, depth = values.flatten(), depth + 1
+                hashes[name, depth].update(Column(values).values.tobytes())
+        first_row += batch.num_rows
+        if first_row >= stop:
+            break
+    return digest([hashes[key].hexdigest() for key in sorted(hashes)])[:16]
 
 
 class Content(Struct, frozen=True):
@@ -35,25 +55,42 @@ class Content(Struct, frozen=True):
     documents: int
     parts: int
     head: str  # of all its parts but the last, which a new small file may join
-    tail: str
     options: dict[str, Any]
+    last_part: str = ""  # of the rows in that one
 
     @classmethod
     def of(cls, view: View) -> Self:
         stored, info = view.stored, view.stored.info
-        head, tail = stored.checksums_before(stored.part_count - 1), _tail_hash(stored, info.rows)
-        options = asdict(view.options) | {"layout": view.manifest.layout}
-        sizes = info.rows, stored.part_count
+        last = stored.part_count - 1
         return cls(
-            view.manifest.fingerprint[:16], info.fingerprint[:16], *sizes, head[:16], tail, options
+            version=view.manifest.fingerprint[:16],
+            fingerprint=info.fingerprint[:16],
+            documents=info.rows,
+            parts=stored.part_count,
+            head=stored.checksums_before(last)[:16],
+            options=asdict(view.options) | {"layout": view.manifest.layout},
+            last_part=_rows_hash(view, stored.first_row_of(last), info.rows),
         )
+
+    def _last_part_in(self, view: View) -> str | None:
+        """Return `last_part`. For a state that lacks it, the version of that time tells."""
+        if self.last_part:
+            return self.last_part
+        with suppress(InputError):
+            manifest = brief_manifest(view.output, self.version)
+            return Content.of(type(view)(view.output, manifest, view.split, view.options)).last_part
+        return None
 
     def is_start_of(self, view: View) -> bool:
         stored = view.stored
         if stored.part_count < self.parts or stored.info.rows < self.documents:
             return False
-        is_head = stored.checksums_before(self.parts - 1).startswith(self.head)
-        return is_head and _tail_hash(stored, self.documents) == self.tail
+        if digest(stored.checksums(self.parts), view.manifest.label_names)[:16] == self.fingerprint:
+            return True
+        if not stored.checksums_before(self.parts - 1).startswith(self.head):
+            return False
+        first_row = stored.first_row_of(self.parts - 1)
+        return _rows_hash(view, first_row, self.documents) == self._last_part_in(view)
 
 
 class Progress(Struct, frozen=True, omit_defaults=True):
@@ -66,7 +103,7 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     growths: tuple[
         tuple[int, int], ...
     ] = ()  # in this pass: the first place to move, the size before
-    breaks: tuple[int, ...] = ()  # the documents that it had before each growth, if it is packed
+    breaks: tuple[int, ...] = ()  # the documents that it had before each growth, if rows join them
 
     @property
     def read_ahead(self) -> Array:
@@ -113,7 +150,7 @@ class Progress(Struct, frozen=True, omit_defaults=True):
 
     def grown(self, view: View) -> "Progress":
         """Where it goes on in a view that has more rows at its end."""
-        breaks = (*self.breaks, self.content.documents) if view.options.pack else ()
+        breaks = (*self.breaks, self.content.documents) if view.joins_rows else ()
         size, unread = len(view.in_segments(breaks)), self.size - self.at
         bits = int(self.ahead, 16) & (1 << unread) - 1 if unread < 1 << 20 else int(self.ahead, 16)
         growths = (*self.growths, (self.at + bits.bit_length(), self.size))

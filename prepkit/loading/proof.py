@@ -1,8 +1,7 @@
 """Proving an output on a model: the ids mean the same to it, and the labels give the right loss."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,25 @@ import transformers
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, PrepkitError
-from prepkit.loading.devices import DeviceTransfer, Tensors
+from prepkit.loading.architecture import miniature, parameter_count
+from prepkit.loading.devices import DeviceTransfer, Tensors, as_tensors
+from prepkit.loading.leaks import TOLERANCE, full_precision, leaks
+from prepkit.loading.model_types import NEEDING_FLAT_ROWS
 from prepkit.loading.padding import Batch, keep_documents_apart
 from prepkit.loading.views import View, open_view
+from prepkit.loading.views.base import highest_id
 from prepkit.store.columns import IGNORE
 from prepkit.store.digest import vocabulary_digest
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, LABEL_MEANINGS, NOISY_LAYOUTS, Manifest
 from prepkit.store.paths import OutputDir
 
-_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "use_cache")
+_INPUTS = (
+    *("input_ids", "attention_mask", "token_type_ids", "position_ids", "use_cache", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+)
 _BLOCK_LEN = 256  # enough to prove something, and cheap
 _ROWS_FOR_ENDS = 256
-# Of logits, against their spread. Rounding in float32 stays below a tenth of it.
-_TOLERANCE = 1e-3
+_MAX_LOADED_PARAMETERS = 2e9  # 8 GB in float32
 
 
 def _head(view: View) -> str:
@@ -89,6 +94,12 @@ class Proof:
         ends = [getattr(config, "eos_token_id", None) for config in configs]
         return {int(token) for end in ends if end is not None for token in np.ravel(end)}
 
+    def _highest_id(self) -> int:
+        if self._manifest.layout in NOISY_LAYOUTS:  # a mask may be any token
+            return self._manifest.tokenizer.vocab_size - 1
+        views = (open_view(self._output, self._manifest, split) for split in self._manifest.splits)
+        return max(self._manifest.tokenizer.pad_id, *map(highest_id, views))
+
     def vocabulary(self) -> str:
         ours, size = self._manifest.tokenizer, self._config.vocab_size
         wrong = f"It was prepared with {ours.name}, which is not the tokenizer of {self._name}"
@@ -102,9 +113,10 @@ class Proof:
                 f"Its tokenizer has tokens that {self._name} lacks. Resize the model's embeddings "
                 f"to {ours.vocab_size:,}, and save it with {self._output.tokenizer}."
             )
-        if ours.vocab_size > size:
+        # Some tokenizers have more ids than their own model, which text never gives.
+        if ours.vocab_size > size and (highest := self._highest_id()) >= size:
             raise PrepkitError(
-                f"{wrong}: its vocabulary has {ours.vocab_size:,} ids, and the model's {size:,}. "
+                f"{wrong}: its rows have ids up to {highest:,}, and the model has {size:,}. "
                 f"{remedy} If tokens were added, resize the model's embeddings."
             )
         if self._tokenizer and ours.vocabulary:
@@ -117,16 +129,41 @@ class Proof:
         lacking = "the output's manifest" if self._tokenizer else "the model"
         return f"the vocabulary fits; tokens were NOT compared, as {lacking} does not list them"
 
+    @property
+    def _auto_class(self) -> str:
+        return f"AutoModelFor{self._head}" if self._head else "AutoModel"
+
+    @cached_property
+    def _is_too_large(self) -> bool:
+        config = _pretrained("AutoConfig", self._name)
+        with suppress(ValueError):  # it has no such head, which loading it will say
+            count = parameter_count(getattr(transformers, self._auto_class), config)
+            return count > _MAX_LOADED_PARAMETERS
+        return False
+
+    @cached_property
     def _model(self) -> Any:
-        options: dict[str, Any] = {"dtype": torch.float32}
+        options: dict[str, Any] = {}
         if self._head.endswith("Classification"):  # the model may have a head for other classes
             options |= {"num_labels": len(self._manifest.label_names) or 1}
             options |= {"pad_token_id": self._manifest.tokenizer.pad_id}
-            options |= {"ignore_mismatched_sizes": True}
         if self._view.padding.named("class_flags"):
             options |= {"problem_type": "multi_label_classification"}
-        kind = f"AutoModelFor{self._head}" if self._head else "AutoModel"
-        return _pretrained(kind, self._name, **options).to(self._device)
+        if self._is_too_large:
+            config = _pretrained("AutoConfig", self._name)
+            try:
+                model = miniature(getattr(transformers, self._auto_class), config, **options)
+            except Exception as error:  # each architecture checks its sizes in its own way
+                raise PrepkitError(
+                    f"{self._name} is too large to load, and no small copy could be made: "
+                    f"{error}. Give --model a smaller model of its family."
+                ) from error
+            with suppress(PrepkitError):
+                model.generation_config = _pretrained("GenerationConfig", self._name)
+        else:
+            options |= {"ignore_mismatched_sizes": self._head.endswith("Classification")}
+            model = _pretrained(self._auto_class, self._name, dtype=torch.float32, **options)
+        return model.to(self._device)
 
     def _run(self, batch: Batch) -> Any:
         transfer = DeviceTransfer(self._device)
@@ -134,16 +171,16 @@ class Proof:
         padding = self._view.padding
         labels = padding.named(*LABEL_MEANINGS, "position") if self._head else []
         taken = [*_INPUTS, *(name for name in labels if not name.startswith("rejected_"))]
-        model = self._model()
+        model = self._model
         if not self._head and model.config.is_encoder_decoder:  # only its encoder embeds
             model = model.get_encoder()
         with torch.no_grad():
             return model(**{name: tensors[name] for name in taken if name in tensors})
 
     def length(self) -> str:
-        longest = (
-            self._manifest.seq_len if self._has_blocks else int(self._view.stored.lengths.max())
-        )
+        splits = self._manifest.splits.values()
+        longest = self._manifest.seq_len if self._has_blocks else self._view.stored.lengths.max()
+        longest = max(int(longest), *(info.longest_row for info in splits))
         if longest > self._positions:
             raise PrepkitError(
                 f"Its rows have up to {longest:,} tokens, and the model has {self._positions:,} "
@@ -160,6 +197,8 @@ class Proof:
         if loss is None:
             given = "logits" if self._head else "embeddings"
             return f"the {given} are finite; these rows have no labels for the model itself"
+        if self._is_too_large:
+            return f"the loss is finite, as {self._head} on a small copy with random weights"
         return f"the loss is finite ({value:.3f}, as {self._head})"
 
     def _teaches_writing(self) -> bool:
@@ -168,7 +207,7 @@ class Proof:
     def end_token(self) -> str | None:
         if not self._teaches_writing():
             return None
-        count, generation = len(self._view), getattr(self._model(), "generation_config", None)
+        count, generation = len(self._view), getattr(self._model, "generation_config", None)
         picks = [count - 1] if self._has_blocks else range(min(count, _ROWS_FOR_ENDS))
         labels = self._view.rows(picks)["labels"]
         ends = [row[row != IGNORE][-2:].tolist() for row in labels]  # a line break may follow it
@@ -199,6 +238,10 @@ class Proof:
             {n: v[row : row + 1, :width] for n, v in batch.items()} if segments.max() > 1 else None
         )
 
+    def _collate_packed(self, rows: list[dict[str, Any]]) -> Tensors:
+        flatten = self._config.model_type in NEEDING_FLAT_ROWS
+        return as_tensors(keep_documents_apart(self._view.collate(rows), flatten=flatten))
+
     def packing(self) -> str | None:
         is_packable = self._manifest.layout in ("rows", "blocks") and self._head == "CausalLM"
         if not (is_packable and self._teaches_writing()):
@@ -208,7 +251,12 @@ class Proof:
         wider = min(2 * self._view.seq_len, self._positions)
         if not (row := self._packed_row(self._width) or self._packed_row(wider)):
             return "packing was NOT checked: no row can hold two of its documents"
-        packed = self._run(keep_documents_apart(row, flatten=False))
+        try:
+            packed = self._run(keep_documents_apart(row, flatten=False))
+        except (RuntimeError, ValueError, ImportError, NotImplementedError) as error:
+            raise PrepkitError(
+                f"This model cannot take packed documents here: {error} Train it without pack=."
+            ) from error
         starts = np.flatnonzero(row["position_ids"][0] == 0)[1:]
         alone = [
             self._run({"input_ids": ids}) for ids in np.split(row["input_ids"], starts, axis=1)
@@ -217,8 +265,10 @@ class Proof:
         labels = torch.from_numpy(row["labels"]).long().to(logits.device)
         loss = torch.nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])
         losses = f"{packed.loss:.6f} packed, {loss:.6f} apart"
-        leaks = (packed.logits - logits).abs().max() > _TOLERANCE * logits.std()
-        if leaks or not torch.isclose(packed.loss, loss, rtol=_TOLERANCE):
+        differs = (packed.logits - logits).abs().max() > TOLERANCE * logits.std()
+        differs |= not torch.isclose(packed.loss, loss, rtol=TOLERANCE)
+        vocab_size = min(self._manifest.tokenizer.vocab_size, self._config.vocab_size)
+        if differs or leaks(self._model, self._collate_packed, vocab_size):
             raise PrepkitError(
                 f"This model leaks across packed documents: its logits depend on the document "
                 f"before (loss {losses}). Train it without pack=."
@@ -226,28 +276,8 @@ class Proof:
         return f"packed loss equals unpacked loss ({losses})"
 
 
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """TF32 and autocast round by more than the tolerance, and many sites switch them on."""
-    backends: Any = torch.backends
-    kinds: tuple[Any, ...] = (backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None))
-    # From torch 2.9 each backend has its own setting, and the common one may refuse to be read.
-    own = [(kind, kind.fp32_precision) for kind in kinds if hasattr(kind, "fp32_precision")]
-    common = "highest"
-    with suppress(RuntimeError):
-        common = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(common)
-        for kind, precision in own:
-            kind.fp32_precision = precision
-
-
 def prove(output: OutputDir, manifest: Manifest, model: str, device: torch.device) -> list[str]:
     proof = Proof(output, manifest, model, device)
     steps = (proof.vocabulary, proof.length, proof.loss, proof.end_token, proof.packing)
-    with _full_precision(device):
+    with full_precision(device):
         return [shown for step in steps if (shown := step())]

@@ -1,15 +1,20 @@
-"""Which rank of how many this process is: from torch.distributed, torchrun or Slurm."""
+"""Which share of each global batch this process reads: its rank among the data-parallel ones."""
 
 import os
 import re
 import sys
-import warnings
 from pathlib import Path
+from typing import Any
 
 from prepkit.errors import InputError
 
+Place = tuple[int, int]  # a rank, and how many there are
+
 _SPECIAL_STEPS = 0xFFFFFFF0  # and above: the batch script, and the shell that salloc starts
 _BARE_SHELL = re.compile(rb"([^\0]*/|-)?(ba|z|da|k|c|tc|fi)?sh\0(--[a-z]+\0|-[a-bd-z]+\0)*")
+# Where the tasks of a step meet to train one model.
+_MEETING_PLACES = ("MASTER_ADDR", "JAX_COORDINATOR_ADDRESS", "HOROVOD_SIZE")
+_DATA_DIMENSIONS = ("dp_replicate", "dp_shard", "dp")
 
 
 def _is_started_by_hand() -> bool:
@@ -21,39 +26,82 @@ def _is_started_by_hand() -> bool:
     return bool(_BARE_SHELL.fullmatch(task))
 
 
-def _place_in_step() -> tuple[int, int]:
+def _trains_with_other_tasks() -> bool:
+    """The tasks of a step may as well be a sweep, in which each needs all of the rows."""
+    jax = sys.modules.get("jax.distributed")
+    is_jax_joined = bool(jax and getattr(jax, "is_initialized", bool)())
+    return is_jax_joined or any(name in os.environ for name in _MEETING_PLACES)
+
+
+def _place_in_step() -> Place:
     env = os.environ
     # A batch script sees SLURM_NTASKS too, but is one process until it calls srun.
     is_batch_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env
     is_special = not 0 <= int(env.get("SLURM_STEP_ID", 0)) < _SPECIAL_STEPS
-    tasks = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
-    if tasks == 1 or "SLURM_PROCID" not in env or is_batch_script or is_special:
+    if "SLURM_PROCID" not in env or is_batch_script or is_special or not _trains_with_other_tasks():
         return 0, 1
     rank = int(env["SLURM_PROCID"])
-    if rank == 0 and "SLURM_PTY_PORT" in env:
-        if _is_started_by_hand():
-            return 0, 1
-        warnings.warn(
-            f"This is task 0 of {tasks} in an interactive Slurm step, so the loader gives it "
-            f"1/{tasks} of the rows. For all of them, give world_size=1.",
-            stacklevel=5,
-        )
-    return rank, tasks
+    if rank == 0 and "SLURM_PTY_PORT" in env and _is_started_by_hand():
+        return 0, 1
+    return rank, int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
 
 
-def _found_place() -> tuple[int, int]:
+def _place_in_megatron() -> Place | None:
+    state = sys.modules.get("megatron.core.parallel_state")
+    if state and state.model_parallel_is_initialized():
+        return state.get_data_parallel_rank(), state.get_data_parallel_world_size()
+    return None
+
+
+def _place_in_mesh(mesh: Any, dimensions: list[str]) -> Place:
+    rank, size = 0, 1
+    for name in dimensions:
+        rank = rank * mesh[name].size() + mesh.get_local_rank(name)
+        size *= mesh[name].size()
+    return rank, size
+
+
+def _place_in_accelerate() -> Place | None:
+    module = sys.modules.get("accelerate.state")
+    mesh = module and module.AcceleratorState._shared_state.get("device_mesh")
+    if not mesh:
+        return None
+    # Under DeepSpeed's sequence parallelism, each rank brings a batch and shares it out itself.
+    names = [name for name in mesh.mesh_dim_names if name in (*_DATA_DIMENSIONS, "sp")]
+    return _place_in_mesh(mesh, names)
+
+
+def found_place() -> Place:
+    """Return the place that the frameworks in this process, or else its launcher, give it."""
     distributed, env = sys.modules.get("torch.distributed"), os.environ
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
+        whole_world = distributed.get_rank(), distributed.get_world_size()
+        return _place_in_megatron() or _place_in_accelerate() or whole_world
     if "RANK" in env and "WORLD_SIZE" in env:
         return int(env["RANK"]), int(env["WORLD_SIZE"])
     return _place_in_step()
 
 
-def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The rank and the world size, as given or as found."""
+def _place_in_group(group: Any) -> Place:
+    if hasattr(group, "mesh_dim_names"):
+        if group.ndim > 1 and not set(group.mesh_dim_names or "?") <= set(_DATA_DIMENSIONS):
+            raise InputError('group= takes the data-parallel part of a mesh, such as mesh["dp"].')
+        if group.ndim > 1:
+            return _place_in_mesh(group, list(group.mesh_dim_names))
+        return group.get_local_rank(), group.size()
+    if not (hasattr(group, "rank") and hasattr(group, "size")):
+        raise InputError("group= takes the data-parallel process group that this rank is in.")
+    return group.rank(), group.size()
+
+
+def place(rank: int | None, world_size: int | None, group: Any = None) -> Place:
+    """Return the rank and the world size, as given or as found."""
+    if group is not None:
+        if rank is not None or world_size is not None:
+            raise InputError("Give group, or rank and world_size, and not both.")
+        return _place_in_group(group)
     if rank is None and world_size is None:
-        rank, world_size = _found_place()
+        rank, world_size = found_place()
     if rank is None and world_size == 1:
         rank = 0
     if rank is None or world_size is None:
@@ -61,3 +109,13 @@ def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if not 0 <= rank < world_size:
         raise InputError(f"rank must be from 0 to below world_size {world_size}, not {rank}.")
     return rank, world_size
+
+
+def require_same_place(earlier: Place) -> None:
+    """A loader that was made before its process joined the others would read the wrong share."""
+    if (now := found_place()) != earlier:
+        raise InputError(
+            f"This loader was made as rank {earlier[0]} of {earlier[1]}, and its process is now "
+            f"data-parallel rank {now[0]} of {now[1]}. Make it after the process groups, or give "
+            "it group=, or rank and world_size."
+        )

@@ -106,6 +106,13 @@ class StoredSplit:
         """One hash of all the earlier parts."""
         return hashlib.sha256(self._chunks["sha256"][self._firsts[:part]].tobytes()).hexdigest()
 
+    def checksums(self, parts: int) -> list[str]:
+        """Return the SHA-256 of each of the first parts."""
+        return [bytes(sha256).hex() for sha256 in self._chunks["sha256"][self._firsts[:parts]]]
+
+    def first_row_of(self, part: int) -> int:
+        return self._row_starts[int(self._firsts[part])]
+
     def token_at_row(self, row: int) -> int:
         """Where a row starts among all the tokens."""
         if row >= self._row_starts[-1]:

@@ -8,10 +8,26 @@ import copy
 import inspect
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from prepkit.errors import InputError
-from prepkit.loading.opening import load, open_output
+from prepkit.errors import InputError, unknown
+from prepkit.loading.added_tokens import (
+    expose_output_bias,
+    grow_embeddings,
+    require_trainable,
+    train_with_adapters,
+)
+from prepkit.loading.architecture import miniature
+from prepkit.loading.dataset import Rows
+from prepkit.loading.leaks import leaks
+from prepkit.loading.model_types import NEEDING_FLAT_ROWS
+from prepkit.loading.opening import open_output
+from prepkit.loading.views import View, open_view
+from prepkit.loading.views.base import highest_id
 from prepkit.store.digest import vocabulary_digest
 from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir
@@ -20,7 +36,16 @@ log = logging.getLogger("prepkit")
 
 # The recipes whose outputs each takes.
 _RECIPES = {
-    "SFT": ("sft", "lm", "seq2seq", "pretokenized", "pretokenized_rows", "solution", "choice"),
+    "SFT": (
+        "sft",
+        "lm",
+        "clm",
+        "seq2seq",
+        "pretokenized",
+        "pretokenized_rows",
+        "solution",
+        "choice",
+    ),
     "DPO": ("dpo",),
     "KTO": ("kto",),
     "Reward": ("reward",),
@@ -42,6 +67,23 @@ class _AsPrepared:
             if self.calculate_KL
             else dataset
         )
+
+    def _precompute_ref_logps(self: Any, dataset: Any, name: str, batch_size: int) -> Any:
+        if "completion_ids" not in dataset.column_names:
+            needed = ["ref_chosen_logps", "ref_rejected_logps"]
+        else:
+            needed = ["ref_logps", "ref_KL_logps"] if self.calculate_KL else ["ref_logps"]
+        kept = [column for column in needed if column in dataset.column_names]
+        if kept == needed and not any(dataset.data[column].null_count for column in kept):
+            log.info("The %s rows bring their reference log-probabilities.", name)
+            return dataset
+        dataset = dataset.remove_columns(kept) if kept else copy.copy(dataset)
+        # TRL's cache file lies beside the dataset's own. These rows have none, so each rank would
+        # look in a temporary folder of its own for what the first has written.
+        folder = Path(self.args.output_dir)
+        folder.mkdir(parents=True, exist_ok=True)
+        dataset._get_cache_file_path = lambda key: str(folder / f"reference-logps-{key}.arrow")
+        return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
 
 
 def _with_neighbours(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -71,10 +113,11 @@ def _family(kind: Any, folder: OutputDir, manifest: Manifest) -> str:
         raise InputError(f"trainer() takes one of TRL's {choices}, or a subclass; not {kind!r}.")
     recipe, is_seq2seq = manifest.recipe["name"], manifest.tokenizer.family == "seq2seq"
     if recipe not in _RECIPES[family] or is_seq2seq:
+        model_kind = ", for a causal model" if is_seq2seq else ""
         raise InputError(
             f"{family}Trainer would misread {folder.root}, which the recipe {recipe} made with "
             f"{manifest.tokenizer.name}. Prepare it with --recipe {_RECIPES[family][0]}"
-            f"{', for a causal model' * is_seq2seq}."
+            f"{model_kind}."
         )
     return family
 
@@ -102,23 +145,99 @@ def _configured(family: str, args: Any, manifest: Manifest) -> Any:
     return args
 
 
-def _fit_vocabulary(made: Any, manifest: Manifest) -> None:
-    ours, theirs = manifest.tokenizer, made.processing_class
-    theirs = getattr(theirs, "tokenizer", theirs)
-    if (
-        ours.vocabulary
-        and vocabulary_digest(theirs.get_vocab(), ours.vocab_size) != ours.vocabulary
-    ):
+def _require_vocabulary(tokenizer: Any, manifest: Manifest) -> None:
+    prepared = manifest.tokenizer
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if not prepared.vocabulary:
+        return
+    if vocabulary_digest(tokenizer.get_vocab(), prepared.vocab_size) != prepared.vocabulary:
         raise InputError(
-            f"The output was prepared with {ours.name}, and the trainer's tokenizer "
-            f"({theirs.name_or_path}) has other ids. Prepare it with that --tokenizer."
+            f"The output was prepared with {prepared.name}, and the trainer's tokenizer "
+            f"({tokenizer.name_or_path}) has other ids. Prepare it with that --tokenizer."
         )
-    for model in filter(None, (made.model, getattr(made, "ref_model", None))):
-        if model.get_input_embeddings().num_embeddings < ours.vocab_size:
-            log.warning(
-                "The model gets embeddings for the added tokens: %d in all.", ours.vocab_size
-            )
-            model.resize_token_embeddings(ours.vocab_size)
+
+
+def _tokens_to_learn(manifest: Manifest, tokenizer: Any) -> set[int]:
+    """Return the tokens that flags added, and those of a chat template that a flag gave."""
+    ids = set(manifest.tokenizer.added_ids)
+    if "chat_template.jinja" in manifest.tokenizer_files:
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        template = str(tokenizer.chat_template)
+        ids |= {index for token, index in tokenizer.get_added_vocab().items() if token in template}
+    return ids
+
+
+class _Fitter:
+    """Makes each model ready for an output's tokens, before a trainer wraps or runs it."""
+
+    def __init__(self, views: list[View], arguments: dict[str, Any]) -> None:
+        self._views = views
+        self._manifest = views[0].manifest
+        self._tokenizer = arguments.get("processing_class")
+        self._peft_config = arguments.get("peft_config")
+        self._is_first = True  # the one that is trained; a reference model follows it
+
+    def grow(self, model: Any) -> set[int]:
+        """Give a model the embeddings that it lacks, and return the tokens that it has to learn."""
+        info = self._manifest.tokenizer
+        ids = _tokens_to_learn(self._manifest, self._tokenizer)
+        size = model.config.get_text_config().vocab_size
+        # Some tokenizers have more ids than their own model, which text never gives.
+        if size < info.vocab_size and max([*ids, *map(highest_id, self._views)]) >= size:
+            ids |= set(range(size, info.vocab_size))
+            grow_embeddings(model, info.vocab_size)
+        return ids
+
+    def fit(self, model: Any) -> Any:
+        ids = self.grow(model)
+        if self._is_first and ids and self._peft_config is not None:
+            train_with_adapters(self._peft_config, model, ids)
+        elif (
+            self._is_first and self._manifest.tokenizer.added_ids and hasattr(model, "peft_config")
+        ):
+            require_trainable(model)
+        self._is_first = False
+        return model
+
+    @contextmanager
+    def on_loading(self, family: str) -> Iterator[None]:
+        """Meanwhile, fit every model that the trainer loads by its name, with its own options."""
+        module: Any = import_module(f"trl.trainer.{family.lower()}_trainer")
+        create = module.create_model_from_path
+        module.create_model_from_path = lambda *given, **options: self.fit(
+            create(*given, **options)
+        )
+        try:
+            yield
+        finally:
+            module.create_model_from_path = create
+
+
+def _require_no_leak(made: Any, manifest: Manifest) -> None:
+    """Prove packing on the trainer's own model and collator. One flat row is used if need be."""
+    from transformers import AutoModelForCausalLM
+
+    model, collator = made.model, made.data_collator
+    config = model.config.get_text_config()
+    is_sharded = made.is_fsdp_enabled or made.is_deepspeed_enabled
+    needs_autocast = "flash" in str(config._attn_implementation) and model.dtype.itemsize > 2
+    if is_sharded or needs_autocast:  # so it cannot run outside a training step
+        model = miniature(AutoModelForCausalLM, model.config, _attn_implementation=None)
+    if config.model_type in NEEDING_FLAT_ROWS and hasattr(collator, "padding_free"):
+        collator.padding_free = True
+        made.padding_free = True
+    try:
+        has_leak = leaks(model, collator, min(manifest.tokenizer.vocab_size, config.vocab_size))
+    except (RuntimeError, ValueError, ImportError, NotImplementedError) as error:
+        raise InputError(
+            f"This {config.model_type} model cannot take packed documents here. Leave pack= out. "
+            f"It says: {error}"
+        ) from error
+    if has_leak:
+        raise InputError(
+            f"This {config.model_type} model lets packed documents see each other: a document's "
+            "logits depend on the one before it. Leave pack= out."
+        )
 
 
 def trainer(
@@ -144,22 +263,38 @@ def trainer(
     """
     folder, manifest = open_output(output)
     family = _family(kind, folder, manifest)
+    views = []
     for name, chosen in (("train_dataset", split), ("eval_dataset", eval_split)):
         if chosen and name in arguments:
             raise InputError(f"trainer() makes the {name} from the output. Name its split.")
+        if chosen and chosen not in manifest.splits:
+            raise unknown("split", chosen, manifest.splits)
         if chosen:
-            arguments[name] = load(folder.root, chosen, pack=pack).to_hf()
+            views.append(open_view(folder, manifest, chosen, pack=pack))
+            arguments[name] = Rows(views[-1]).to_hf()
     if manifest.tokenizer_files and "processing_class" not in arguments:
         from transformers import AutoTokenizer
 
         arguments["processing_class"] = AutoTokenizer.from_pretrained(folder.tokenizer)
     if mixin := {"DPO": _AsPrepared, "KTO": _AsPrepared, "GRPO": _AsPrompted}.get(family):
-        for name in (name for name, value in vars(mixin).items() if inspect.isfunction(value)):
-            if not hasattr(kind, name):
+        for name, value in vars(mixin).items():
+            if inspect.isfunction(value) and not hasattr(kind, name):
                 raise InputError(
                     f"This TRL's {family}Trainer has no {name}. prepkit needs TRL 1.20."
                 )
         kind = type(kind.__name__, (mixin, kind), {})
-    made = kind(model, args=_configured(family, args, manifest), **arguments)
-    _fit_vocabulary(made, manifest)
+    if arguments.get("peft_config") is not None:
+        arguments["peft_config"] = copy.deepcopy(arguments["peft_config"])
+    args = _configured(family, args, manifest)
+    fitter = _Fitter(views, arguments)
+    if not isinstance(model, str):
+        fitter.fit(model)
+    if arguments.get("ref_model") is not None:
+        fitter.grow(arguments["ref_model"])
+    with fitter.on_loading(family):
+        made = kind(model, args=args, **arguments)
+    expose_output_bias(made.model)
+    _require_vocabulary(made.processing_class, manifest)
+    if pack:
+        _require_no_leak(made, manifest)
     return made

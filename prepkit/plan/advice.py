@@ -16,8 +16,10 @@ from prepkit.recipes import OFFERED
 from prepkit.sources.examples import SKIP_ADVICE
 from prepkit.sources.json_document import MEMBERS, WHOLE, record_places
 from prepkit.sources.ledger import holds_prose
-from prepkit.sources.read import SliceReader, fields_of
+from prepkit.sources.parsing import fields_of
+from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, File, Piece, Slice
+from prepkit.sources.split_names import held_out_splits
 
 log = logging.getLogger("prepkit")
 
@@ -46,8 +48,12 @@ def _works(data: Data, flags: Flags, attempt: Attempt) -> bool:
 
 
 def _typed(flags: Flags) -> str:
-    words = [(flag(name), *([] if value is True else [value])) for name, value in flags.items()]
-    return shlex.join(word for pair in words for word in pair)
+    words = []
+    for name, value in flags.items():
+        words.append(flag(name))
+        if value is not True:
+            words += value if isinstance(value, list) else [value]
+    return shlex.join(words)
 
 
 def _first_file(data: Data, pinned: Files) -> File:
@@ -108,7 +114,19 @@ def _candidates(data: Data, file: File, record: Fields) -> Iterator[Flags]:
     yield from OFFERED[data.recipe or ""].remedies(record, list(_text_paths(record, "")))
 
 
-def with_advice(error: InputError, data: Data, pinned: Files, attempt: Attempt) -> InputError:
+def _readable_splits(data: Data, pinned: Files, attempt: Attempt) -> Iterator[Flags]:
+    """Yield --splits with those that the recipe can read, if one for training is among them."""
+    readable = [split for split in pinned if _works(data, {"splits": [split]}, attempt)]
+    trained = [split for split in readable if split not in held_out_splits(pinned)]
+    if len(trained) == 1 and "train" not in readable:
+        readable[readable.index(trained[0])] = f"train={trained[0]}"
+    if trained:
+        yield {"splits": [",".join(readable)]}
+
+
+def with_advice(
+    error: InputError, data: Data, pinned: Files, attempt: Attempt, *, may_choose_splits: bool
+) -> InputError:
     """The error, with the flags that read the first records if some do."""
     if str(error).endswith(SKIP_ADVICE) or _works(data, {}, attempt):  # some records are good
         return error
@@ -117,6 +135,9 @@ def with_advice(error: InputError, data: Data, pinned: Files, attempt: Attempt) 
     except InputError:
         return error
     candidates = islice(_candidates(data, file, _first_record(file)), _MOST_TRIALS)
+    if may_choose_splits and len(pinned) > 1:
+        # Flags that also fit a split of another kind would misread the good ones.
+        candidates = islice(list(_readable_splits(data, pinned, attempt)) or candidates, None)
     working = list(islice((f for f in candidates if _works(data, f, attempt)), _MOST_SHOWN))
     if not working or any(_typed(flags) in str(error) for flags in working):
         return error

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from prepkit.curation.benchmarks import Item
-from prepkit.curation.rules import is_held_out
 from prepkit.errors import InputError, RecordError, UnreachableError, suggest
 from prepkit.job.choices import catalogue, find_task
 from prepkit.job.options import Data, Job
@@ -15,9 +14,11 @@ from prepkit.plan.own_files import own_files, with_reading
 from prepkit.plan.task_inputs import task_input
 from prepkit.sources.fields import fold, optional_value, strings_in
 from prepkit.sources.ledger import holds_prose
-from prepkit.sources.read import SliceReader, fields_of
+from prepkit.sources.parsing import fields_of
+from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Slice
 from prepkit.sources.slicing import uncut
+from prepkit.sources.split_names import held_out_splits
 
 _MOST_CHARACTERS = 50_000_000
 _QUESTIONS = ("question", "problem", "prompt", "instruction", "query", "input", "text", "sentence")
@@ -60,15 +61,15 @@ def _slices(name: str, job: Job, places: Places) -> tuple[list[Slice], list[str]
                 f"--decontaminate {name}: that is no task and no file. {suggest(name, catalogue())}"
             )
         data = Data(data=[name])
-        files = with_reading(own_files(data, places)[0], data)
-        held = [split for split in files if is_held_out(split)] or list(files)
+        files = with_reading(own_files(data, places).files, data)
+        held = [split for split in files if split in held_out_splits(files)] or list(files)
         return uncut([own for s in held for own in places.slice(files[s], None, "line")]), []
     try:
         found = task_input(find_task(name), replace(Job(), data_root=job.data_root), places)
     except UnreachableError as error:
         cause = str(error).replace(", or use --synthetic", "").replace(" or use --synthetic", "")
         raise InputError(f"--decontaminate {name}: {cause}") from None
-    held_out = [own for split in found.splits if is_held_out(split) for own in found.splits[split]]
+    held_out = [sized for s in found.splits if s in found.held_out for sized in found.splits[s]]
     return uncut(held_out), found.recipe.text_fields
 
 

@@ -5,7 +5,7 @@ added at the end leaves every other name as it was.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from itertools import islice
 from pathlib import Path
@@ -19,15 +19,16 @@ from prepkit.curation.rules import (
     DEFAULT_SIMILARITY,
     Amounts,
     Filters,
-    is_held_out,
     parse_budget,
     parse_thresholds,
 )
 from prepkit.curation.where import Condition, compile_condition, folder_columns
 from prepkit.errors import InputError, RecordError, unknown
 from prepkit.job.options import Curating, Job, flag
+from prepkit.job.urls import split_places
 from prepkit.plan.benchmark_items import benchmark_items
 from prepkit.plan.earlier_outputs import earlier_sources
+from prepkit.plan.edits import Edits
 from prepkit.plan.inputs import Input, Places
 from prepkit.plan.plan import OutputPlan
 from prepkit.sources.examples import PEEKED_RECORDS, Selection, outcomes, skipping
@@ -36,6 +37,7 @@ from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Record, Slice, WeighedSlice
 from prepkit.sources.slicing import uncut
 from prepkit.store.digest import digest, is_whole_array
+from prepkit.store.manifest import BUILD_VERSION
 
 _PEEKED_SLICES = 16
 # Groups size the work of finding copies, and never change what is found.
@@ -107,6 +109,7 @@ class Curated:
     tested: tuple[str, ...]
     shares: list[int]
     names: list[object]  # for each slice: all that decides which of its records stay
+    freshness: list[str]  # for each slice: what names its cached files beyond that
 
 
 class Curator:
@@ -115,9 +118,15 @@ class Curator:
         asked: list[tuple[Input, Curating]],
         job: Job,
         places: Places,
-        salt: Callable[[Slice], str | None],
+        edits: Edits,
+        rebuild_salts: dict[str, list[str]],
     ) -> None:
-        self._job, self._places, self._salt = job, places, salt
+        """`rebuild_salts` are those of each dataset's outputs."""
+        self._job = job
+        self._places = places
+        self._edits = edits
+        self._rebuild_salts = rebuild_salts
+        self._freshness_chain = ""
         self._sources, self._shares = list[Source](), list[Share]()
         self._benchmarks: dict[str, dict[str, Benchmark]] = {}
         self._item_files: dict[tuple[str, ...], str] = {}
@@ -133,7 +142,7 @@ class Curator:
                 )
         self._similarity = next(iter(limits), None)
         for path in next(iter(earlier), ()):
-            for source, parts in earlier_sources(path, places):
+            for source, parts in earlier_sources(path, places, is_near=bool(self._similarity)):
                 self._sources.append(source)
                 for slice_, weight, part in parts:
                     self._add(slice_, weight, 1000, None, str(part.root) if part else None)
@@ -141,14 +150,15 @@ class Curator:
         for wants_held_out in (True, False):
             for given, options in asked:
                 for split in given.splits:
-                    if is_held_out(split) == wants_held_out:
+                    if (split in given.held_out or _is_drawn(given, split)) == wants_held_out:
                         self._add_split(given, options, split, filters[given.name])
 
     def _items_file(self, names: tuple[str, ...]) -> str:
         if names not in self._item_files:
             items = benchmark_items(list(names), self._job, self._places)
             name = self._item_files[names] = f"{digest(benchmarks.VERSION, items)[:32]}.json"
-            benchmarks.write_items(kept_file(self._places.save_dir, name), items)
+            if not self._places.is_dry_run:
+                benchmarks.write_items(kept_file(self._places.save_dir, name), items)
             short, counts = benchmarks.Index(items).too_short, Counter(i.benchmark for i in items)
             self._benchmarks[name] = {own: Benchmark(counts[own], short[own]) for own in counts}
         return self._item_files[names]
@@ -160,7 +170,7 @@ class Curator:
                 raise InputError(f"{flag(name)} judges text, and {given.name} holds only ids.")
         require_languages(tuple(languages))
         thresholds = parse_thresholds(split_commas(options.thresholds), families)
-        names, skip_bad = split_commas(options.decontaminate), getattr(options, "skip_bad", False)
+        names, skip_bad = split_places(options.decontaminate), getattr(options, "skip_bad", False)
         return Filters(
             _condition(options.where, given, self._places, skip_bad) if options.where else None,
             tuple(sorted(languages)),
@@ -171,52 +181,67 @@ class Curator:
 
     def _add(
         self, slice_: Slice, weight: int, record_bytes: float, screens: object, part: str | None
-    ) -> Share:
+    ) -> tuple[object, str]:
+        """Add a slice of the last source. Return its `names` and `freshness`, as in `Curated`."""
         source = self._sources[-1]
         recipe, mapper = source.recipe, source.selection.mapper
         text = digest(
-            *(slice_.identity(), self._salt(slice_), mapper and mapper.identity),
-            *(type(recipe).__name__, recipe.roles, recipe.text_fields, bool(source.decoder)),
+            *(BUILD_VERSION, slice_.identity(), self._edits.salts(slice_, mapper)),
+            *(mapper and mapper.identity, recipe.as_reader(), bool(source.decoder)),
         )
-        screening = f"{digest(text, screens)[:32]}.npy" if screens else None
+        # These may mean other records. A part has a receipt that tells, but a cached file has none.
+        freshness = digest(
+            slice_.change_times(), mapper and mapper.opened, self._rebuild_salts.get(source.name)
+        )
+        screening = digest(text, screens) if screens else None
         signed = copies = None
-        if source.dedup or source.is_earlier:
-            signed = f"{digest(signatures.VERSION, text, bool(self._similarity))[:32]}.npy"
-            own = signed, screening, source.dedup, part and Path(part).name, self._similarity
-            self._chain = digest(self._chain, own)
-            copies = f"{self._chain[:32]}.npy" if source.dedup else None
-        share = Share(len(self._sources) - 1, slice_, weight, screening, signed, copies, part)
-        self._shares.append(share)
-        self._records.append(weight / record_bytes * bool(signed))
-        return share
+        if source.dedup or source.is_earlier or source.is_held_out:
+            signed = digest(signatures.VERSION, text, bool(self._similarity))
+            compared = signed, screening, source.dedup, part and Path(part).name, self._similarity
+            self._chain = digest(self._chain, compared)
+            self._freshness_chain = digest(self._freshness_chain, freshness)
+            copies = self._chain if source.dedup else None
+        files = (
+            screening and cache_name(screening, freshness),
+            signed and cache_name(signed, freshness),
+            copies and cache_name(copies, self._freshness_chain),
+        )
+        self._shares.append(Share(len(self._sources) - 1, slice_, weight, *files, part))
+        self._records.append(weight / record_bytes if signed else 0)
+        return (screening, copies), self._freshness_chain if copies else freshness
 
     def _add_split(self, given: Input, options: Curating, split: str, filters: Filters) -> None:
         selection = given.selections.get(split, Selection(skip_bad=bool(self._job.skip_bad)))
-        amounts = Amounts(options.min_tokens, options.max_tokens)
-        if is_held_out(split) and not selection.holdout:  # a test set stays whole
-            filters = replace(filters, benchmarks=None)
-        else:
-            budget = options.token_budget and parse_budget(options.token_budget)
-            drawn = {"sample": options.sample, "seed": options.sample_seed or 0}
-            amounts = replace(
-                amounts, token_budget=(not is_held_out(split) and budget) or None, **drawn
-            )
         dedup = options.dedup or ("against" if options.against else None)
-        recipe = given.recipe.as_reader()
-        self._sources.append(Source(given.name, split, recipe, selection, [], filters, dedup))
-        is_drawn, checks = amounts.sample or amounts.token_budget, dedup and selection.skip_bad
+        source = Source(given.name, split, given.recipe.as_reader(), selection, [], filters, dedup)
+        amounts = Amounts(options.min_tokens, options.max_tokens)
+        if split in given.held_out:  # --where defines the data. Nothing else may change a test set
+            filters = Filters(where=filters.where)
+            source = replace(source, filters=filters, dedup=None, is_held_out=bool(options.dedup))
+            amounts = Amounts()
+        elif not _is_drawn(given, split):
+            budget = parse_budget(options.token_budget) if options.token_budget else None
+            seed = options.sample_seed or 0
+            amounts = replace(amounts, sample=options.sample, token_budget=budget, seed=seed)
+        self._sources.append(source)
+
+        is_compared = bool(source.dedup or source.is_held_out)
+        is_sampled = amounts.sample or amounts.token_budget
+        checks = is_compared and selection.skip_bad
         screens = None
-        if filters != Filters() or is_drawn or (dedup and selection.holdout) or checks:
-            skips = bool(filters.where and selection.skip_bad), checks and recipe.as_named()
-            screens = quality.VERSION, filters, selection.holdout, skips
-        first, weighed = len(self._shares), given.splits[split]
-        size = _record_bytes(weighed[0].slice, self._places) if dedup and weighed else 1
-        shares = [self._add(slice_, weight, size, screens, None) for slice_, weight in weighed]
+        if filters != Filters() or is_sampled or (is_compared and selection.holdout) or checks:
+            skips = bool(filters.where and selection.skip_bad), checks
+            screens = digest(quality.VERSION, filters, selection.holdout, skips)
+        first = len(self._shares)
+        slices = given.splits[split]
+        size = _record_bytes(slices[0].slice, self._places) if is_compared and slices else 1
+        added = [self._add(slice_, weight, size, screens, None) for slice_, weight in slices]
         self.splits[given.name, split] = Curated(
             amounts,
             tuple(name for name, _ in filters.where.columns) if filters.where else (),
             list(range(first, len(self._shares))),
-            [(share.screening, share.copies) for share in shares],
+            [names for names, _ in added],
+            [freshness for _, freshness in added],
         )
 
     def _groups(self) -> list[int]:
@@ -240,8 +265,6 @@ class Curator:
                 wanted |= {share.screening, share.copies} if part.missing or is_weighed else set()
 
         def lacks(name: str | None) -> bool:
-            if name and self._places.rebuild:
-                kept_file(save_dir, name).unlink(missing_ok=True)
             return bool(name) and not is_whole_array(kept_file(save_dir, str(name)))
 
         if not any(users):
@@ -258,6 +281,16 @@ class Curator:
             shares.append(replace(share, missing=tuple(filter(None, missing))))
         sources = [replace(s, outputs=sorted(o)) for s, o in zip(self._sources, users, strict=True)]
         return Curation(sources, shares[::-1], self._similarity, self._groups(), self._benchmarks)
+
+
+def cache_name(key: str, freshness: object) -> str:
+    return f"{digest(key, freshness)[:32]}.npy"
+
+
+def _is_drawn(given: Input, split: str) -> bool:
+    """Return whether it is the split that --validation-fraction makes."""
+    holdout = given.selections.get(split, Selection()).holdout
+    return holdout is not None and holdout.side == "validation"
 
 
 def _record_bytes(slice_: Slice, places: Places) -> float:

@@ -20,10 +20,13 @@ from prepkit.sources.records import Piece, Slice
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, read_manifest
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import OutputDir, PartDir
+from prepkit.tokenize.references import load_reference
+from prepkit.tokenize.staged import Staged
 from prepkit.tokenize.staging import staged_for
 
 log = logging.getLogger("prepkit")
 
+_PROBE = "Two  Spaces,\nand a line."
 EarlierPart = tuple[Slice, int, PartDir | None]  # with its weight
 
 
@@ -41,7 +44,14 @@ def _source_slices(parts: list[PartDir]) -> list[Slice]:
     return slices
 
 
-def earlier_sources(path: str, places: Places) -> Iterator[tuple[Source, list[EarlierPart]]]:
+def _keeps_text(staged: Staged) -> bool:
+    reference = load_reference(staged)
+    return reference.decode(reference.encode([_PROBE])[0].tolist()) == _PROBE
+
+
+def earlier_sources(
+    path: str, places: Places, *, is_near: bool
+) -> Iterator[tuple[Source, list[EarlierPart]]]:
     output = OutputDir(Path(path).expanduser().resolve())
     manifest = read_manifest(output)
     recipe = msgspec.convert(manifest.recipe, AnyRecipe)
@@ -59,12 +69,13 @@ def earlier_sources(path: str, places: Places) -> Iterator[tuple[Source, list[Ea
                     f"--against {path}: {error}, and the texts of its recipe cannot be had from "
                     "its ids. Name its data as a dataset of this job instead, before the others."
                 ) from None
-            log.warning(
-                "--against %s: %s, so its %s texts are decoded from its ids. If its tokenizer "
-                "changes case or spacing, only --dedup near finds their copies.",
-                *(path, error, split),
-            )
             staged = staged_for(output, manifest, None, places.save_dir)
+            if not (is_near or _keeps_text(staged)):
+                raise InputError(
+                    f"--against {path}: {error}, and {staged.info.name} changes case or spacing, "
+                    "so exact copies cannot be told from its ids. Add --dedup near."
+                ) from None
+            log.info("--against %s: %s, so its %s texts are decoded.", path, error, split)
             slices = [Slice((Piece(pin_local(part.data)),)) for part in parts]
             decoding = msgspec.structs.replace(source, decoder=staged.folder)
             yield decoding, [(s, weight, None) for s, weight in zip(slices, weights, strict=True)]

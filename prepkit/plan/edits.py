@@ -1,43 +1,148 @@
-"""--verify-inputs: finding the edits that a file's size and time do not show."""
+"""Edits that a part's name does not show: to a file that kept its size and modification time, and
+to the files that a --map function has read.
+
+A part's receipt is the evidence. A slice that has been edited gets a salt, and so new parts.
+"""
 
 import logging
+import tempfile
+from pathlib import Path
 
-from prepkit.sources.cuts import cut_path
-from prepkit.sources.read import SliceReader
-from prepkit.sources.records import Slice
+from msgspec import Struct
+
+from prepkit.sources.mapping import Mapper
+from prepkit.sources.opened_files import version_of
+from prepkit.sources.read import content_hash
+from prepkit.sources.records import Slice, WeighedSlice
 from prepkit.store.commit import read_json, write_json
 from prepkit.store.digest import digest
+from prepkit.store.parts import Receipt
 from prepkit.store.paths import SaveDir
+from prepkit.store.waiting import still_working
 
 log = logging.getLogger("prepkit")
 
+# After a chmod or a restore, every file's change time has moved. Past this, the jobs hash them.
+MAX_HASHED_HERE = 1 << 30
+
+Salts = tuple[str, str]  # for edits to a slice's files, and to those that its --map has read
+
+
+class _Known(Struct):
+    salts: dict[str, str] = {}
+    # For a slice whose change time has moved and that was not hashed: its salt before that.
+    unverified: dict[str, str] = {}
+    confirmed: dict[str, list[int]] = {}  # the change times at which a content still held
+
 
 class Edits:
-    """Edits that kept a file's size and time. The new content's hash enters its parts' names."""
-
-    def __init__(self, save_dir: SaveDir) -> None:
-        self._save_dir = save_dir
-        self._known = read_json(save_dir.edits, dict[str, str]) or {}
+    def __init__(self, save_dir: SaveDir, *, verifies_all: bool) -> None:
+        self._path = save_dir.edits
+        self._known = read_json(self._path, _Known) or _Known()
+        self._verifies_all = verifies_all
         self._hashes: dict[str, str] = {}
-        self.has_news = False
+        self._versions: dict[str, str] = {}
+        self._hashed_bytes = 0
+        self._announced = set[str]()
+        self._is_unsaved = False
+        self.has_new_salts = False
 
-    def salt(self, slice_: Slice) -> str | None:
-        return self._known.get(digest(slice_.identity())) if self._known else None
+    def salts(self, slice_: Slice, mapper: Mapper | None) -> Salts:
+        salts = self._known.salts
+        if not salts:
+            return "", ""
+        identity = slice_.identity()
+        of_map = salts.get(digest(identity, mapper.identity), "") if mapper else ""
+        return salts.get(digest(identity), ""), of_map
 
-    def verify(self, slice_: Slice, columns: list[str] | None, recorded: str) -> bool:
-        """Whether the slice still holds what a receipt recorded."""
+    def unverified_salts(self, slice_: Slice) -> Salts | None:
+        """Return the salts of an earlier part that a job may keep, if the content is the same."""
+        if not self._known.unverified:
+            return None
+        earlier = self._known.unverified.get(digest(slice_.identity()))
+        return None if earlier is None else (earlier, "")
+
+    def _change_salt(self, key: str, evidence: object) -> None:
+        self._known.salts[key] = digest(self._known.salts.get(key), evidence)[:16]
+        self._known.unverified.pop(key, None)
+        self.has_new_salts = True
+        self._is_unsaved = True
+
+    def _announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            log.info("%s", message)
+
+    def _content_hash(self, slice_: Slice, columns: list[str] | None) -> str:
         key = digest(slice_.identity(), columns)
         if key not in self._hashes:
-            reader = SliceReader(slice_, columns, self._save_dir.cuts)
-            for _ in reader.batches():
-                pass
-            self._hashes[key] = reader.sha256
-            for piece in slice_.pieces:
-                if piece.share and piece.share[0] + 1 == piece.share[1]:
-                    cut_path(self._save_dir.cuts, piece.file, slice_.document).unlink(True)
-        if self._hashes[key] != recorded:
-            log.warning("%s was edited, with the same size and time.", slice_.pieces[0].file.path)
-            self._known[digest(slice_.identity())] = self._hashes[key]
-            write_json(self._save_dir.edits, self._known)
-            self.has_news = True
-        return self._hashes[key] == recorded
+            with still_working("checking the inputs for edits"):
+                self._hashes[key] = content_hash(slice_, columns, self._cuts)
+        return self._hashes[key]
+
+    def __enter__(self) -> "Edits":
+        self._scratch = tempfile.TemporaryDirectory(prefix="prepkit-")
+        self._cuts = Path(self._scratch.name)  # one in the save folder may be older than the edit
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.cleanup()
+
+    def _input_is_edited(
+        self, sized: WeighedSlice, columns: list[str] | None, receipt: Receipt
+    ) -> bool:
+        slice_, weight = sized
+        times = slice_.change_times()
+        if not slice_.pieces or (receipt.change_times == times and not self._verifies_all):
+            return False
+        key = digest(slice_.identity())
+        content = digest(key, receipt.input_sha256)
+        if not self._verifies_all:
+            if self._known.confirmed.get(content) == times:
+                return False
+            if digest(slice_.identity(), columns) not in self._hashes:
+                self._hashed_bytes += weight
+                if self._hashed_bytes > MAX_HASHED_HERE:
+                    earlier = self._known.salts.get(key, "")
+                    self._change_salt(key, times)
+                    self._known.unverified[key] = earlier
+                    self._announce("Inputs may have been edited. The jobs keep what is unchanged.")
+                    return True
+        current = self._content_hash(slice_, columns)
+        if current != receipt.input_sha256:
+            self._announce(f"{slice_.pieces[0].file.path} was edited, with the same size and time.")
+            self._change_salt(key, current)
+            return True
+        if receipt.change_times != times:
+            self._known.confirmed[content] = times
+            self._is_unsaved = True
+        return False
+
+    def _map_files_are_edited(self, slice_: Slice, mapper: Mapper, receipt: Receipt) -> bool:
+        for path in receipt.opened_files.keys() - self._versions.keys():
+            self._versions[path] = version_of(path)
+        edited = {
+            path: self._versions[path]
+            for path, version in receipt.opened_files.items()
+            if version != self._versions[path]
+        }
+        if edited:
+            self._announce(f"{min(edited)}, which the --map function reads, has changed.")
+            self._change_salt(digest(slice_.identity(), mapper.identity), edited)
+        return bool(edited)
+
+    def outdates(
+        self,
+        receipt: Receipt,
+        sized: WeighedSlice,
+        columns: list[str] | None,
+        mapper: Mapper | None,
+    ) -> bool:
+        """Return whether a part was built before an edit. If so, its slice has new salts."""
+        if self._input_is_edited(sized, columns, receipt):
+            return True
+        return mapper is not None and self._map_files_are_edited(sized.slice, mapper, receipt)
+
+    def save(self) -> None:
+        if self._is_unsaved:
+            write_json(self._path, self._known, indent=-1)

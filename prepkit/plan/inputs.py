@@ -8,7 +8,7 @@ from prepkit.job.options import Job
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.examples import Selection
 from prepkit.sources.pieces import weight_of
-from prepkit.sources.records import File, Piece, Slice, WeighedSlice
+from prepkit.sources.records import Fields, File, Piece, Slice, WeighedSlice
 from prepkit.sources.slicing import DEFAULT_SLICE_BYTES, slice_files
 from prepkit.store.manifest import Reading, SourceInfo
 from prepkit.store.paths import SaveDir
@@ -22,7 +22,7 @@ class Input:
     name: str
     source: SourceInfo
     recipe: AnyRecipe
-    seq_len: int
+    seq_len: int | None  # None: the recipe's own for each tokenizer
     splits: dict[str, list[WeighedSlice]]
     selections: dict[str, Selection] = field(default_factory=dict)
     document: str = "line"
@@ -30,6 +30,9 @@ class Input:
     synthetic: bool = False
     changes: Changes = field(default_factory=Changes)
     reading: Reading | None = None
+    held_out: set[str] = field(default_factory=set)  # by their names; not one that is drawn
+    draws: dict[str, str] = field(default_factory=dict)
+    sample: list[Fields] = field(default_factory=list)  # the first records of a user's data
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,10 @@ class Places:
     slice_bytes: int
     rebuild: bool = False
     streams: bool = False
+    is_dry_run: bool = False  # then nothing is written under the save folder
 
     @classmethod
-    def of(cls, job: Job) -> "Places":
+    def of(cls, job: Job, scratch: Path | None = None, *, is_dry_run: bool = False) -> "Places":
         mirror = Path(job.data_root).expanduser().resolve() if job.data_root else None
         if mirror and not mirror.is_dir() and not (job.synthetic or job.synthetic_fallback):
             raise InputError(
@@ -51,7 +55,8 @@ class Places:
                 "Make one with `prepkit fetch`, or use --synthetic."
             )
         size = max(int(job.slice_mb * 2**20), 1) if job.slice_mb else DEFAULT_SLICE_BYTES
-        return cls(SaveDir.at(job.save_dir), mirror, size, bool(job.rebuild), bool(job.stream))
+        save_dir = SaveDir(SaveDir.at(job.save_dir).root, scratch)
+        return cls(save_dir, mirror, size, bool(job.rebuild), bool(job.stream), is_dry_run)
 
     def slice(self, files: list[File], limit: int | None, document: str) -> list[WeighedSlice]:
         if limit:  # the first N records can be found only by reading from the start
@@ -59,8 +64,3 @@ class Places:
             weight = min(sum(map(weight_of, files)), limit * _TYPICAL_RECORD_BYTES)
             return [WeighedSlice(whole, weight)]
         return slice_files(files, document, self.slice_bytes)
-
-
-def in_usual_order(splits: list[str]) -> list[str]:
-    first = ("train", "dev", "validation", "test")
-    return sorted(splits, key=lambda s: ([*(s.startswith(f) for f in first), True].index(True), s))

@@ -3,31 +3,34 @@
 import codecs
 import io
 import logging
-import re
 from collections import Counter
+from os.path import commonprefix
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from prepkit.errors import InputError
-from prepkit.job.job_file import split_and_path
-from prepkit.job.options import Data, flag
-from prepkit.plan.inputs import Places, in_usual_order
+from prepkit.errors import InputError, printable
+from prepkit.job.options import Data, flag, overlay, split_and_path
+from prepkit.plan.inputs import Places
 from prepkit.recipes import OFFERED
 from prepkit.recipes.base import Recipe
 from prepkit.sources import remote
+from prepkit.sources.cards import as_in_card, options_of
 from prepkit.sources.files import (
     CONLL_SUFFIXES,
+    Listing,
     find_files,
     holds_json,
     normalise,
     pin_local,
     saved_dataset,
+    starts_with,
 )
 from prepkit.sources.hub_datasets import hub_dataset
 from prepkit.sources.publishers import PUBLISHERS
 from prepkit.sources.records import File
-from prepkit.sources.streams import open_bytes
+from prepkit.sources.split_names import TRAIN, in_usual_order, splits_of_paths
 from prepkit.sources.tables import count_rows
 from prepkit.store.digest import digest, has_size
 from prepkit.store.manifest import SourceInfo
@@ -35,10 +38,13 @@ from prepkit.store.paths import folder_name
 
 log = logging.getLogger("prepkit")
 
+Files = dict[str, list[File]]
+
+_MAX_FOLDERS_APART = 2
+_MAX_LISTED_FILES = 1000
 _TABLES = ("csv", "tsv")
 _TABLE_OPTIONS = ("delimiter", "quoting", "quote_char", "columns", "skip_lines")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
-_SMALL_TSV_BYTES = 1 << 20
 
 
 def _encoding(name: str | None) -> str | None:
@@ -76,14 +82,6 @@ def _columns(written: list[str] | None) -> tuple[str, ...]:
     return names
 
 
-def _may_be_quoted(file: File) -> bool:
-    if file.is_remote or file.weight > _SMALL_TSV_BYTES:
-        return True
-    with open_bytes(file) as stream:
-        head = stream.read(_SMALL_TSV_BYTES).removeprefix(codecs.BOM_UTF8)
-    return len(head) >= _SMALL_TSV_BYTES - 3 or bool(re.search(rb'(?m)(^|\t) ?"', head))
-
-
 def with_reading(splits: dict[str, list[File]], data: Data) -> dict[str, list[File]]:
     """Each file with those of the flags that bear on its format."""
     encoding, delimiter = _encoding(data.encoding), _delimiter(data.delimiter)
@@ -111,6 +109,8 @@ def with_reading(splits: dict[str, list[File]], data: Data) -> dict[str, list[Fi
         if file.format in ("parquet", "arrow"):
             return file
         file = replace(file, encoding=encoding)
+        if file.form:
+            return file
         if by_name_only and file.format != "json" and holds_json(file):
             mistitled.append(file.path)
             file = replace(file, format="json")
@@ -130,39 +130,104 @@ def with_reading(splits: dict[str, list[File]], data: Data) -> dict[str, list[Fi
             quote_char=quote_char,
             columns=columns,
             skip_lines=data.skip_lines or 0,
-            # Version 1 kept every quote of a TSV, so its parts stand only where none is in doubt.
-            version=2 if file.format == "tsv" and not data.quoting and _may_be_quoted(file) else 1,
         )
 
     result = {split: list(map(read_so, files)) for split, files in splits.items()}
     if data.records and not any(file.records for files in result.values() for file in files):
         raise InputError("--records goes with JSON files, and these are none.")
     if mistitled:
-        log.warning("%s holds JSON, and is read as such. --input-format overrides.", mistitled[0])
+        log.info("%s holds JSON, and is read as such. --input-format overrides.", mistitled[0])
     return result
 
 
-def _listed_files(data: Data) -> tuple[dict[str, list[File]], SourceInfo]:
-    files: dict[str, list[File]] = {}
-    patterns = []
+def _paths_for_splits(listings: list[Listing]) -> tuple[list[str], str]:
+    """Return each file's path as far as it may say a split, and the folder that they start from.
+
+    The folders above what the user named, such as /home/dev, say nothing.
+    """
+    roots = [listing.root.split("/") for listing in listings]
+    shared = len(commonprefix(roots))  # noqa: RUF071
+    paths = []
+    for root, listing in zip(roots, listings, strict=True):
+        is_near = len(root) - shared <= _MAX_FOLDERS_APART
+        paths += ["/".join([*(root[shared:] if is_near else []), name]) for name in listing.files]
+    return paths, "/".join(roots[0][:shared]) or listings[0].root
+
+
+def _by_their_names(listings: list[Listing], named: set[str], *, are_folders: bool) -> Files:
+    """Share out the files that were given no split. `named` are those that were given one."""
+    paths, place = _paths_for_splits(listings)
+    files = [file for listing in listings for file in listing.files.values()]
+    pairs = [(path, f) for path, f in zip(paths, files, strict=True) if f.path not in named]
+    # Files that were picked by name, and are all of one kind, are simply the data.
+    names = splits_of_paths([path for path, _ in pairs], place) if pairs[1:] or are_folders else []
+    if len(set(names)) < 2 and not are_folders:
+        names = [TRAIN] * len(pairs)
+    splits: Files = {}
+    for name, (_, file) in zip(names, pairs, strict=True):
+        splits.setdefault(name, []).append(file)
+    return splits
+
+
+def _listed_files(data: Data) -> tuple[Files, SourceInfo]:
     more_suffixes = CONLL_SUFFIXES if OFFERED.get(data.recipe or "", Recipe).takes_conll else None
-    for split, written in map(split_and_path, data.data or []):
-        pattern = normalise(written)
-        patterns.append(pattern)
+    entries = [(split, normalise(path)) for split, path in map(split_and_path, data.data or [])]
+    files: Files = {}
+    unnamed = list[Listing]()
+    left_out = list[str]()
+    by_name = {_resolved(pattern): split for split, pattern in entries if split}
+    are_folders = True
+    for split, pattern in entries:
         saved = None if "://" in pattern else saved_dataset(Path(pattern))
-        if saved is None:
-            found = {split or "train": find_files(pattern, data.input_format or more_suffixes)}
-        elif split and "" not in saved:
+        if saved and split and "" not in saved:
             raise InputError(f"{pattern} holds several splits. Name one: {split}={pattern}/{split}")
+        if saved is not None:
+            for name, paths in saved.items():
+                files.setdefault(name or split or TRAIN, []).extend(map(pin_local, paths))
+            continue
+        listing = find_files(pattern, data.input_format or more_suffixes)
+        left_out += listing.left_out
+        if split:  # a file that is named for another split is not also taken with its folder
+            files.setdefault(split, []).extend(
+                file
+                for file in listing.files.values()
+                if file.path == _resolved(pattern) or by_name.get(file.path, split) == split
+            )
         else:
-            found = {name or split or "train": list(map(pin_local, saved[name])) for name in saved}
-        for name, more in found.items():
-            files.setdefault(name, []).extend(more)
+            unnamed.append(listing)
+            are_folders &= listing.root == pattern.rstrip("/")
+    if unnamed:
+        named = {file.path for split, some in files.items() if split != TRAIN for file in some}
+        for name, some in _by_their_names(unnamed, named, are_folders=are_folders).items():
+            files.setdefault(name, []).extend(some)
     for split, pinned in files.items():
-        path, times = Counter(file.path for file in pinned).most_common(1)[0]
-        if times > 1:
-            raise InputError(f"{path} is named {times} times for the {split} split. Name it once.")
-    return files, SourceInfo(name="files", paths=patterns)
+        for path, times in Counter(file.path for file in pinned).most_common(1):
+            if times > 1:
+                raise InputError(
+                    f"{path} is named {times} times for the {split} split. Name it once."
+                )
+    if left_out:
+        log.warning("Left out %d file(s) that are not data, such as %s", len(left_out), left_out[0])
+    source = SourceInfo(
+        name="files",
+        paths=[pattern for _, pattern in entries],
+        left_out=[printable(path) for path in left_out[:_MAX_LISTED_FILES]],
+        left_out_count=len(left_out),
+    )
+    return {split: pinned for split, pinned in files.items() if pinned}, source
+
+
+def _resolved(pattern: str) -> str:
+    return pattern if "://" in pattern else str(Path(pattern).resolve())
+
+
+def _refuse_crawl_archives(files: Files) -> None:
+    for file in (pinned[0] for pinned in files.values()):
+        if file.format not in ("parquet", "arrow") and starts_with(file, b"WARC/1."):
+            raise InputError(
+                f"{file.path} is a WARC or WET file. Read as text, its headers would be trained "
+                "on. Take the pages' text out first, with warcio or datatrove for instance."
+            )
 
 
 def _downloaded(file: File, places: Places) -> File:
@@ -185,24 +250,34 @@ def _enough(files: list[File], limit: int | None) -> list[File]:
     return files
 
 
-def own_files(
-    data: Data, places: Places, *, download: bool = False
-) -> tuple[dict[str, list[File]], SourceInfo]:
-    """As they are pinned, before `with_reading`."""
+class UserFiles(NamedTuple):
+    files: Files  # as they are pinned, before `with_reading`
+    source: SourceInfo
+    options: Data  # with those that a dataset's card adds
+
+
+def own_files(data: Data, places: Places, *, download: bool = False) -> UserFiles:
     if data.dataset:
         named = data.dataset, data.config, data.revision, data.input_format
-        files, commit = hub_dataset(
+        files, commit, card = hub_dataset(
             *named,
             downloads=places.save_dir.downloads,
             mirror=places.mirror,
             streams=places.streams,
         )
-        files = {split: _enough(own, data.limit) for split, own in files.items()}
+        data = overlay(Data(**options_of(card, data.dataset)), data)
+        assert data.dataset
+        files = {
+            split: [as_in_card(f, card, has_own_document=bool(data.document)) for f in pinned]
+            for split, pinned in files.items()
+        }
+        files = {split: _enough(pinned, data.limit) for split, pinned in files.items()}
         name = "/".join(filter(None, (data.dataset, data.config)))
         source = SourceInfo(name=name, revision=commit)
     else:
         files, source = _listed_files(data)
-    if download:
+    if download and not places.is_dry_run:
         files = {split: [_downloaded(file, places) for file in files[split]] for split in files}
-    ordered = {folder_name("split", split): files[split] for split in in_usual_order(list(files))}
-    return ordered, replace(source, limit=data.limit)
+    _refuse_crawl_archives(files)
+    ordered = {folder_name("split", split): files[split] for split in in_usual_order(files)}
+    return UserFiles(ordered, replace(source, limit=data.limit), data)

@@ -1,66 +1,94 @@
 """A user's own dataset as an Input: its files, and its recipe once that has met the data."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from prepkit.errors import InputError
+from prepkit.errors import InputError, RecordError
 from prepkit.job.choices import changes_of, output_name, own_recipe
 from prepkit.job.options import Data, given_options
 from prepkit.plan.advice import Files, only_place, with_advice
-from prepkit.plan.inputs import Input, Places, in_usual_order
+from prepkit.plan.inputs import Input, Places
 from prepkit.plan.own_files import own_files, with_reading
+from prepkit.plan.splits import choose_splits, parse_splits, settle_splits
+from prepkit.plan.validation import plan_holdout
 from prepkit.recipes.base import Learned, Recipe
-from prepkit.sources.examples import PEEKED_RECORDS, Holdout, Selection, SlicedData
-from prepkit.sources.fields import require_column, split_commas
+from prepkit.sources.examples import PEEKED_RECORDS, Selection, SlicedData
+from prepkit.sources.fields import split_commas
 from prepkit.sources.kept import kept_columns
 from prepkit.sources.ledger import Ledger
-from prepkit.sources.mapping import find_mapper
+from prepkit.sources.mapping import find_mapper, tried_on
 from prepkit.sources.records import Fields, File
+from prepkit.sources.split_names import held_out_splits, in_usual_order
 from prepkit.sources.tables import with_one_order
 from prepkit.store.manifest import Reading
+
+log = logging.getLogger("prepkit")
+
+# Of a sample. Data for correcting text has many pairs that need no change, but never so many.
+_MAX_ECHO_FRACTION = 0.95
 
 
 def _sliced(data: Data, pinned: Files, selection: Selection, places: Places) -> SlicedData:
     files = with_reading(pinned, data)
     for column in own_recipe(data).class_columns:
         files = with_one_order(files, column)
-    document, options = data.document or "line", given_options(data) | {"rebuild": places.rebuild}
+    document = data.document or "line"
+    options = given_options(data) | {"rebuild": places.rebuild}
     splits = {split: places.slice(files[split], data.limit, document) for split in files}
     return SlicedData(options, files, splits, selection, places.save_dir, places.mirror)
 
 
-def _with_unmapped(sliced: SlicedData) -> list[Fields]:
-    """The first records, as --map gives them and as the files have them."""
+def _unmapped_records(sliced: SlicedData) -> list[Fields]:
     unmapped = dataclasses.replace(sliced, selection=Selection(skip_bad=True))
-    return [*sliced.first_records(everywhere=True), *unmapped.first_records(everywhere=True)]
+    return unmapped.first_records(everywhere=True)
+
+
+def _with_selection(sliced: SlicedData, **changes: object) -> SlicedData:
+    return dataclasses.replace(sliced, selection=replace(sliced.selection, **changes))
+
+
+def _with_tried_mapper(sliced: SlicedData) -> SlicedData:
+    if sliced.selection.mapper is None:
+        return sliced
+    sample = _unmapped_records(sliced)[:PEEKED_RECORDS]
+    return _with_selection(sliced, mapper=tried_on(sliced.selection.mapper, sample))
 
 
 def _with_kept(data: Data, sliced: SlicedData) -> SlicedData:
     if not data.keep_columns:
         return sliced
-    kept = kept_columns(split_commas(data.keep_columns), _with_unmapped(sliced))
-    return dataclasses.replace(sliced, selection=replace(sliced.selection, kept=kept))
+    sample = [*sliced.first_records(everywhere=True), *_unmapped_records(sliced)]
+    return _with_selection(sliced, kept=kept_columns(split_commas(data.keep_columns), sample))
 
 
-def _met(data: Data, sliced: SlicedData) -> tuple[Learned, Reading]:
-    """The recipe, and its reading of the first records."""
-    learned, ledger = own_recipe(data).learn(sliced), Ledger(sliced.selection.roles)
+def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
+    echoes = []
+    for fields in sample:
+        with suppress(RecordError):
+            if recipe.read(fields):
+                echoes.append(recipe.echoes(fields))
+    if echoes and sum(echoes) >= _MAX_ECHO_FRACTION * len(echoes):
+        raise InputError(
+            f"In the {split} split, the first records' targets are the same as their inputs, so a "
+            "model would only learn to copy. Name two different columns."
+        )
+
+
+def _met(data: Data, sliced: SlicedData) -> tuple[Learned, Reading, list[Fields]]:
+    """Return the recipe, its reading of the first records, and those records."""
+    learned = own_recipe(data).learn(sliced)
+    ledger = Ledger(sliced.selection.roles)
     read = learned.recipe.accounted(ledger)
-    for files in sliced.files.values():
-        sliced.peek(files, read)
-    return learned, ledger.reading()
-
-
-def _holdout(data: Data, recipe: Recipe, sliced: SlicedData) -> Holdout | None:
-    if not (fraction := data.validation_fraction):
-        return None
-    if data.split_key:
-        require_column("--split-key", data.split_key, _with_unmapped(sliced))
-    if "validation" in sliced.splits or "train" not in sliced.splits:
-        raise InputError("--validation-fraction needs a train split and no validation split.")
-    return Holdout(fraction, "train", data.split_key, 2 if data.map or recipe.has_groups else 1)
+    sample = list[Fields]()
+    for split, files in sliced.files.items():
+        records = sliced.peek(files, read)
+        _refuse_echoes(learned.recipe, records, split)
+        sample += records
+    return learned, ledger.reading(), sample
 
 
 def _as_format(file: File, data: Data) -> File:
@@ -72,11 +100,11 @@ def _trial(pinned: Files, selection: Selection, places: Places) -> Callable[[Dat
     """Reads a few records under other flags, and raises InputError unless all of them are good."""
 
     def attempt(data: Data) -> object:
-        firsts = {split: [_as_format(files[0], data)] for split, files in pinned.items()}
+        chosen = choose_splits(pinned, data.splits)
+        firsts = {split: [_as_format(files[0], data)] for split, files in chosen.items()}
         small = dataclasses.replace(data, limit=PEEKED_RECORDS)
-        learned, reading = _met(
-            small, _sliced(small, firsts, replace(selection, skip_bad=False), places)
-        )
+        strict = replace(selection, skip_bad=False)
+        learned, reading, _ = _met(small, _sliced(small, firsts, strict, places))
         if not reading.used:
             raise InputError("There are no records.")
         return learned
@@ -84,38 +112,64 @@ def _trial(pinned: Files, selection: Selection, places: Places) -> Callable[[Dat
     return attempt
 
 
+def _settled(data: Data, pinned: Files, selection: Selection, places: Places) -> tuple[Data, Files]:
+    """Return the options with --records if one place has them, and the files of each split."""
+    all_splits = dataclasses.replace(data, splits=None)
+    if len(pinned) == 1:  # it may have a `split` column, which takes the records to find
+        records = only_place(all_splits, pinned, _trial(pinned, selection, places)).records
+        pinned = settle_splits(pinned, dataclasses.replace(data, records=records), places)
+    else:
+        pinned = settle_splits(pinned, data, places)
+        records = only_place(all_splits, pinned, _trial(pinned, selection, places)).records
+    return dataclasses.replace(all_splits, records=records), pinned
+
+
+def _announce_splits(name: str, splits: list[str], held_out: set[str]) -> None:
+    if splits != ["train"]:
+        trained = ", ".join(split for split in splits if split not in held_out) or "none"
+        others = ", ".join(split for split in splits if split in held_out) or "none"
+        log.info("%s: splits for training: %s; held out: %s", name, trained, others)
+
+
 def own_input(data: Data, places: Places, *, download: bool) -> Input:
     own_recipe(data)  # before any download
-    pinned, source = own_files(data, places, download=download)
+    renamed = {source: name for name, source in parse_splits(data.splits)}
+    pinned, source, data = own_files(data, places, download=download)
     mapper = find_mapper(data.map, data.map_file or ()) if data.map else None
     selection = Selection(mapper, skip_bad=bool(data.skip_bad))
-    attempt = _trial(pinned, selection, places)
-    data = only_place(data, pinned, attempt)
+    data, pinned = _settled(data, pinned, selection, places)
+    has_split_column = any(files[0].split for files in pinned.values())
+    selection = replace(selection, has_split_column=has_split_column, split_key=data.split_key)
     try:
-        sliced = _with_kept(data, _sliced(data, pinned, selection, places))
-        holdout = _holdout(data, own_recipe(data), sliced)
-        sliced = dataclasses.replace(sliced, selection=replace(sliced.selection, holdout=holdout))
-        (recipe, own_seq_len, synthetic), reading = _met(data, sliced)
+        sliced = _with_kept(data, _with_tried_mapper(_sliced(data, pinned, selection, places)))
+        learned, reading, sample = _met(data, sliced)
     except InputError as error:
-        raise with_advice(error, data, pinned, attempt) from None
-    splits, selections = (
-        dict(sliced.splits),
-        dict.fromkeys(sliced.splits, replace(sliced.selection, holdout=None)),
-    )
-    if holdout:
+        attempt = _trial(pinned, selection, places)
+        raise with_advice(error, data, pinned, attempt, may_choose_splits=not renamed) from None
+
+    splits = dict(sliced.splits)
+    selections = dict.fromkeys(splits, sliced.selection)
+    held_out = held_out_splits(splits)
+    _announce_splits(output_name(data), list(splits), held_out)
+    draws: dict[str, str] = {}
+    if data.validation_fraction:
+        holdout, draws = plan_holdout(data, learned.recipe, sliced)
         splits["validation"] = splits["train"]
         for side in ("train", "validation"):
             selections[side] = replace(sliced.selection, holdout=replace(holdout, side=side))
     return Input(
         output_name(data),
-        source,
-        recipe,
-        data.seq_len or own_seq_len or recipe.default_seq_len,
-        {split: splits[split] for split in in_usual_order(list(splits))},
+        replace(source, splits=renamed),
+        learned.recipe,
+        data.seq_len or learned.seq_len,
+        {split: splits[split] for split in in_usual_order(splits)},
         selections,
         data.document or "line",
         is_task=False,
-        synthetic=synthetic,
+        synthetic=learned.synthetic,
         changes=changes_of(data),
         reading=reading,
+        held_out=held_out,
+        draws=draws,
+        sample=sample,
     )

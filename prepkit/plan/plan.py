@@ -43,6 +43,7 @@ class PartPlan(Struct, frozen=True, omit_defaults=True):
     damaged: bool = False  # it is missing, though its folder is there
     share: int | None = None  # its slice's place in the plan's curation
     weighing: str | None = None  # for a token budget: the name of its records' token counts
+    earlier: str | None = None  # a part that will do in its place, if the input's hash is the same
 
 
 class Bundle(Struct, frozen=True, array_like=True, gc=False):
@@ -69,6 +70,7 @@ class SplitPlan(Struct, frozen=True):
     amounts: Amounts = Amounts()
     cutoff: str | None = None  # for a token budget: the name of the file that says where it ends
     bundles: list[Bundle] = []  # in place of `parts`, as a large run stores its plan
+    held_out_recipe: AnyRecipe | None = None  # in place of the output's, if it is held out by name
 
 
 class OutputPlan(Struct, frozen=True, kw_only=True):
@@ -131,9 +133,14 @@ class Unit(NamedTuple):
     split: str
     part: PartPlan
 
+    @property
+    def recipe(self) -> AnyRecipe:
+        return self.output.splits[self.split].held_out_recipe or self.output.recipe
+
 
 class Plan(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
+    build_version: int = 1  # only code of the same one can carry it out
     root: str
     batch_size: int
     overwrite: bool

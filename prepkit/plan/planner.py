@@ -1,12 +1,11 @@
 """From a job to its plan."""
 
-import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -17,41 +16,38 @@ from prepkit.job import choices
 from prepkit.job.choices import output_name
 from prepkit.job.job_file import naming
 from prepkit.job.options import Curating, Job, check_ranges, flag
-from prepkit.plan.curating import Curator, check_curating, curation_options
-from prepkit.plan.edits import Edits
+from prepkit.plan.curating import Curator, cache_name, check_curating, curation_options
+from prepkit.plan.edits import Edits, Salts
 from prepkit.plan.inputs import Input, Places
 from prepkit.plan.own_inputs import own_input
 from prepkit.plan.plan import Failure, OutputPlan, PartPlan, Plan, Refused, SplitPlan
 from prepkit.plan.replacement import refuse_loss, why_build
 from prepkit.plan.task_inputs import task_input
 from prepkit.recipes import AnyRecipe
+from prepkit.recipes.control_tokens import refuse_rendered_text, with_live_tokens
 from prepkit.sources.examples import Selection
 from prepkit.sources.fields import fold, split_commas
 from prepkit.sources.mapping import refuse_reentry
-from prepkit.sources.records import Slice
-from prepkit.sources.slicing import as_first_sliced
-from prepkit.store.commit import names_in, read_json, require_writable
+from prepkit.store.commit import names_in, read_json, require_access, require_writable
 from prepkit.store.digest import digest
 from prepkit.store.manifest import (
+    BUILD_VERSION,
     DOCUMENT_LAYOUTS,
-    FORMAT_VERSION,
     NOISY_LAYOUTS,
     Description,
     Manifest,
     Reading,
     require_exportable,
 )
-from prepkit.store.parts import read_receipt
+from prepkit.store.parts import Receipt, read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir
 from prepkit.store.switch import is_whole, last_manifest
 from prepkit.tokenize.aliases import Model, stand_in
 from prepkit.tokenize.staged import Staged
 from prepkit.tokenize.staging import stage_tokenizers
 
-log = logging.getLogger("prepkit")
-
-
 DEFAULT_BATCH_SIZE = 16
+_MIN_HELD_OUT_LIMIT = 4096
 
 
 def _selection_options(selection: Selection) -> dict[str, object]:
@@ -65,10 +61,8 @@ def _selection_options(selection: Selection) -> dict[str, object]:
     return {name: value for name, value in options.items() if value}
 
 
-def _rebuild_salt(folder: OutputDir, old: Manifest | None, is_asked: bool) -> str | None:
+def _earlier_rebuild_salt(folder: OutputDir, old: Manifest | None) -> str | None:
     """Parts never change, so --rebuild gives them new names, which later runs must keep to."""
-    if is_asked:
-        return secrets.token_hex(8)
     return read_json(folder.rebuild_mark, str) or (old.options.get("rebuild") if old else None)
 
 
@@ -80,6 +74,12 @@ def _with_tested(reading: Reading | None, tested: tuple[str, ...]) -> Reading | 
     unused = {name: kind for name, kind in reading.unused.items() if fold(name) not in taken}
     more = {name: "condition" for name in tested if name not in reading.used}
     return replace(reading, used=reading.used | more, unused=unused)
+
+
+def _held_out_limit(seq_len: int, staged: Staged) -> int:
+    """Return how long a held-out row may be in order to keep its whole question."""
+    limit = max(2 * seq_len, _MIN_HELD_OUT_LIMIT)  # more could exhaust an evaluation's memory
+    return max(min(limit, staged.max_length or limit), seq_len)
 
 
 def _require_possible(
@@ -97,107 +97,146 @@ def _require_possible(
         raise InputError(f"--against {folder.root} is the output being built. Give another --name.")
 
 
-class _Planner:
-    def __init__(self, job: Job, places: Places, asked: list[tuple[Input, Curating]]) -> None:
-        self._job, self._places = job, places
-        self.edits = Edits(places.save_dir)
-        self._asked = {given.name: curation_options(options) for given, options in asked}
-        self.curator = Curator(asked, job, places, self.edits.salt)
+class _Target(NamedTuple):
+    """One dataset with one tokenizer, and what its output holds now."""
 
-    def _split(
+    given: Input
+    model: Model
+    staged: Staged
+    path: str  # under the save folder
+    folder: OutputDir
+    old: Manifest | None
+    rebuild_salt: str | None
+
+
+def _fitted_recipe(given: Input, staged: Staged) -> tuple[AnyRecipe, int]:
+    """Return the recipe for this tokenizer, and the length of its rows."""
+    recipe: AnyRecipe = given.recipe.for_family(staged)
+    seq_len = given.seq_len or recipe.seq_len_for(staged)
+    recipe = recipe.for_tokenizer(seq_len, staged)
+    recipe.require_fit(staged)
+    recipe = with_live_tokens(recipe, staged, given.changes.add_tokens, is_task=given.is_task)
+    refuse_rendered_text(recipe, staged, given.name, given.sample)
+    return recipe, seq_len
+
+
+class _Planner:
+    def __init__(
         self,
-        given: Input,
-        split: str,
-        recipe: AnyRecipe,
-        staged: Staged,
-        folder: OutputDir,
-        salt: str | None,
-    ) -> SplitPlan:
+        job: Job,
+        places: Places,
+        asked: list[tuple[Input, Curating]],
+        targets: list[_Target],
+        edits: Edits,
+    ) -> None:
+        self._job = job
+        self._edits = edits
+        self._asked = {given.name: curation_options(options) for given, options in asked}
+        rebuild_salts = {
+            name: sorted(
+                {t.rebuild_salt for t in targets if t.given.name == name and t.rebuild_salt}
+            )
+            for name in self._asked
+        }
+        self.curator = Curator(asked, job, places, edits, rebuild_salts)
+
+    def _split(self, target: _Target, split: str, recipe: AnyRecipe, seq_len: int) -> SplitPlan:
+        given, folder = target.given, target.folder
         selection = given.selections.get(split, Selection(skip_bad=bool(self._job.skip_bad)))
+        mapper = selection.mapper
+        is_held_out = split in given.held_out
+        if is_held_out:
+            recipe = recipe.for_held_out(_held_out_limit(seq_len, target.staged))
         # All that decides a part's bytes, and nothing else: no worker count, no Slurm option.
         # --skip-bad is left out too, so that adding it keeps the parts that had no bad record.
         settings = digest(
-            FORMAT_VERSION,
-            recipe.version,
-            recipe.as_named(),
-            staged.info.digest,
-            selection.mapper and selection.mapper.identity,
-            selection.holdout,
-            *filter(None, (selection.kept, salt)),
+            *(BUILD_VERSION, recipe.version, recipe, target.staged.info.digest),
+            *(mapper and mapper.identity, selection.holdout, selection.kept, target.rebuild_salt),
         )
-
         curated = self.curator.splits.get((given.name, split))
         amounts = curated.amounts if curated else Amounts()
-        selection = replace(selection, tested=curated.tested) if curated else selection
-        slices, there = given.splits[split], names_in(folder.split(split))
+        if curated:
+            selection = replace(selection, tested=curated.tested)
+        columns = selection.columns(recipe.fields)
+        slices = given.splits[split]
+        there = names_in(folder.split(split))
 
-        def named(slice_: Slice, *more: object) -> str:
-            return digest(settings, slice_.identity(), self.edits.salt(slice_), *more)
-
-        # Parts that were sliced in release 0.1.0's way stay.
-        if there and not curated and not all(named(own.slice) in there for own in slices):
-            earlier = as_first_sliced(slices, self._places.slice_bytes)
-            only_earlier = {own.slice for own in earlier} - {own.slice for own in slices}
-            slices = earlier if any(named(own) in there for own in only_earlier) else slices
-
-        def name_of(index: int, *more: object) -> str:
-            return named(slices[index].slice, *([curated.names[index]] if curated else []), *more)
+        def name_of(index: int, *more: object, salts: Salts | None = None) -> str:
+            slice_ = slices[index].slice
+            salts = salts or self._edits.salts(slice_, mapper)
+            return digest(
+                settings, slice_.identity(), salts, curated and curated.names[index], more
+            )
 
         # Where a budget ends depends on every slice. What each one weighs does not.
-        limits = amounts.min_tokens, amounts.max_tokens
-        weighed = range(len(slices) if amounts.token_budget else 0)
-        weighings = [
-            f"{name_of(at, limits, amounts.sample, amounts.seed)[:32]}.npy" for at in weighed
-        ]
-        cutoff = f"{digest(weighings, amounts)[:32]}.npy" if weighings else None
-        drawn = (amounts, cutoff) if curated else ()
+        weighings: Sequence[str | None] = [None] * len(slices)
+        cutoff = budget_key = None
+        if curated and amounts.token_budget and slices:
+            others = amounts.min_tokens, amounts.max_tokens, amounts.sample, amounts.seed
+            keys = [name_of(index, others) for index in range(len(slices))]
+            weighings = list(map(cache_name, keys, curated.freshness))
+            budget_key = digest(keys, amounts)
+            cutoff = cache_name(budget_key, curated.freshness)
+
+        def receipt_of(name: str) -> Receipt | None:
+            return read_receipt(folder.part(split, name)) if name in there else None
+
         parts = []
-        for index, (slice_, weight) in enumerate(slices):
-            part = folder.part(split, name_of(index, *drawn))
-            receipt = read_receipt(part) if part.root.name in there else None
-            if receipt and self._job.verify_inputs and slice_.pieces:
-                columns = selection.columns(recipe.fields)
-                if not self.edits.verify(slice_, columns, receipt.input_sha256):
-                    part.receipt.unlink()  # or it would come back if the list of edits were lost
-                    receipt = read_receipt(part := folder.part(split, name_of(index, *drawn)))
+        for index, sized in enumerate(slices):
+            name = name_of(index, amounts, budget_key)
+            receipt = receipt_of(name)
+            while receipt and self._edits.outdates(receipt, sized, columns, mapper):
+                name = name_of(index, amounts, budget_key)
+                receipt = receipt_of(name)
             if receipt and receipt.skipped and not selection.skip_bad:
                 raise InputError(f"{receipt.skipped[0]} Mend it, or add --skip-bad.")
-            is_damaged = receipt is None and part.root.name in there
-            share, weighing = (
-                curated.shares[index] if curated else None,
-                cutoff and weighings[index],
+            earlier = None
+            # Other files than its own decide a curated or a mapped part, so that is built again.
+            if not (receipt or curated or mapper) and (
+                salts := self._edits.unverified_salts(sized.slice)
+            ):
+                earlier = name_of(index, amounts, budget_key, salts=salts)
+            planned = PartPlan(
+                name,
+                sized.slice,
+                sized.weight,
+                missing=receipt is None,
+                damaged=receipt is None and name in there,
+                share=curated.shares[index] if curated else None,
+                weighing=weighings[index],
+                earlier=earlier,
             )
-            planned = PartPlan(part.root.name, slice_, weight, receipt is None, is_damaged)
-            parts.append(replace(planned, share=share, weighing=weighing))
-        return SplitPlan(selection, parts, amounts, cutoff)
+            parts.append(planned)
+        held_out_recipe = recipe if is_held_out else None
+        return SplitPlan(selection, parts, amounts, cutoff, held_out_recipe=held_out_recipe)
 
-    def output(self, given: Input, model: Model, staged: Staged, path: str) -> OutputPlan:
-        recipe: AnyRecipe = given.recipe.for_family(staged) if given.is_task else given.recipe
-        recipe = recipe.for_tokenizer(given.seq_len, staged)
-        recipe.require_fit(staged)
+    def output(self, target: _Target) -> OutputPlan:
+        given, model, staged, path, folder, old, salt = target
+        recipe, seq_len = _fitted_recipe(given, staged)
         kept = {column.name for selection in given.selections.values() for column in selection.kept}
-        for name in sorted(kept & recipe.columns(staged.info).keys()):
+        if taken := kept & recipe.columns(staged.info).keys():
             raise InputError(
-                f"--keep-columns {name}: this recipe stores a column of that name itself. Leave "
-                "it out, or rename it with --map."
+                f"--keep-columns {min(taken)}: this recipe stores a column of that name itself. "
+                "Leave it out, or rename it with --map."
             )
-        folder = OutputDir(self._places.save_dir.root / path)
         curating = self._asked[given.name]
-        _require_possible(curating, recipe, given.seq_len, folder)
-        old = last_manifest(folder)
-        salt = _rebuild_salt(folder, old, self._places.rebuild)
-        splits = {s: self._split(given, s, recipe, staged, folder, salt) for s in given.splits}
+        _require_possible(curating, recipe, seq_len, folder)
+        splits = {split: self._split(target, split, recipe, seq_len) for split in given.splits}
+        reading = _with_tested(given.reading, next(iter(splits.values())).selection.tested)
+        if reading:
+            recipe.require_fields_used(reading, given.name)
         names = {split: [part.name for part in plan.parts] for split, plan in splits.items()}
         options = _selection_options(next(iter(splits.values())).selection)
         options |= {"document": given.document} if given.document != "line" else {}
         options |= curating | ({"rebuild": salt} if salt else {})
         is_drawn = recipe.layout in NOISY_LAYOUTS or (recipe.layout == "blocks" and staged.fim_ids)
         description = Description(
-            fingerprint=digest(names, given.seq_len),
+            fingerprint=digest(names, seq_len),
+            build_version=BUILD_VERSION,
             task=given.name,
             model=model.label,
             synthetic=given.synthetic,
-            seq_len=given.seq_len,
+            seq_len=seq_len,
             layout=recipe.layout,
             label_names=recipe.label_names,
             recipe=msgspec.json.decode(msgspec.json.encode(recipe)),
@@ -205,6 +244,7 @@ class _Planner:
             source=given.source,
             tokenizer=staged.info,
             special_tokens=staged.special_tokens() if is_drawn else None,
+            draws=given.draws,
             head=recipe.head,
         )
         formats = choices.exports(self._job, given.is_task)
@@ -229,7 +269,7 @@ class _Planner:
             splits=splits,
             pt="pt" in formats,
             exports=sorted(formats - {"pt"}),
-            reading=_with_tested(given.reading, next(iter(splits.values())).selection.tested),
+            reading=reading,
             changes_tokenizer=is_changed,
             reason=reason,
         )
@@ -256,7 +296,12 @@ def _gather(makers: dict[str, Callable[[], Input]]) -> tuple[list[Input], dict[s
 
 
 def make_plan(
-    job: Job, stages: tuple[str, ...], job_file: Path | None = None, *, model_folders: bool = True
+    job: Job,
+    places: Places,
+    stages: tuple[str, ...],
+    job_file: Path | None = None,
+    *,
+    model_folders: bool = True,
 ) -> Plan:
     """Download, stage and slice what the job needs. Nothing is tokenized or queued."""
     refuse_reentry()
@@ -272,8 +317,8 @@ def make_plan(
             check_curating(own)
         if job.stream and (job.download or not any(data.dataset for data in datasets)):
             raise InputError("--stream goes with --dataset, and not with --download.")
-    places = Places.of(job)
-    require_writable(places.save_dir.root)
+    require_usable = require_access if places.is_dry_run else require_writable
+    require_usable(places.save_dir.root)
 
     makers = {task.output: partial(task_input, task, job, places) for task in tasks}
     for data in datasets:
@@ -289,24 +334,32 @@ def make_plan(
         places.save_dir,
         places.mirror,
     )
-    for notice in dict.fromkeys(notice for staged in real.values() for notice in staged.notices):
-        log.warning("%s", notice)
 
-    tokenizers, asked = {}, [(given, options[given.name]) for given in inputs]
-
-    def outputs_of(planner: _Planner) -> Iterator[OutputPlan]:
-        for model, given in product(models, inputs):
-            own = changed(model, given)
-            staged = (given.synthetic and stand_in(own)) or real[own.key]
-            tokenizers[staged.info.digest] = staged
-            yield planner.output(given, model, staged, path_of(model, given.name))
+    new_salt = secrets.token_hex(8) if places.rebuild else None
 
     def path_of(model: Model, name: str) -> str:
         return str(Path(model.label if model_folders else "", name))
 
-    outputs = list(outputs_of(planner := _Planner(job, places, asked)))
-    if planner.edits.has_news and planner.curator.splits:  # which changes the curation's names
-        outputs = list(outputs_of(planner := _Planner(job, places, asked)))
+    def target_of(model: Model, given: Input) -> _Target:
+        with_changes = changed(model, given)
+        staged = (given.synthetic and stand_in(with_changes)) or real[with_changes.key]
+        path = path_of(model, given.name)
+        folder = OutputDir(places.save_dir.root / path)
+        old = last_manifest(folder)
+        salt = new_salt or _earlier_rebuild_salt(folder, old)
+        return _Target(given, model, staged, path, folder, old, salt)
+
+    targets = [target_of(model, given) for model, given in product(models, inputs)]
+    asked = [(given, options[given.name]) for given in inputs]
+    with Edits(places.save_dir, verifies_all=bool(job.verify_inputs)) as edits:
+        while True:  # an edit renames what was planned before it was found
+            edits.has_new_salts = False
+            planner = _Planner(job, places, asked, targets, edits)
+            outputs = list(map(planner.output, targets))
+            if not edits.has_new_salts:
+                break
+    if not places.is_dry_run:
+        edits.save()
     refused = [
         Refused(path_of(model, name), model.label, name, Failure.of(error))
         for model, (name, error) in product(models, faults.items())
@@ -315,13 +368,14 @@ def make_plan(
         root=str(places.save_dir.root),
         batch_size=job.batch_size or DEFAULT_BATCH_SIZE,
         overwrite=bool(job.overwrite),
-        tokenizers=tokenizers,
+        tokenizers={target.staged.info.digest: target.staged for target in targets},
         outputs=outputs,
         refused=refused,
         stages=stages,
+        build_version=BUILD_VERSION,
         curation=planner.curator.curation(outputs),
     )
     for output in plan.stale:
         folder = plan.output_dir(output).root
-        require_writable(next(path for path in (folder, *folder.parents) if path.exists()))
+        require_usable(next(path for path in (folder, *folder.parents) if path.exists()))
     return plan

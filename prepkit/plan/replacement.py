@@ -32,7 +32,34 @@ def loss_by(old: Description, output: OutputPlan) -> str | None:
         return f"{was.shards} shards by {now.shards}"
     if now.subjects and not (was.subjects and set(was.subjects) <= set(now.subjects)):
         return "more subjects by fewer"
+    if now.splits and not (was.splits and was.splits.keys() <= now.splits.keys()):
+        lost = set(old.splits) - set(output.splits) if isinstance(old, Manifest) else set()
+        if lost or was.splits:
+            return "more splits by fewer"
+    if _is_drawn_again(old, new):
+        return (
+            "a validation split by one that is drawn anew. Its rows may be among those that models "
+            "were trained on, which would flatter their scores"
+        )
     return None
+
+
+def _is_drawn_again(old: Description, new: Description) -> bool:
+    """Return whether rows that `old` trains on may be in the validation split of `new`."""
+    was, now = old.options, new.options
+    if "validation_fraction" not in was or "validation_fraction" not in now:
+        return False
+    return (
+        (old.build_version != new.build_version and not old.draws)
+        or now["validation_fraction"] > was["validation_fraction"]
+        or now.get("split_key") != was.get("split_key")
+        or any(_has_moved(old.draws[r], new.draws[r]) for r in old.draws.keys() & new.draws.keys())
+    )
+
+
+def _has_moved(was: str, now: str) -> bool:
+    """A draw is its key's first digits, then t or v. A smaller fraction may turn a v into a t."""
+    return was[:-1] != now[:-1] or (was[-1], now[-1]) == ("t", "v")
 
 
 def _loss_unlisted(folder: OutputDir, output: OutputPlan) -> str | None:
@@ -71,6 +98,8 @@ def why_build(old: Manifest | None, new: Description, missing: int, total: int) 
         return MENDING
     if old.synthetic != new.synthetic:
         return "synthetic rows replace real" if new.synthetic else "real rows replace synthetic"
+    if old.build_version != new.build_version:
+        return "an earlier release built it, and its rows may be wrong (see CHANGELOG.md)"
     changes = []
     if old.tokenizer.digest != new.tokenizer.digest:
         changes.append("the tokenizer or its chat template")

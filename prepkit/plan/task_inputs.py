@@ -10,16 +10,19 @@ from msgspec.structs import replace
 from prepkit.errors import UnreachableError, unknown
 from prepkit.job.choices import Task, changes_of
 from prepkit.job.options import Job, given_options
-from prepkit.plan.inputs import Input, Places, in_usual_order
+from prepkit.plan.inputs import Input, Places
+from prepkit.plan.splits import choose_splits, parse_splits
 from prepkit.sources.articles import slice_articles
 from prepkit.sources.examples import PEEKED_RECORDS, Selection
 from prepkit.sources.fields import split_commas
 from prepkit.sources.files import pin_local
 from prepkit.sources.kept import kept_columns
 from prepkit.sources.mirror import find_original, from_hub, from_mirror
-from prepkit.sources.read import SliceReader, fields_of
+from prepkit.sources.parsing import fields_of
+from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Piece, Slice, WeighedSlice
 from prepkit.sources.slicing import uncut
+from prepkit.sources.split_names import held_out_splits, in_usual_order
 from prepkit.sources.tables import count_rows, read_parquet
 from prepkit.store.manifest import SourceInfo
 
@@ -28,6 +31,7 @@ log = logging.getLogger("prepkit")
 ORIGINAL = "original"  # the revision of an output that was made from its publisher's files
 
 Files = dict[str, list[File]]
+Slices = dict[str, list[WeighedSlice]]
 
 
 def _pinned(paths: dict[str, list[Path]]) -> Files:
@@ -86,7 +90,7 @@ def _subject_runs(file: File) -> Iterator[tuple[str, Piece, int]]:
         yield subject or "", Piece(file, (numbers[0] - 1, numbers[-1])), len(numbers) * 512
 
 
-def _by_subject(files: Files, job: Job) -> dict[str, list[WeighedSlice]]:
+def _by_subject(files: Files, job: Job) -> Slices:
     """The rows of the chosen subjects. A split that has none of them is left out."""
     chosen, known, splits = split_commas(job.subjects), set[str](), {}
     for split, split_files in files.items():
@@ -110,7 +114,7 @@ def _sliced(task: Task, files: list[File], job: Job, places: Places) -> list[Wei
     return places.slice(files, job.limit, "article" if task.articles else "line")
 
 
-def _real(task: Task, job: Job, places: Places) -> tuple[SourceInfo, dict[str, list[WeighedSlice]]]:
+def _real(task: Task, job: Job, places: Places) -> tuple[SourceInfo, Slices]:
     shards = task.shards and (job.c4_shards or task.shards)
     files, revision = _task_files(task, places, shards)
     source = SourceInfo(name=task.source.name, revision=revision, limit=job.limit, shards=shards)
@@ -119,9 +123,7 @@ def _real(task: Task, job: Job, places: Places) -> tuple[SourceInfo, dict[str, l
     return source, {split: _sliced(task, files[split], job, places) for split in files}
 
 
-def _keeping(
-    job: Job, splits: dict[str, list[WeighedSlice]], places: Places
-) -> dict[str, Selection]:
+def _keeping(job: Job, splits: Slices, places: Places) -> dict[str, Selection]:
     if not job.keep_columns:
         return {}
     sample = [
@@ -141,11 +143,25 @@ def task_input(task: Task, job: Job, places: Places) -> Input:
     recipe = task.recipe.with_shared(shared)
     seq_len = job.seq_len or task.seq_len
     changes = replace(changes_of(job), source_lang=None, target_lang=None)
+
+    def as_input(source: SourceInfo, splits: Slices, *, is_synthetic: bool) -> Input:
+        splits = choose_splits(splits, job.splits)
+        renamed = {source: name for name, source in parse_splits(job.splits)}
+        return Input(
+            task.output,
+            replace(source, splits=renamed),
+            recipe,
+            seq_len,
+            splits,
+            _keeping(job, splits, places),
+            synthetic=is_synthetic,
+            changes=changes,
+            held_out=held_out_splits(splits),
+        )
+
     if not job.synthetic:
         try:
-            source, splits = _real(task, job, places)
-            kept = _keeping(job, splits, places)
-            return Input(task.output, source, recipe, seq_len, splits, kept, changes=changes)
+            return as_input(*_real(task, job, places), is_synthetic=False)
         except UnreachableError as error:
             if not job.synthetic_fallback:
                 raise
@@ -155,8 +171,4 @@ def task_input(task: Task, job: Job, places: Places) -> Input:
         split: [WeighedSlice(Slice(synthetic=spec), spec.rows * 512)]
         for split, spec in specs.items()
     }
-    source = SourceInfo(name=task.source.name, limit=job.limit)
-    kept = _keeping(job, splits, places)
-    return Input(
-        task.output, source, recipe, seq_len, splits, kept, synthetic=True, changes=changes
-    )
+    return as_input(SourceInfo(name=task.source.name, limit=job.limit), splits, is_synthetic=True)

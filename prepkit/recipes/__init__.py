@@ -9,6 +9,7 @@ from prepkit.recipes.base import Recipe
 
 _LISTED = [
     "lm:LanguageModel",
+    "lm:CausalLanguageModel",
     "lm:MaskedLanguageModel",
     "lm:SpanCorruption",
     "next_sentence:NextSentence",
@@ -27,6 +28,8 @@ _LISTED = [
     "prompted:Solution",
     "prompted:MaskedSolution",
     "pretokenized:Pretokenized",
+    "pretokenized:MaskedPretokenized",
+    "pretokenized:CorruptedPretokenized",
     "pretokenized:PretokenizedRows",
 ]
 

@@ -1,10 +1,12 @@
 """What every recipe is."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
@@ -12,16 +14,24 @@ from prepkit.errors import InputError
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.options import POLICIES, Option
 from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import optional_value, strings_in
-from prepkit.sources.ledger import Ledger, Roles
+from prepkit.sources.fields import fold, optional_value, strings_in
+from prepkit.sources.holdout import Shared
+from prepkit.sources.ledger import Ledger, Roles, good_records
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array
+from prepkit.store.columns import Array, longest_list
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Layout, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Frame, Framer
 from prepkit.tokenize.staged import Staged
 
 TOO_LONG = "too long"
+MAX_DEFAULT_SEQ_LEN = 512  # of a recipe that takes its model's limit
+# Prose that says something about a record, and is no part of what it teaches.
+_ABOUT_A_RECORD = re.compile(
+    r"(^|_)(title|headline|name|source|origin|category|topic|subject|domain|task|type|tags?|"
+    r"keywords|authors?|license|licence|dataset|model|url|date|id|notes?|comments?|meta(data)?|"
+    r"rejected)($|_)"
+)
 
 
 class Learned(NamedTuple):
@@ -44,15 +54,16 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
     file_forms: ClassVar[tuple[str, ...]] = ()  # publishers' files that it takes as a user's data
     has_text: ClassVar[bool] = True  # that rules about words can judge
     takes_conll: ClassVar[bool] = False
-    has_groups: ClassVar[bool] = False  # whether `group` is other than `identity`
+    keeps_whole_questions: ClassVar[bool] = False  # in a held-out split, also past `seq_len`
     heeds_verdicts: ClassVar[bool] = False  # an unused label or score may mean "do not train"
     head: ClassVar[str | None] = None  # of a model that takes its batches, if they do not tell
     # For each count of its own: whether it is a warning, and what follows its number.
     counted: ClassVar[dict[str, tuple[bool, str]]] = {}
 
-    # Unset, they stay out of the parts' names.
     overlong: Literal["cut", "drop"] | UnsetType = UNSET
-    control_tokens: Literal["keep", "text"] | UnsetType = UNSET
+    control_tokens: Literal["keep", "text"] | UnsetType = UNSET  # unset: see control_tokens.py
+    live_tokens: tuple[str, ...] | UnsetType = UNSET  # they act as tokens all the same
+    is_held_out: bool | UnsetType = UNSET  # then every record gives a row
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> "Recipe":
@@ -61,7 +72,7 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
 
     def with_shared(self, given: dict[str, Any]) -> Self:
         """With options that are also fields. A policy that is the default stays as it is."""
-        return replace(self, **{n: v for n, v in given.items() if v not in ("cut", "keep")})
+        return replace(self, **{n: v for n, v in given.items() if v != "cut"})
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Recipe":
@@ -83,8 +94,17 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
         return self
 
     def for_family(self, staged: Staged) -> Any:
-        """For a catalogue task: the recipe whose objective suits the tokenizer's model."""
+        """Return the recipe whose objective suits the tokenizer's model."""
         return self
+
+    def seq_len_for(self, staged: Staged) -> int:
+        """Return the length of a row where none is given."""
+        return self.default_seq_len
+
+    def for_held_out(self, limit: int) -> Self:
+        """Return the recipe for a test set, whose rows may be `limit` long to stay whole."""
+        recipe = replace(self, is_held_out=True, overlong=UNSET)
+        return replace(recipe, seq_len=limit) if self.keeps_whole_questions else recipe
 
     @property
     def text_fields(self) -> list[str]:
@@ -106,13 +126,21 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
         """The fields whose numbers may stand for classes that their files declare."""
         return []
 
-    def identity(self, fields: Fields) -> object:
-        """What copies of a record have in common."""
-        return [optional_value(fields, name) for name in self.text_fields]
+    def shared(self, fields: Fields) -> Shared:
+        """Return what records have in common that must stay on one side of a drawn split."""
+        return Shared([self.text(fields)])
 
-    def group(self, fields: Fields) -> object:
-        """What records have in common that must stay on one side of a split."""
-        return self.identity(fields)
+    def echoes(self, fields: Fields) -> bool:
+        """Return whether a record's target only repeats its input."""
+        return False
+
+    def typed_texts(self, fields: Fields, staged: Staged) -> Iterable[str]:
+        """Return a record's texts in which a special token would, by default, stay text."""
+        return strings_in([optional_value(fields, name) for name in self.text_fields])
+
+    def framing_tokens(self, staged: Staged) -> Iterable[str]:
+        """Return the special tokens that the recipe puts around users' texts."""
+        return ()
 
     def text(self, fields: Fields) -> str:
         """What curation judges and compares."""
@@ -167,14 +195,44 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
         """The flag that would add a field to the text."""
         return "--map"
 
-    def as_named(self) -> Self:
-        """Without what only refuses records, and so decides no part's bytes."""
-        return self
+    def chose_its_prompt(self, reading: Reading) -> bool:
+        """Return whether the prompt is made of columns that the recipe chose, and not the user."""
+        return False
+
+    def leaving_flag(self, name: str, reading: Reading) -> str:
+        """Return the flags that say that a field is not to be trained on."""
+        return f"--keep-columns {shlex.quote(name)}"
+
+    def require_fields_used(self, reading: Reading, dataset: str) -> None:
+        """Raise InputError if the rows would be wrong without a field that is not used."""
+        for name, kind in reading.unused.items():
+            if kind == "rejection" and self.heeds_verdicts and "message." not in name:
+                raise InputError(
+                    f"{dataset}: the field {name!r} marks some records as bad, and they would be "
+                    f"trained like the others. To train on the good ones, give --where "
+                    f"{shlex.quote(good_records(name))}; to train on all, --keep-columns "
+                    f"{shlex.quote(name)}."
+                )
+            is_content = kind == "prose" and not _ABOUT_A_RECORD.search(
+                fold(name.replace(".", "_"))
+            )
+            if is_content and self.chose_its_prompt(reading) and "message." not in name:
+                raise InputError(
+                    f"{dataset}: the field {name!r} holds text that the rows would lack. To use "
+                    f"it, give {self.flag_for(name, reading)}; to leave it out, "
+                    f"{self.leaving_flag(name, reading)}."
+                )
 
     @property
     def splits_special_tokens(self) -> bool:
-        """Whether the encoder is to take every special token that it is given for text."""
-        return self.control_tokens == "text"
+        """Whether the encoder is to take the special tokens that it is given for text."""
+        return self.control_tokens != "keep"
+
+    def longest_row(self, rows: pa.RecordBatch, tokenizer: TokenizerInfo) -> int:
+        """Return the most tokens that a batch of these stored rows would have in a row."""
+        columns = self.columns(tokenizer).items()
+        names = [n for n, c in columns if c.meaning in ("ids", "target_ids") and not c.width]
+        return max(longest_list(rows[name]) for name in names)
 
     def keeps(self, result: Encoded, index: int, lost: int, encoder: Encoder) -> bool:
         """Whether an example that must lose tokens still gives rows. Either way, it is counted."""
@@ -236,6 +294,16 @@ class RowRecipe(Recipe, frozen=True, kw_only=True):
     def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
         require_room(seq_len, self.framer(staged).overhead, staged)
         return replace(self, seq_len=seq_len)
+
+
+def models_limit(staged: Staged) -> int:
+    return min(staged.max_length or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)
+
+
+def same_text(first: object, second: object) -> bool:
+    """Case and spacing count, as restoring them is a task of its own."""
+    is_text = isinstance(first, str) and isinstance(second, str) and first.strip() != ""
+    return is_text and str(first).strip() == str(second).strip()
 
 
 def require_room(seq_len: int, overhead: int, staged: Staged) -> None:

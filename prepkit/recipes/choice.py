@@ -9,16 +9,33 @@ from typing import Any, ClassVar, NamedTuple, Self
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from prepkit.errors import RecordError
+from prepkit.errors import InputError, RecordError
+from prepkit.recipes.answer_marks import place_of_answer, require_known_start
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded, framed_inputs, written_labels
 from prepkit.recipes.labels import label_key
-from prepkit.recipes.options import POLICIES, TARGET_COLUMN, TEXT_COLUMN, column_names, present
+from prepkit.recipes.options import (
+    LABELS,
+    PASSAGE_COLUMNS,
+    POLICIES,
+    TARGET_COLUMN,
+    TEXT_COLUMN,
+    column_names,
+    present,
+)
 from prepkit.recipes.prompted import Prompting, paired_rows
-from prepkit.sources.fields import has_column, optional_value, strings_in, text_of, value_of
+from prepkit.sources.fields import (
+    has_column,
+    optional_value,
+    split_commas,
+    strings_in,
+    text_of,
+    value_of,
+)
+from prepkit.sources.holdout import Shared, folded
 from prepkit.sources.ledger import KEPT, Roles
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, TokenizerInfo
+from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
 
@@ -31,19 +48,27 @@ class Example(NamedTuple):
 
 class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
     summary: ClassVar = "The right one of a question's choices"
-    options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, *POLICIES)
+    options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, LABELS, *POLICIES)
+    keeps_whole_questions: ClassVar = True
     default_seq_len: ClassVar = 512
 
     letters: tuple[str, ...] = ("A", "B", "C", "D")
-    # The question, then a column of lists or one for each choice. Unset for MMLU's own columns,
-    # whose parts so keep their names.
+    # The question, then a column of lists or one for each choice. Unset for MMLU's own columns.
     text_columns: tuple[str, ...] | UnsetType = UNSET
     target_column: str | UnsetType = UNSET
+    marks: tuple[str, ...] = ()  # of --labels: what the answers call the choices
+    has_usual_question: bool = False
+    passage_column: str | UnsetType = UNSET  # it goes before a usual question
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
         names = column_names(given, "question", tuple(range(1, len(ascii_uppercase) + 2)))
-        return cls(text_columns=names, target_column=given.get("target_column", UNSET))
+        return cls(
+            text_columns=names,
+            target_column=given.get("target_column", UNSET),
+            marks=tuple(split_commas(given.get("labels"))),
+            has_usual_question="text_column" not in given,
+        )
 
     def with_sample(self, sample: list[Fields]) -> Self:
         names, recipe = self.text_columns or (), self
@@ -52,11 +77,22 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
             lettered = tuple(takewhile(found.__contains__, ascii_uppercase))
             rest = lettered if lettered[1:] and not present(sample, ["choices"]) else ("choices",)
             recipe = replace(self, text_columns=(*names, *rest))
+        if self.has_usual_question and (passages := present(sample, PASSAGE_COLUMNS)):
+            recipe = replace(recipe, passage_column=passages[0])
         counts = Counter[int]()
+        answers = []
         for fields in sample:
             with suppress(RecordError):  # reading it will name its line
-                counts[len(recipe._choices(fields)[0])] += 1
+                choices, marks = recipe._choices(fields)
+                counts[len(choices)] += 1
+                answer = value_of(fields, self.target_column or "answer")
+                if not marks and label_key(answer):
+                    answers.append((answer, choices))
         count = min(max(counts, key=counts.__getitem__, default=4), len(ascii_uppercase))
+        if not self.marks:
+            require_known_start(answers)
+        elif len(self.marks) != count:
+            raise InputError(f"--labels names {len(self.marks)} choices, and the data has {count}.")
         return replace(recipe, letters=tuple(ascii_uppercase[: max(count, 2)]))
 
     @property
@@ -65,16 +101,33 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
 
     @property
     def text_fields(self) -> list[str]:
-        return [self._columns[0]]
+        return [*filter(None, [self.passage_column or ""]), *self._columns]
 
     @property
     def roles(self) -> Roles:
         question, *choices = self._columns
         answer = (self.target_column or "answer", "answer")
-        return (question, "question"), *((c, "choices") for c in choices), answer, ("subject", KEPT)
+        passage = [(self.passage_column, "passage")] if self.passage_column else []
+        listed = ((name, "choices") for name in choices)
+        return *passage, (question, "question"), *listed, answer, ("subject", KEPT)
+
+    def _passage(self, fields: Fields) -> str:
+        value = optional_value(fields, self.passage_column) if self.passage_column else None
+        return "\n\n".join(text_of({"passage": t}, "passage") or "" for t in strings_in(value))
+
+    def shared(self, fields: Fields) -> Shared:
+        if passage := self._passage(fields):
+            return Shared([folded(passage)])
+        return Shared([], [text_of(fields, self._columns[0]) or ""])
+
+    def chose_its_prompt(self, reading: Reading) -> bool:
+        return self.has_usual_question
+
+    def flag_for(self, name: str, reading: Reading) -> str:
+        return f"a --map function that puts it into {self._columns[0]!r}"
 
     def text(self, fields: Fields) -> str:
-        return "\n".join(strings_in([optional_value(fields, name) for name in self._columns]))
+        return "\n".join(strings_in([optional_value(fields, name) for name in self.text_fields]))
 
     @property
     def label_names(self) -> list[str]:
@@ -98,27 +151,6 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
             raise RecordError(f"its {self._columns[1]!r} is not a list of texts")
         return choices, marks if isinstance(marks, list) else []
 
-    def _answer(self, answer: object, choices: list[str], marks: list[Any]) -> int:
-        """From a position counted from 0, a letter or the choice's own text."""
-        key = label_key(answer)
-        if answer in marks[: len(choices)]:
-            return marks.index(answer)
-        meant = {at for at in range(len(choices)) if key == str(at)}
-        if isinstance(answer, str):
-            meant |= {at for at, mark in enumerate(self.letters) if answer.strip().upper() == mark}
-            meant |= {choices.index(answer)} if answer in choices else set()
-        if len(meant) > 1:
-            raise RecordError(
-                f"its answer {answer!r} is one choice's place and another's text. Give it as a "
-                "number that is no text, with --map for instance"
-            )
-        if not meant:
-            raise RecordError(
-                f"its answer {answer!r} is not from 0 to {len(choices) - 1}, from A to "
-                f"{self.letters[-1]}, or one of its choices"
-            )
-        return meant.pop()
-
     def read(self, fields: Fields) -> Example | None:
         question, (given, marks) = text_of(fields, self._columns[0]), self._choices(fields)
         if len(given) != len(self.letters):
@@ -127,7 +159,10 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         texts = [choice for choice in choices if choice is not None]
         if len(texts) < len(choices):
             raise RecordError("one of its choices is null")
-        answer = self._answer(value_of(fields, self.target_column or "answer"), texts, marks)
+        written = value_of(fields, self.target_column or "answer")
+        answer = place_of_answer(written, texts, marks or self.marks)
+        if question is not None and (passage := self._passage(fields)):
+            question = f"{passage}\n\n{question}"
         subject = text_of(fields, "subject") if has_column(fields, "subject") else None
         return None if question is None else Example(question, texts, answer, subject or "")
 

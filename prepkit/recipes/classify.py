@@ -11,20 +11,31 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, suggest
-from prepkit.recipes.base import TOO_LONG, Learned, RowRecipe, joining_flag
+from prepkit.recipes.base import (
+    MAX_DEFAULT_SEQ_LEN,
+    TOO_LONG,
+    Learned,
+    RowRecipe,
+    joining_flag,
+    models_limit,
+    same_text,
+)
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.label_scan import find_labels, texts_of
 from prepkit.recipes.labels import DecimalMark, label_key, score_of
 from prepkit.recipes.options import (
     LABEL_COLUMN,
     LABELS,
+    PASSAGE_COLUMNS,
     POLICIES,
     TEXT_COLUMN,
     Option,
     column_names,
+    present,
 )
 from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import column_of, optional_value
+from prepkit.sources.fields import column_of, fold, optional_value, text_of
+from prepkit.sources.holdout import Shared, folded
 from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields
 from prepkit.store.columns import UNLABELLED
@@ -38,6 +49,9 @@ MULTI_LABEL = Option(
     bool,
     "A record has any number of classes: in a list, a joined cell, or --label-column A,B,C.",
 )
+
+
+_SECOND_TEXTS = ("text_pair", "text2", "text_b", "hypothesis")
 
 
 class Example(Struct, gc=False):
@@ -56,6 +70,7 @@ def label_ids(names: tuple[str, ...], numbered: tuple[str, ...]) -> dict[str | N
 
 class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     summary: ClassVar = "A class or a score for a text or a pair"
+    default_seq_len: ClassVar = MAX_DEFAULT_SEQ_LEN
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, LABELS, MULTI_LABEL, *POLICIES)
 
     text_columns: tuple[str, ...] = ("text",)
@@ -67,10 +82,8 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     prompt: str = ""
     words: tuple[str, ...] = ()
     score_step: float | None = None
-    # Unset, these stay out of the parts' names.
     declared: tuple[str, ...] | UnsetType = UNSET  # what the positions mean, if not `labels`
     decimal_mark: DecimalMark | UnsetType = UNSET
-    reread: bool | UnsetType = UNSET  # an earlier release misread this data, so its parts are void
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> "Classify":
@@ -88,7 +101,23 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         yield from super().remedies(record, texts)
 
     def learn(self, data: SlicedData) -> Learned:
-        return Learned(replace(self, **find_labels(data, self.text_columns, self.label_column)))
+        columns = self.text_columns
+        if "text_column" not in data.options:
+            columns = (*columns, *present(data.first_records(), _SECOND_TEXTS)[:1])
+        labels = find_labels(data, columns, self.label_column)
+        return Learned(replace(self, text_columns=columns, **labels))
+
+    def seq_len_for(self, staged: Staged) -> int:
+        return models_limit(staged)
+
+    def shared(self, fields: Fields) -> Shared:
+        """Of a pair, that is its passage, or else its first text, such as a premise or a query."""
+        passages = [name for name in self.text_columns if fold(name) in PASSAGE_COLUMNS]
+        return Shared([folded(text_of(fields, (passages or self.text_columns)[0]) or "")])
+
+    def echoes(self, fields: Fields) -> bool:
+        label = optional_value(fields, self.label_column)
+        return any(same_text(optional_value(fields, name), label) for name in self.text_columns)
 
     @property
     def text_fields(self) -> list[str]:

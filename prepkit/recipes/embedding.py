@@ -1,19 +1,28 @@
 """Pairs, triplets or scored pairs for an embedding model. Each text is encoded on its own."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
-from prepkit.recipes.base import Learned, RowRecipe, joining_flag
+from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, Learned, RowRecipe, joining_flag, models_limit
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.labels import label_key, score_of
-from prepkit.recipes.options import LABEL_COLUMN, POLICIES, TEXT_COLUMN, column_names, present
+from prepkit.recipes.options import (
+    LABEL_COLUMN,
+    PASSAGE_COLUMNS,
+    POLICIES,
+    TEXT_COLUMN,
+    column_names,
+    present,
+)
 from prepkit.sources.examples import SlicedData
 from prepkit.sources.fields import fold, names_in, optional_value, require_column, text_of, value_of
-from prepkit.sources.ledger import Roles, holds_prose
+from prepkit.sources.holdout import Shared, folded
+from prepkit.sources.ledger import Roles, flag_in, holds_prose
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
@@ -26,6 +35,10 @@ _USUAL_PAIRS = (
     *(("sentence1", "sentence2"), ("question1", "question2"), ("text1", "text2")),
 )
 _NEGATIVES = ("negative", "neg", "negatives", "hard_negative", "rejected_response")
+_SCORES = (
+    *("score", "label", "similarity", "similarity_score", "relatedness_score", "relevance"),
+    *("is_duplicate", "is_paraphrase", "is_similar", "is_relevant"),
+)
 _MOST_TEXTS = 64
 
 
@@ -45,13 +58,13 @@ def _texts(fields: Fields, column: str) -> list[str]:
 class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
     summary: ClassVar = "Pairs, triplets or scored pairs, for an embedding model"
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, *POLICIES)
-    default_seq_len: ClassVar = 256
-    has_groups: ClassVar = True
+    default_seq_len: ClassVar = MAX_DEFAULT_SEQ_LEN
     heeds_verdicts: ClassVar = True
     head: ClassVar = ""
 
     text_columns: tuple[str, ...] = ()
     label_column: str = ""  # none: the pairs have no score
+    has_usual_columns: bool = False
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
@@ -82,8 +95,18 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         if label:
             require_column("--label-column", label, sample)
         elif len(columns) == 2:
-            label = next(iter(present(sample, ("score", "label", "similarity"))), "")
-        return Learned(replace(self, text_columns=columns, label_column=label))
+            label = next(iter(present(sample, _SCORES)), "")
+        recipe = replace(self, text_columns=columns, label_column=label)
+        return Learned(replace(recipe, has_usual_columns=not self.text_columns))
+
+    def seq_len_for(self, staged: Staged) -> int:
+        return models_limit(staged)
+
+    def chose_its_prompt(self, reading: Reading) -> bool:
+        return self.has_usual_columns
+
+    def leaving_flag(self, name: str, reading: Reading) -> str:
+        return f"--text-column {shlex.quote(','.join(self.text_columns))}"
 
     @property
     def _sides(self) -> list[str]:
@@ -101,8 +124,15 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         texts = zip(self.text_columns, ["anchor", *self._sides], strict=False)
         return *texts, *[(self.label_column, "score")] * bool(self.label_column)
 
-    def group(self, fields: Fields) -> object:
-        return optional_value(fields, self.text_columns[0])
+    def shared(self, fields: Fields) -> Shared:
+        """A query and its passages. Scored sentences pair in so many ways that all link up."""
+        is_linked = not self.label_column or fold(self.text_columns[1]) in PASSAGE_COLUMNS
+        columns = self.text_columns[: 2 if is_linked else 1]
+        return Shared([folded(text) for column in columns for text in _texts(fields, column)])
+
+    def echoes(self, fields: Fields) -> bool:
+        anchor, positive = (_texts(fields, column) for column in self.text_columns[:2])
+        return anchor == positive
 
     def flag_for(self, name: str, reading: Reading) -> str:
         return f"{joining_flag(name, self.text_columns)} if it is a negative"
@@ -125,7 +155,9 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
             raise RecordError(f"it has no text in {self.text_columns[sides.index([])]!r}")
         rows = [[side[at % len(side)] for side in sides] for at in range(max(map(len, sides)))]
         value = optional_value(fields, self.label_column) if self.label_column else None
-        key = label_key(float(value) if isinstance(value, bool) else value)
+        if (flag := flag_in(value)) is not None:
+            value = float(flag)
+        key = label_key(value)
         return Example(rows, None if key is None else score_of(value, key, None))
 
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:

@@ -5,8 +5,10 @@ large stride.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -26,6 +28,7 @@ from prepkit.recipes.options import (
 )
 from prepkit.recipes.prompted import ANSWER_TOO_LONG
 from prepkit.sources.fields import is_null, optional_value, text_of, value_of
+from prepkit.sources.holdout import Shared, folded
 from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields
 from prepkit.store.columns import Array
@@ -44,6 +47,7 @@ from prepkit.tokenize.framing import Frame, Framer
 from prepkit.tokenize.staged import Staged
 
 NO_ANSWER = "unanswerable"
+_MIN_STEP = 8  # tokens by which a window moves on, where a held-out question takes all it can
 Span = tuple[int, int]
 
 
@@ -55,6 +59,16 @@ class Answer(NamedTuple):
 
 def _first(value: Any) -> Any:
     return (value[0] if value else None) if isinstance(value, list) else value
+
+
+def _places_of(text: str, context: str) -> list[int]:
+    """Return the first two places of a text: as whole words if it stands so, else inside words."""
+    before = r"(?<!\w)" if text[:1].isalnum() else ""
+    after = r"(?!\w)" if text[-1:].isalnum() else ""
+    for pattern in (before + re.escape(text) + after, before + re.escape(text), re.escape(text)):
+        if places := [match.start() for match in islice(re.finditer(pattern, context), 2)]:
+            return places
+    return []
 
 
 def find_answer(value: Any, start: Any, context: str) -> Answer | None:
@@ -73,11 +87,17 @@ def find_answer(value: Any, start: Any, context: str) -> Answer | None:
         raise RecordError(f"its answer is a {type(text).__name__}, not text")
     is_given = not is_null(start) and start != ""
     place = str(start).removesuffix(".0")
-    at = (int(place) if place.isdecimal() else -1) if is_given else context.find(text)
+    if not is_given:
+        places = _places_of(text, context)
+    elif place.isdecimal():
+        places = [int(place)]
+    else:
+        places = []
+    at = places[0] if places else -1
     if at < 0 or not text.strip() or not context.startswith(text, at):
         where = f"at character {start} of" if is_given else "in"
         raise RecordError(f"its answer {text!r} is not {where} the context")
-    is_guess = not is_given and context.find(text, at + 1) >= 0
+    is_guess = len(places) > 1
     return Answer(at + len(text) - len(text.lstrip()), at + len(text.rstrip()), is_guess)
 
 
@@ -129,12 +149,14 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         "guessed_answers": (
             True,
             "answer(s) occur twice and have no answer_start: the first is taken",
-        )
+        ),
+        "answers_in_no_window": (False, "held-out answer(s) fit no window, and cannot be found"),
     }
     default_seq_len: ClassVar = 384
 
     stride: int | None = None
-    # Unset for SQuAD's own columns, whose parts so keep their names.
+    longest: int = 0  # in a held-out split: how long a row may be to hold its whole question
+    # Unset for SQuAD's own columns.
     text_columns: tuple[str, ...] | UnsetType = UNSET
     target_column: str | UnsetType = UNSET
 
@@ -158,6 +180,12 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         target = [self.target_column, "answer_start"] if self.target_column else ["answers"]
         texts = zip(self.text_fields, ("question", "context"), strict=True)
         return ("id", "example_id"), *texts, *((name, "answer") for name in target)
+
+    def shared(self, fields: Fields) -> Shared:
+        return Shared([folded(text_of(fields, self.text_fields[1]) or "")])
+
+    def for_held_out(self, limit: int) -> Self:
+        return replace(super().for_held_out(limit), longest=limit)
 
     def anchor(self, fields: Fields) -> str:
         """Questions on one context are mostly that context, and are no copies."""
@@ -212,7 +240,11 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         stride, space = self.stride or 0, self.seq_len - framer.overhead
         if len(question) + len(context) > space:
             # The question may take half of what the overlap leaves, so that windows move on.
-            question = question[: max((space - stride) // 2, space - len(context))]
+            question_room = max((space - stride) // 2, space - len(context))
+            if self.is_held_out and len(question) > question_room:
+                space = min(space + len(question) - question_room, self.longest - framer.overhead)
+                question_room = max(space - stride - _MIN_STEP, question_room)
+            question = question[:question_room]
         room = space - len(question)
         span = answer_tokens(offsets, example.answer) if example.answer and len(context) else None
         windows = []
@@ -253,8 +285,10 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         for index, (example, ids) in enumerate(zip(examples, encoded, strict=True)):
             own = self._windows(example, *ids, framer)
             if example.answer and not any(window.answer for window in own):
-                result.dropped[index] = ANSWER_TOO_LONG  # every window would say "no answer"
-                continue
+                if not self.is_held_out:
+                    result.dropped[index] = ANSWER_TOO_LONG  # every window would say "no answer"
+                    continue
+                encoder.tally.counts["answers_in_no_window"] += 1
             if not self.keeps(result, index, len(ids[0]) - len(own[0].question), encoder):
                 continue
             encoder.tally.counts["unanswerable_records"] += example.answer is None

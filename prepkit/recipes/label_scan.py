@@ -29,7 +29,7 @@ from prepkit.sources.fields import (
     text_of,
 )
 from prepkit.sources.read import SliceReader
-from prepkit.sources.records import Fields, Piece, Record, Slice
+from prepkit.sources.records import Fields, Record, Slice
 from prepkit.sources.slicing import uncut
 from prepkit.sources.tables import class_names
 from prepkit.store.commit import read_json, write_json
@@ -40,7 +40,6 @@ log = logging.getLogger("prepkit")
 
 MAX_SCANNED_BYTES = 2 << 30
 _SCAN_VERSION = 3
-_GLANCED_RECORDS = 100
 _REGRESSIONS: dict[str, DecimalMark | msgspec.UnsetType] = {
     "regression": UNSET,
     "decimal-comma": ",",
@@ -54,7 +53,6 @@ class Scan(Struct):
     keys: dict[str, int] = {}  # with how often each occurs
     columns: set[str] = set()
     has_labels: bool = False
-    reread: bool = False  # see Classify.reread
 
 
 def texts_of(fields: Fields, columns: tuple[str, ...]) -> list[str] | None:
@@ -86,9 +84,10 @@ class _Scanner:
 
     def scan(self, slice_: Slice) -> Scan:
         selection, columns = self.data.selection, [*self.text_columns, self.label_column]
-        mapper = selection.mapper and selection.mapper.identity
+        mapper = selection.mapper and (selection.mapper.identity, selection.mapper.opened)
         kind = self.keys_of and self.data.options["recipe"]
-        name = digest(_SCAN_VERSION, slice_.identity(), columns, mapper, selection.skip_bad, kind)
+        content = slice_.identity(), slice_.change_times()
+        name = digest(_SCAN_VERSION, content, columns, mapper, selection.skip_bad, kind)
         cached = self.data.save_dir.scans / f"{name[:32]}.json"
         if not self.data.options.get("rebuild") and (earlier := read_json(cached, Scan)):
             return earlier
@@ -104,25 +103,18 @@ class _Scanner:
                     count(own)
                 return
             if texts_of(fields, self.text_columns) is None:
-                scan.reread |= all(text_of(fields, c) is not None for c in self.text_columns)
                 return
             if not scan.has_labels:
                 scan.has_labels = has_column(fields, self.label_column)
                 if len(scan.columns) < 100:
                     scan.columns.update(names_in(fields))
             if (key := self.key(fields)) is not None:
-                scan.reread |= self.label_column not in fields
                 count(key)
 
         for _ in self._visit(slice_, note):
             pass
         write_json(cached, scan)
         return scan
-
-    def glance(self, first: Slice) -> Scan:
-        """A scan of the first records of a split."""
-        limit = min(first.limit or _GLANCED_RECORDS, _GLANCED_RECORDS)
-        return self.scan(replace(first, pieces=(Piece(first.pieces[0].file),), limit=limit))
 
     def find(self, key: str, slice_: Slice) -> str:
         """Where a label first occurs."""
@@ -165,7 +157,7 @@ def _by_reading(scanner: _Scanner, as_written: bool) -> Settings:
     if isinstance(found, Doubt):
         holder = next(slice_ for slice_, scan in scans.items() if found.key in scan.keys)
         raise InputError(f"{scanner.find(found.key, holder)}: {found.question}")
-    return found | {"reread": any(scan.reread for scan in scans.values()) or UNSET}
+    return found
 
 
 def declared_classes(data: SlicedData, column: str) -> tuple[str, ...]:
@@ -225,5 +217,4 @@ def find_labels(data: SlicedData, text_columns: tuple[str, ...], label_column: s
         return _by_reading(scanner, given_classes(data) == (AS_WRITTEN,))
     if "label_column" in data.options:
         require_column("--label-column", label_column, data.first_records(everywhere=True))
-    firsts = [slices[0].slice for slices in data.splits.values() if slices]
-    return stated | {"reread": any(scanner.glance(first).reread for first in firsts) or UNSET}
+    return stated

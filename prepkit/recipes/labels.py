@@ -21,6 +21,7 @@ Settings = dict[str, Any]  # fields of the recipe
 
 log = logging.getLogger("prepkit")
 MAX_CLASSES = 10_000
+_MAX_SMALL_CLASS = 100  # larger numbers, such as years, are names
 AS_WRITTEN = "as-written"  # as --labels: each distinct cell is a class, whatever it looks like
 _USUAL_FRACTIONS = {"5", "50", "25", "75"}
 _MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null", "none")
@@ -145,6 +146,11 @@ def _classes(column: str, counts: Counter[str], numeric: bool) -> Settings | Dou
         )
     if doubt := _look_alikes(counts, names):
         return doubt
+    if all(name.isdecimal() and name == str(int(name)) for name in names):
+        # Class 2 stays 2 where the data has no 1, or a model's head would mean other classes.
+        highest = max(map(int, names))
+        if highest < min(max(_MAX_SMALL_CLASS, 2 * len(names)), MAX_CLASSES):
+            names = list(map(str, range(highest + 1)))
     log.info("Labels: %s", ", ".join(f"{i} = {name}" for i, name in enumerate(names[:20])))
     return {"labels": tuple(names)}
 

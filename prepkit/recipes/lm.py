@@ -16,9 +16,27 @@ from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import Staged
 
 
+def usual_objective(staged: Staged) -> Layout:
+    """Return how a tokenizer's model learns from documents.
+
+    Labels that equal the inputs would teach any but a causal model to copy.
+    """
+    if staged.info.family == "encoder":
+        return "masked_blocks"
+    if staged.info.family == "causal":
+        return "blocks"
+    if not staged.sentinel_ids:
+        raise InputError(
+            f"{staged.info.name} is an encoder-decoder's tokenizer with no sentinels, so prepkit "
+            "has no objective for it on plain documents. Use --recipe seq2seq; or --recipe clm, "
+            "for a causal model that borrows this tokenizer."
+        )
+    return "corrupted_blocks"
+
+
 class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     layout: ClassVar[Layout] = "blocks"
-    summary: ClassVar = "Next-token prediction on documents"
+    summary: ClassVar = "Documents, with the objective of the tokenizer's model"
     options: ClassVar = (TEXT_COLUMN, CONTROL_TOKENS)
 
     text_column: str = "text"
@@ -31,11 +49,10 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
         return joining_flag(name, [self.text_column])
 
     def for_family(self, staged: Staged) -> "LanguageModel":
-        if staged.info.family == "encoder":
-            return MaskedLanguageModel(**asdict(self))
-        if staged.info.family == "seq2seq" and staged.sentinel_ids:
-            return SpanCorruption(**asdict(self))
-        return self
+        if type(self) is not LanguageModel:  # the others are asked for by name
+            return self
+        kinds = {"masked_blocks": MaskedLanguageModel, "corrupted_blocks": SpanCorruption}
+        return kinds.get(usual_objective(staged), LanguageModel)(**asdict(self))
 
     def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
         end_token(staged)
@@ -58,6 +75,10 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
         rows = Ragged.joined([*start, ids.take(is_kept), *end_token(staged).tolist()])
         result.add_all(is_kept, input_ids=rows)
         return result
+
+
+class CausalLanguageModel(LanguageModel, frozen=True, kw_only=True, tag="clm"):
+    summary: ClassVar = "Next-token prediction on documents, whatever the tokenizer"
 
 
 class MaskedLanguageModel(LanguageModel, frozen=True, kw_only=True, tag="mlm"):

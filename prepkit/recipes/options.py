@@ -27,11 +27,13 @@ TEXT_COLUMN = Option(
     "The column with the text, A,B for several, or a.b for a nested one. Default: text.",
 )
 TARGET_COLUMN = Option("target_column", str, "The column with the answer.")
+PASSAGE_COLUMNS = ("context", "passage", "article", "paragraph", "document", "contexts", "passages")
 LABEL_COLUMN = Option("label_column", str, "The column with the label. Default: label.")
 LABELS = Option(
     "labels",
     list[str],
-    "The classes in order, as A,B,C; or regression, decimal-comma, decimal-point or as-written.",
+    "The classes in order, as A,B,C; or regression, decimal-comma, decimal-point or as-written. "
+    "Beside choices, what the answers call them, such as 1,2,3,4.",
 )
 STRIDE = Option(
     "stride",
@@ -43,7 +45,8 @@ STRIDE = Option(
 CONTROL_TOKENS = Option(
     "control_tokens",
     Literal["keep", "text"],
-    "Special tokens that are typed in a text act as such (keep), or stay text. Default: keep.",
+    "Special tokens that are typed in a text act as such (keep), or stay text. Default: text, but "
+    "for plain prompts and completions.",
     is_shared=True,
 )
 OVERLONG = Option(

@@ -1,7 +1,8 @@
-"""Ids that were made elsewhere, or by `prepkit export`. They are checked, and stored as given."""
+"""Ids that were made elsewhere, or by `prepkit export`. They are checked, and stored unchanged."""
 
 from array import array
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import chain
 from typing import ClassVar, NamedTuple, Self
 
@@ -11,22 +12,32 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
 from prepkit.errors import InputError, RecordError
-from prepkit.recipes.base import Learned, Recipe
+from prepkit.recipes.base import Learned, Recipe, end_token
 from prepkit.recipes.encoded import Encoded, written_labels
+from prepkit.recipes.lm import usual_objective
 from prepkit.recipes.options import TEXT_COLUMN
 from prepkit.sources.examples import SlicedData
 from prepkit.sources.fields import optional_value, value_of
+from prepkit.sources.holdout import Shared
 from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields, File
 from prepkit.sources.tables import open_parquet
 from prepkit.store.columns import IGNORE, Array
-from prepkit.store.manifest import DOCUMENT_LAYOUTS, INPUT_IDS, Columns, Layout, TokenizerInfo
+from prepkit.store.manifest import (
+    DOCUMENT_LAYOUTS,
+    INPUT_IDS,
+    Columns,
+    Layout,
+    Reading,
+    TokenizerInfo,
+)
 from prepkit.store.reports import EXPORT_KEY, ExportNote
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import Staged
 
 TOO_LONG = "longer than --seq-len"
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "labels_mask")
+_ABOUT_TOKENS = ("token_type_ids", "special_tokens_mask")  # tokenizers give these, for no loss
 
 
 class Example(NamedTuple):
@@ -73,7 +84,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     summary: ClassVar = "Your own input_ids, with or without labels"
     options: ClassVar = (TEXT_COLUMN,)
     counted: ClassVar = {
-        "unended_documents": (True, "document(s) do not end with the end token, and none was added")
+        "unended_documents": (False, "document(s) had no end token, and were given one")
     }
     default_seq_len: ClassVar = 2048
     heeds_verdicts: ClassVar = True
@@ -83,6 +94,9 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     made_with: tuple[str, str] | None = None  # the tokenizer's name and digest, if a file says
     vocab_size: int = 2**31
     masks: tuple[str, ...] | UnsetType = UNSET  # columns that say which tokens are trained
+    # If the first records are all of one length, the ids inside them, until the end token is known.
+    inner_ids: tuple[int, ...] = ()
+    are_blocks: bool = False  # documents have been joined already, and cut to one length
 
     def learn(self, data: SlicedData) -> Learned:
         recipe = self.with_sample(data.first_records())
@@ -97,8 +111,37 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
 
         masks = tuple(filter(has, _MASKS)) or UNSET
         if not (masks or has("labels")):
-            return self
+            return replace(self, inner_ids=self._ids_in_blocks(sample))
         return PretokenizedRows(**asdict(replace(self, masks=masks)))
+
+    def _ids_in_blocks(self, sample: list[Fields]) -> tuple[int, ...]:
+        rows = []
+        for fields in sample:
+            with suppress(RecordError):
+                if example := self.read(fields):
+                    rows.append(example.ids)
+        if len(rows) < 2 or len(set(map(len, rows))) > 1:
+            return ()
+        return tuple(np.unique(np.stack(rows)[:, 1:-1]).tolist())
+
+    def for_family(self, staged: Staged) -> "Pretokenized":
+        if self.layout != "blocks":
+            return self
+        kinds = {"masked_blocks": MaskedPretokenized, "corrupted_blocks": CorruptedPretokenized}
+        return kinds.get(usual_objective(staged), Pretokenized)(**asdict(self))
+
+    def as_reader(self) -> Self:
+        return replace(self, inner_ids=())
+
+    def require_fields_used(self, reading: Reading, dataset: str) -> None:
+        super().require_fields_used(reading, dataset)
+        for name, kind in reading.unused.items():
+            if kind == "mask" and name not in _ABOUT_TOKENS:
+                raise InputError(
+                    f"{dataset}: the field {name!r} may say which tokens to train on, or where "
+                    "documents end, and prepkit does not read it. To use it, turn it into "
+                    f"loss_mask with --map; to leave it out, give --keep-columns {name}."
+                )
 
     @property
     def roles(self) -> Roles:
@@ -114,7 +157,8 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
                 f"These ids were made with {self.made_with[0]}, and {staged.info.name} is another "
                 "tokenizer or another version of it. Name that one with --tokenizer."
             )
-        return replace(self, vocab_size=staged.info.vocab_size)
+        are_blocks = staged.info.end_id in self.inner_ids
+        return replace(self.as_reader(), vocab_size=staged.info.vocab_size, are_blocks=are_blocks)
 
     def _labels(self, fields: Fields) -> Array:
         for name in ("labels", *_MASKS):
@@ -138,12 +182,24 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         return Example(ids, labels) if len(ids) else None
 
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
-        end = encoder.staged.info.end_id
-        encoder.tally.counts["unended_documents"] += sum(int(e.ids[-1] != end) for e in examples)
+        end = end_token(encoder.staged)
         result = Encoded()
-        for index, example in enumerate(examples):
-            result.add(index, [example.ids])
+        for index, (ids, _) in enumerate(examples):
+            # Joined with no end token, one document would run on into the next.
+            is_ended = self.are_blocks or end[0] in (ids[0], ids[-1])
+            encoder.tally.counts["unended_documents"] += not is_ended
+            result.add(index, [ids] if is_ended else [ids, end])
         return result
+
+
+class MaskedPretokenized(Pretokenized, frozen=True, kw_only=True, tag="pretokenized_mlm"):
+    layout: ClassVar[Layout] = "masked_blocks"
+    summary: ClassVar = ""
+
+
+class CorruptedPretokenized(Pretokenized, frozen=True, kw_only=True, tag="pretokenized_span"):
+    layout: ClassVar[Layout] = "corrupted_blocks"
+    summary: ClassVar = ""
 
 
 class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenized_rows"):
@@ -152,12 +208,21 @@ class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenize
     layout: ClassVar[Layout] = "rows"
     summary: ClassVar = ""
 
+    keeps_whole_questions: ClassVar = True
+
     seq_len: int = 0
     aligned: bool = False  # a label for each id, as everywhere but in an encoder-decoder
 
     def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
         aligned = staged.info.family != "seq2seq"
         return replace(super().for_tokenizer(seq_len, staged), seq_len=seq_len, aligned=aligned)
+
+    def shared(self, fields: Fields) -> Shared:
+        """The prompt is the ids before the first that is trained."""
+        ids, labels = self.read(fields) or (np.empty(0), np.empty(0))
+        first_trained = int(np.argmax(labels != IGNORE)) if 0 < len(labels) == len(ids) else 0
+        prompt = ids[:first_trained] if first_trained > 1 else ids
+        return Shared([str(prompt.tolist())])
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         return INPUT_IDS | written_labels(tokenizer)
@@ -180,7 +245,11 @@ class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenize
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
         result = Encoded()
         for index, example in enumerate(examples):
-            if max(map(len, example)) > self.seq_len:
+            if self.is_held_out:
+                encoder.tally.shorten(max(len(example.ids) - self.seq_len, 0))
+                ids, labels = (values[: self.seq_len] for values in example)
+                result.add(index, [ids], labels=[labels])
+            elif max(map(len, example)) > self.seq_len:
                 result.dropped[index] = TOO_LONG
             elif (example.labels == IGNORE).all():
                 result.dropped[index] = "nothing to learn"

@@ -1,7 +1,7 @@
 """A prompt and its answer, with the loss on the answer alone.
 
-An answer is never cut. A long prompt loses its start, because its end leads into the answer; an
-answer that leaves no room for a prompt is dropped.
+A long prompt loses its start, because its end leads into the answer. An answer that leaves no room
+for a prompt is dropped, or in a held-out split cut.
 """
 
 from typing import ClassVar, NamedTuple
@@ -49,6 +49,8 @@ class Prompting(NamedTuple):
             seam, fixed = shared_length(head, whole), shared_length(lead, whole)
             ended = np.concatenate([whole[seam:], end])
             answer = ended[: self.answer_len]  # cut, it teaches no false end
+            if self.recipe.is_held_out:  # it gives a row, with as much of its question as can be
+                answer = answer[: max(seq_len - len(start) - seam, seq_len // 4)]
             excess = max(len(start) + seam + len(answer) - seq_len, 0)
             if excess >= seam or (excess and excess >= seam - fixed):
                 result.dropped[index] = ANSWER_TOO_LONG
@@ -67,7 +69,7 @@ class Prompting(NamedTuple):
         pairs = zip(encoder.encode(prompts), encoder.encode_targets(answers), strict=True)
         for index, (prompt, answer) in enumerate(pairs):
             lost = max(len(prompt) - room, 0) + max(len(answer) - answer_room, 0)
-            if len(answer) > answer_room and not self.answer_len:
+            if len(answer) > answer_room and not (self.answer_len or self.recipe.is_held_out):
                 result.dropped[index] = ANSWER_TOO_LONG
             elif self.recipe.keeps(result, index, lost, encoder):
                 row = framer.fill(prompt[:room] if self.keep_start else prompt[-room:])
@@ -90,6 +92,11 @@ def paired_rows(
 ) -> list[Row] | None:
     """For an encoder: the question beside each answer, or None if the example is dropped."""
     framer = recipe.framer(encoder.staged)
+    if recipe.is_held_out:  # it gives a row, however long its answers are
+        space = recipe.seq_len - framer.overhead
+        most = max(space - len(question), space // 4)
+        encoder.tally.shorten(sum(max(len(answer) - most, 0) for answer in answers))
+        answers = [answer[:most] for answer in answers]
     rooms = [recipe.seq_len - framer.overhead - len(answer) for answer in answers]
     if min(rooms) < 1:
         result.dropped[index] = ANSWER_TOO_LONG
@@ -102,6 +109,7 @@ def paired_rows(
 
 class Solution(RowRecipe, frozen=True, kw_only=True, tag="solution"):
     options: ClassVar = POLICIES
+    keeps_whole_questions: ClassVar = True
 
     @property
     def text_fields(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any, ClassVar, Self
@@ -10,22 +11,26 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.recipes.base import RowRecipe
+from prepkit.recipes.base import RowRecipe, same_text
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import (
+    PASSAGE_COLUMNS,
     POLICIES,
     TARGET_COLUMN,
     TEXT_COLUMN,
     Option,
     column_names,
     only_column,
+    present,
 )
 from prepkit.recipes.prompted import Prompting
-from prepkit.sources.fields import names_in, text_of
+from prepkit.sources.fields import names_in, optional_value, strings_in, text_of
+from prepkit.sources.holdout import Shared, folded
 from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
+from prepkit.tokenize.literals import any_of
 from prepkit.tokenize.staged import Staged
 
 log = logging.getLogger("prepkit")
@@ -52,14 +57,23 @@ def _of_language(code: str, sample: list[Fields]) -> str:
     return ""
 
 
+def _without_end(target: str, staged: Staged) -> str:
+    """Take off an end token that is typed at the end, as every target is given one."""
+    end = staged.named_tokens.get("eos_token")
+    return target.rstrip().removesuffix(end) if end and target.rstrip().endswith(end) else target
+
+
 class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
     summary: ClassVar = "A target text for a source text"
     options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, *_OPTIONS, *POLICIES)
     default_seq_len: ClassVar = 512
     heeds_verdicts: ClassVar = True
+    keeps_whole_questions: ClassVar = True
 
     text_column: str = ""
     target_column: str = ""
+    has_usual_source: bool = False
+    passage_column: str | UnsetType = UNSET  # it goes after a usual source, such as a question
     prefix: str | UnsetType = UNSET
     target_len: int | UnsetType = UNSET
     # Those of the languages that have chosen no column, and so are for the tokenizer alone.
@@ -83,11 +97,16 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
     def with_sample(self, sample: list[Fields]) -> Self:
         source = "" if self.text_column else _of_language(self.source_lang or "", sample)
         target = "" if self.target_column else _of_language(self.target_lang or "", sample)
+        is_usual = not (self.text_column or source)
+        passages = present(sample, PASSAGE_COLUMNS) if is_usual else []
+        questions = [name for name in _SOURCES if name not in passages]
+        has_passage = bool(passages and present(sample, questions))
+        usual = tuple(questions) if has_passage else _SOURCES
         return replace(
             self,
-            text_column=self.text_column
-            or source
-            or only_column(_SOURCES, sample, "--text-column"),
+            has_usual_source=is_usual,
+            passage_column=passages[0] if has_passage else UNSET,
+            text_column=self.text_column or source or only_column(usual, sample, "--text-column"),
             target_column=(
                 self.target_column or target or only_column(_TARGETS, sample, "--target-column")
             ),
@@ -97,11 +116,39 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
 
     @property
     def text_fields(self) -> list[str]:
-        return [self.text_column, self.target_column]
+        return [name for name, _ in self.roles]
 
     @property
     def roles(self) -> Roles:
-        return (self.text_column, "source"), (self.target_column, "target")
+        sources = filter(None, (self.text_column, self.passage_column or ""))
+        return *((name, "source") for name in sources), (self.target_column, "target")
+
+    def _passage(self, fields: Fields) -> str:
+        value = optional_value(fields, self.passage_column) if self.passage_column else None
+        return "\n\n".join(text_of({"passage": t}, "passage") or "" for t in strings_in(value))
+
+    def shared(self, fields: Fields) -> Shared:
+        if passage := self._passage(fields):
+            return Shared([folded(passage)])
+        return Shared([], [text_of(fields, self.text_column) or ""])
+
+    def echoes(self, fields: Fields) -> bool:
+        return same_text(text_of(fields, self.text_column), text_of(fields, self.target_column))
+
+    def chose_its_prompt(self, reading: Reading) -> bool:
+        return self.has_usual_source
+
+    def flag_for(self, name: str, reading: Reading) -> str:
+        return f"a --map function that puts it into {self.text_column!r}"
+
+    def leaving_flag(self, name: str, reading: Reading) -> str:
+        if self.passage_column:
+            return super().leaving_flag(name, reading)
+        return f"--text-column {shlex.quote(self.text_column)}"
+
+    def typed_texts(self, fields: Fields, staged: Staged) -> list[str]:
+        source, target = self.read(fields) or ("", "")
+        return [source, _without_end(target, staged)]
 
     def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
         holder = name.rpartition(".")[0]
@@ -121,19 +168,25 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
                 f"--recipe seq2seq needs a model that writes text, and {name} is an "
                 "encoder's tokenizer. Choose one such as t5's or gpt2's."
             )
-        if staged.languages and not staged.languages[1]:
-            log.warning(
-                "%s has no target language, so targets are tagged as its sources are (%s). "
-                "Name it with --target-lang.",
-                *(name, staged.languages[0]),
+        if staged.languages and (not staged.languages[1] or staged.has_default_source_language):
+            raise InputError(
+                f"{name} tags each text with its language, and would tag one side as "
+                f"{staged.languages[0]} for want of another. Give --source-lang and --target-lang."
             )
-        elif not staged.languages and (self.source_lang or self.target_lang):
+        if not staged.languages and (self.source_lang or self.target_lang):
             log.warning(
                 "%s tags no languages, so --source-lang and --target-lang change nothing. A model "
                 "such as T5 or a multilingual Marian is told them by --prefix.",
                 name,
             )
-        return super().for_tokenizer(seq_len, staged)
+        recipe = super().for_tokenizer(seq_len, staged)
+        # Those in --prefix, such as a sentinel or a language's tag, are typed on purpose.
+        meant = any_of(staged.special_tokens_by_text).findall(self.prefix or "")
+        return (
+            replace(recipe, live_tokens=tuple(meant))
+            if meant and not self.control_tokens
+            else recipe
+        )
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         (labels,) = written_labels(tokenizer).values()
@@ -141,9 +194,17 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
         return INPUT_IDS | {"labels": replace(labels, width=self.target_len) if is_wide else labels}
 
     def read(self, fields: Fields) -> tuple[str, str] | None:
-        source, target = (text_of(fields, column) or "" for column in self.text_fields)
+        source = text_of(fields, self.text_column) or ""
+        target = text_of(fields, self.target_column) or ""
+        if passage := self._passage(fields):
+            source = f"{source}\n\n{passage}"
         return (source, target) if source.strip() and target.strip() else None
 
     def encode(self, examples: list[tuple[str, str]], encoder: Encoder) -> Encoded:
         prompting = Prompting(self, encoder, True, self.prefix or "", self.target_len or None)
-        return prompting.rows([s for s, _ in examples], [t for _, t in examples])
+        targets = [target for _, target in examples]
+        if not self.control_tokens:
+            shorter = [_without_end(target, encoder.staged) for target in targets]
+            encoder.tally.counts["absorbed_end_tokens"] += sum(map(str.__ne__, targets, shorter))
+            targets = shorter
+        return prompting.rows([source for source, _ in examples], targets)

@@ -194,6 +194,10 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         sentence = self._parse(fields)[0]
         return sentence.text or " ".join(sentence.words)
 
+    def echoes(self, fields: Fields) -> bool:
+        sentence, tags = self._parse(fields)
+        return sentence.words == tags
+
     def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
         is_annotation = name in _WORD_COLUMNS or name.endswith("_tags")
         return None if is_annotation else super().advice(name, kind, reading)

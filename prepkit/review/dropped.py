@@ -6,17 +6,18 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec import Struct
 
 from prepkit.curation.quality import FAMILIES
 from prepkit.curation.rules import REASONS
 from prepkit.errors import DamagedError, unknown
-from prepkit.sources.origins import Found, find_records, is_near
-from prepkit.store.drops import Cause, read_drops
+from prepkit.recipes import AnyRecipe
+from prepkit.sources.origins import Found, UsedText, find_records, is_near
+from prepkit.store import older
+from prepkit.store.drops import Cause, Drop, read_drops
 from prepkit.store.manifest import Manifest
 from prepkit.store.parts import Receipt, read_receipt
 from prepkit.store.paths import OutputDir, PartDir
@@ -25,14 +26,12 @@ log = logging.getLogger("prepkit")
 
 _AT_ONCE = 100_000  # the sources are read once for so many
 
-Entry = tuple[int, str, str, float, int]  # as `read_drops` gives them
-
 
 class Listed(NamedTuple):
     split: str
     slice: str  # as JSON
     lines: tuple[int, int] | None
-    entry: Entry
+    entry: Drop
 
 
 class Dropped(Struct, frozen=True, omit_defaults=True):
@@ -64,15 +63,15 @@ def chosen_reasons(named: list[str], present: Collection[str]) -> list[str]:
     ]
 
 
-def _entries(part: PartDir, receipt: Receipt, manifest: Manifest) -> list[Entry]:
+def _entries(part: PartDir, receipt: Receipt, manifest: Manifest) -> list[Drop]:
     if receipt.drops_size or not receipt.dropped:
         return read_drops(part.drops) if receipt.drops_size else []
-    if len(receipt.dropped) > 1 or "validation_fraction" in manifest.options:
-        log.warning("An earlier release built %s, and listed no drops. See --rebuild.", part.root)
-        return []
-    kept = np.load(part.origins) if part.origins.exists() else np.arange(receipt.kept)
-    lost = np.setdiff1d(np.arange(receipt.records), kept).tolist()
-    return [(position, next(iter(receipt.dropped)), "", math.nan, -1) for position in lost]
+    entries = older.dropped_records(part, receipt, manifest)
+    if entries is None:
+        log.warning(
+            "An earlier release built %s, and listed no drops. Prepare it again.", part.root
+        )
+    return entries or []
 
 
 def _listed(
@@ -83,32 +82,56 @@ def _listed(
             raise DamagedError(f"{part.root} has lost a file. Run the command that made it.")
         if not reasons.isdisjoint(receipt.dropped):
             slice_, entries = json.dumps(receipt.slice), _entries(part, receipt, manifest)
-            own = (entry for entry in entries if entry[1] in reasons)
-            yield from (Listed(split, slice_, receipt.lines, entry) for entry in own)
+            chosen = (entry for entry in entries if entry.reason in reasons)
+            yield from (Listed(split, slice_, receipt.lines, entry) for entry in chosen)
 
 
-def _looked_up(some: list[Listed], *, only_near: bool = False) -> Iterator[Dropped]:
-    told = {because for *_, (_, _, because, _, place) in some if place >= 0}
-    causes = {text: msgspec.json.decode(text, type=Cause) for text in told}
+def _used_text(recipe: dict[str, Any] | None) -> UsedText | None:
+    try:
+        return msgspec.convert(recipe, AnyRecipe).text
+    except msgspec.ValidationError:  # then which fields it used is not known
+        return None
+
+
+def _looked_up(
+    listed: list[Listed], manifest: Manifest, *, only_near: bool = False
+) -> Iterator[Dropped]:
+    """Find the records again. What --map was to change is never quoted from the source."""
+    entries = [record.entry for record in listed]
+    reasons_of_copies = {entry.because for entry in entries if entry.place >= 0}
+    causes = {text: msgspec.json.decode(text, type=Cause) for text in reasons_of_copies}
     holders = {text: json.dumps(cause.slice) for text, cause in causes.items()}
-    wanted, lines = defaultdict(set), {own.slice: own.lines for own in some}
-    for _, slice_, _, (position, _, because, _, place) in some:
-        wanted[slice_].add(position)
-        if place >= 0:
-            wanted[holders[because]].add(place)
-    found = {
+    lines = {record.slice: record.lines for record in listed}
+    readers = {holders[text]: _used_text(cause.recipe) for text, cause in causes.items()}
+    is_mapped = "map" in manifest.options
+    readers |= dict.fromkeys(lines, None if is_mapped else _used_text(manifest.recipe))
+    wanted = defaultdict(set)
+    for record in listed:
+        wanted[record.slice].add(record.entry.position)
+        if record.entry.place >= 0:
+            wanted[holders[record.entry.because]].add(record.entry.place)
+    located = {
         slice_: dict.fromkeys(positions, Found("a record that was not looked up", ""))
         if only_near and not is_near(json.loads(slice_), lines.get(slice_))
-        else find_records(json.loads(slice_), positions, lines.get(slice_))
+        else find_records(json.loads(slice_), positions, lines.get(slice_), readers[slice_])
         for slice_, positions in wanted.items()
     }
-    for split, slice_, _, (position, reason, because, value, place) in some:
-        origin, text, *_ = found[slice_][position]
+    for split, slice_, _, (position, reason, because, value, place, excerpt) in listed:
+        origin = located[slice_][position].origin
+        text = excerpt or located[slice_][position].excerpt
         if place >= 0:
-            cause, kept = causes[because], found[holders[because]][place]
+            cause = causes[because]
+            kept = located[holders[because]][place]
             where = f"{cause.dataset} {cause.split}"
             yield Dropped(
-                split, reason, origin, kept.origin, text, where, kept.excerpt, round(value, 3)
+                split,
+                reason,
+                origin,
+                kept.origin,
+                text,
+                where,
+                kept.excerpt or None,
+                round(value, 3),
             )
         else:
             because = because if math.isnan(value) else f"{value:.4g} {because}"
@@ -121,7 +144,7 @@ def dropped_records(
     parts = ((s, output.part(s, info.name)) for s in splits for info in manifest.splits[s].parts)
     listed = islice(_listed(parts, manifest, reasons), most)
     while some := list(islice(listed, _AT_ONCE)):
-        yield from _looked_up(some)
+        yield from _looked_up(some, manifest)
 
 
 def first_dropped(parts: list[tuple[str, PartDir]], manifest: Manifest, most: int) -> list[Dropped]:
@@ -131,7 +154,8 @@ def first_dropped(parts: list[tuple[str, PartDir]], manifest: Manifest, most: in
     for split, part in parts:
         receipt, wanted = read_receipt(part), {r for r in reasons if len(chosen[r]) < most}
         if receipt and is_near(receipt.slice, receipt.lines):
-            for own in _listed([(split, part)], manifest, wanted):
-                if len(chosen[own.entry[1]]) < most:
-                    chosen[own.entry[1]].append(own)
-    return list(_looked_up([own for some in chosen.values() for own in some], only_near=True))
+            for record in _listed([(split, part)], manifest, wanted):
+                if len(chosen[record.entry.reason]) < most:
+                    chosen[record.entry.reason].append(record)
+    records = [record for of_reason in chosen.values() for record in of_reason]
+    return list(_looked_up(records, manifest, only_near=True))

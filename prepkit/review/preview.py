@@ -20,6 +20,7 @@ from prepkit.stages import run_before_parts
 from prepkit.stages.part import build_part
 from prepkit.stages.seal import seal_output
 from prepkit.store.paths import SaveDir
+from prepkit.store.scratch import scratch_caches
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.engines import ENVIRONMENT
 from prepkit.tokenize.references import load_reference
@@ -27,26 +28,17 @@ from prepkit.tokenize.references import load_reference
 DEFAULT_RECORDS, CURATED_RECORDS = 200, 2000  # a rule may take one record in hundreds
 
 
-def _share_caches(real: SaveDir, scratch: SaveDir) -> None:
-    scratch.private.mkdir()
-    if os.access(real.private, os.W_OK):
-        for theirs, ours in (
-            (real.tokenizers, scratch.tokenizers),
-            (real.downloads, scratch.downloads),
-        ):
-            theirs.mkdir(exist_ok=True)
-            ours.symlink_to(theirs)
-
-
 def preview_job(job: Job, rows: int, job_file: Path | None = None) -> Iterator[Facts]:
     """Each output's facts, with its first rows. Their `path` is `<model>/<task>`."""
     os.environ.update(ENVIRONMENT)
-    with tempfile.TemporaryDirectory(prefix="prepkit-") as folder:
-        _share_caches(SaveDir.at(job.save_dir), SaveDir(Path(folder)))
+    with (
+        tempfile.TemporaryDirectory(prefix="prepkit-") as folder,
+        scratch_caches(SaveDir.at(job.save_dir)) as scratch,
+    ):
         is_curated = any(map(curation_options, (job, *(job.datasets or []))))
         limit = job.limit or (CURATED_RECORDS if is_curated else DEFAULT_RECORDS)
         few = replace(job, save_dir=folder, limit=limit, format=["arrow"])
-        planned = plan_job(few, job_file=job_file)
+        planned = plan_job(few, job_file=job_file, scratch=scratch)
         plan = planned.plan
         for refused in plan.refused:
             raise InputError(refused.failure.message)

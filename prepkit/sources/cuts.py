@@ -30,7 +30,7 @@ _SCHEMA = pa.schema([("record", pa.large_binary())])
 
 
 def cut_path(folder: Path, file: File, document: str) -> Path:
-    return folder / f"{digest(file.identity(), document)[:32]}.arrow"
+    return folder / f"{digest(file.identity(), file.change_time, document)[:32]}.arrow"
 
 
 def _block(records: list[bytes]) -> pa.RecordBatch:

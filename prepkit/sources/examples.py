@@ -1,43 +1,35 @@
 """From a slice's records to a recipe's examples: the held-out split, --map and bad records."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from prepkit.errors import RecordError
 from prepkit.sources.fields import NoColumnError, has_column, is_null, optional_value
+from prepkit.sources.holdout import Holdout, Shared, key_of, keys_of
 from prepkit.sources.kept import Kept
 from prepkit.sources.ledger import KEPT, Roles
 from prepkit.sources.mapping import Mapper, load_mapper
-from prepkit.sources.read import SliceReader, fields_of
+from prepkit.sources.parsing import fields_of
+from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, File, Piece, Record, Slice, WeighedSlice
+from prepkit.sources.split_column import SPLIT_COLUMN
 from prepkit.store.paths import SaveDir
 
 SKIPPED = "malformed"
 SKIP_ADVICE = " Mend it, or add --skip-bad."
 _PEEKED_FILES, _PEEKED_BYTES = 16, 16 << 20
 PEEKED_RECORDS = 100
-_canonical = msgspec.msgpack.Encoder(enc_hook=repr, order="sorted").encode
-
-Identify = Callable[[Fields], object]
+FindShared = Callable[[Fields], Shared]
 
 
 class EveryRecordError(RecordError):
     """All of the first records have a fault, so it is their reading that is wrong."""
-
-
-class Holdout(Struct, frozen=True, omit_defaults=True):
-    fraction: float
-    side: Literal["train", "validation"]
-    key: str | None = None  # the column that decides, in place of the text
-    version: int = 1  # raised where an earlier release let copies onto both sides
 
 
 class Selection(Struct, frozen=True, omit_defaults=True):
@@ -48,10 +40,14 @@ class Selection(Struct, frozen=True, omit_defaults=True):
     skip_bad: bool = False
     kept: tuple[Kept, ...] = ()
     tested: tuple[str, ...] = ()  # the columns of --where
+    split_key: str | None = None
+    has_split_column: bool = False
 
     @property
     def roles(self) -> Roles:
-        key = [(self.holdout.key, "split key")] if self.holdout and self.holdout.key else []
+        key = [(self.split_key, "split key")] if self.split_key else []
+        if self.has_split_column:
+            key.append((SPLIT_COLUMN, "split"))
         tested = ((name, "condition") for name in self.tested)
         return (*key, *tested, *((column.name, KEPT) for column in self.kept))
 
@@ -69,29 +65,21 @@ class Outcome(Struct, gc=False):
     fields: Fields | None = None  # the record itself, before --map
 
 
-def _side(key: object, fraction: float) -> str:
-    """By content, so that it holds in any file or format, and copies stay on one side."""
-    try:
-        content = _canonical(key)
-    except (UnicodeEncodeError, OverflowError, TypeError):
-        content = ascii(key).encode()
-    draw = int.from_bytes(hashlib.sha256(content).digest()[:8])
-    return "validation" if draw < fraction * 2**64 else "train"
-
-
-def _side_of(fields: Fields, samples: list[Fields], holdout: Holdout, identify: Identify) -> str:
-    """A record's samples stay together, where the first one's text or the split key puts them."""
+def holdout_key(
+    holdout: Holdout, fields: Fields, samples: list[Fields], find_shared: FindShared
+) -> int | None:
+    """Return the key that draws a record's side. Its samples stay together, with the first."""
     if holdout.key:
-        found = (optional_value(source, holdout.key) for source in (fields, *samples[:1]))
-        if (key := next((v for v in found if not is_null(v) and v != ""), None)) is not None:
-            is_whole = isinstance(key, float) and key.is_integer()  # 7, 7.0 and "7" are one key
-            return _side(str(int(key) if is_whole else key), holdout.fraction)
+        for source in (fields, *samples[:1]):
+            value = optional_value(source, holdout.key)
+            if not is_null(value) and value != "":
+                is_whole = isinstance(value, float) and value.is_integer()
+                return key_of(str(int(value) if is_whole else value))  # 7, 7.0 and "7" are one
         if samples:
             raise RecordError(f"it has no value in {holdout.key!r}, which --split-key names")
-    elif samples:
-        is_whole_record = holdout.version == 1 and samples[0] is not fields
-        return _side(fields if is_whole_record else identify(samples[0]), holdout.fraction)
-    return "train"
+        return None
+    keys = keys_of(find_shared(samples[0]), holdout.common) if samples else []
+    return keys[0] if keys else None
 
 
 def _kept_cells(kept: tuple[Kept, ...], fields: Fields, sample: Fields) -> list[Any]:
@@ -114,7 +102,7 @@ def outcomes(
     records: Iterable[Record],
     selection: Selection,
     read: Callable[[Fields], Any],
-    identify: Identify = lambda fields: fields,
+    find_shared: FindShared | None = None,
 ) -> Iterator[Outcome | None]:
     """Each record's outcome, or None where it belongs to the other side of the held-out split."""
     apply = load_mapper(selection.mapper) if selection.mapper else None
@@ -125,7 +113,10 @@ def outcomes(
             fields = fields_of(record)
             # A function may change the record that it is given.
             samples = apply(dict(fields)) if apply else [fields]
-            side = _side_of(fields, samples, holdout, identify) if holdout else side
+            if holdout:
+                assert find_shared
+                key = holdout_key(holdout, fields, samples, find_shared)
+                side = side if key is None else holdout.side_of(key)
             if holdout and side != holdout.side:
                 yield None
                 continue
@@ -147,21 +138,28 @@ class SlicedData:
     save_dir: SaveDir
     mirror: Path | None = None
 
-    def heads(self, files: list[File]) -> Iterator[Record]:
+    def heads(self, files: list[File], most: int = PEEKED_RECORDS) -> Iterator[Record]:
         """The first records of the first files, with all their columns."""
         limit = self.options.get("limit")
         for file in files[: 1 if limit else _PEEKED_FILES]:
             head = Slice((Piece(file),), document=self.options.get("document", "line"))
             reader = SliceReader(head, None, self.save_dir.cuts)
-            for record in islice(reader, min(limit or PEEKED_RECORDS, PEEKED_RECORDS)):
+            for record in islice(reader, min(limit or most, most)):
                 yield record
                 if reader.size > _PEEKED_BYTES:
                     break
 
-    def peek(self, files: list[File], read: Callable[[Fields], object]) -> None:
-        """Read the first records, so that a wrong column queues nothing."""
+    def peek(self, files: list[File], read: Callable[[Fields], object]) -> list[Fields]:
+        """Read the first records, so that a wrong column queues nothing. Return the good ones."""
+        sample = list[Fields]()
+
+        def read_and_keep(fields: Fields) -> object:
+            example = read(fields)
+            sample.append(fields)
+            return example
+
         lenient = replace(self.selection, skip_bad=True, holdout=None)
-        found = [o for o in outcomes(self.heads(files), lenient, read) if o]
+        found = [o for o in outcomes(self.heads(files), lenient, read_and_keep) if o]
         problems = [outcome.skipped for outcome in found if outcome.skipped]
         # Blank records are no sign that the reading is right.
         is_all = problems and not any(example for outcome in found for example in outcome.examples)
@@ -170,6 +168,7 @@ class SlicedData:
             raise EveryRecordError(problems[0] + count)
         if problems and not self.selection.skip_bad:
             raise RecordError(problems[0] + SKIP_ADVICE)
+        return sample
 
     def first_records(self, *, everywhere: bool = False) -> list[Fields]:
         """Those of the first file, or of the first files of every split. Bad ones are left out."""

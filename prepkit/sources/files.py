@@ -2,24 +2,24 @@
 
 import glob
 import json
-import logging
 import os
 import re
 import stat
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import get_args
+from typing import NamedTuple, get_args
+
+from msgspec.structs import replace
 
 from prepkit.errors import InputError, suggest
 from prepkit.sources import remote
 from prepkit.sources.records import File, Format
-from prepkit.sources.streams import open_bytes
+from prepkit.sources.streams import local_path, open_bytes
 from prepkit.store.paths import PART_NAME, SaveDir
-
-log = logging.getLogger("prepkit")
 
 FORMATS: dict[str, Format] = {
     ".jsonl": "json",
@@ -40,6 +40,7 @@ CONLL_SUFFIXES: dict[str, Format] = dict.fromkeys(
 )
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.I)
+_SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")  # as in b.jsonl.1 and a.csv-00001-of-00008
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 
 
@@ -47,12 +48,21 @@ Chosen = Format | dict[str, Format] | None  # the format of every file, or of fu
 
 
 def _kind(path: str, chosen: Chosen) -> tuple[Format | None, str | None]:
-    stem, suffix = os.path.splitext(path.partition("#")[0] if path.startswith("http") else path)  # noqa: PTH122
+    name = path.partition("#")[0] if path.startswith("http") else path
+    stem, suffix = os.path.splitext(_SHARD_NUMBER.sub("", name))  # noqa: PTH122
     compression = COMPRESSIONS.get(suffix.lower())
     suffix = PurePosixPath(stem).suffix if compression else suffix
     if isinstance(chosen, str):
         return chosen, compression
     return (FORMATS | (chosen or {})).get(suffix.lower()), compression
+
+
+def starts_with(file: File, prefix: bytes) -> bool:
+    """Return whether a file that this machine has starts so."""
+    if not local_path(file):
+        return False
+    with open_bytes(file) as stream:
+        return stream.read(len(prefix)) == prefix
 
 
 def holds_json(file: File) -> bool:
@@ -71,6 +81,10 @@ def pin(path: str, version: tuple[int, str], chosen: Chosen, named: str = "") ->
         raise InputError(f"The name of {path} is not UTF-8, so no plan can hold it. {remedy}.")
     if kind is None and holds_json(File(path, *version, "json", compression)):
         kind = "json"
+    if kind is None and starts_with(File(path, *version, "text", compression), b"WARC/1."):
+        kind = "text"  # so that it is refused as what it is, with no advice to read it
+    if kind is None and (named or path).lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
+        raise InputError(f"{path} is an archive. Unpack it, and give the folder to --data.")
     if kind is None:
         raise InputError(
             f"Cannot tell the format of {path} from its name. Give --input-format "
@@ -81,16 +95,24 @@ def pin(path: str, version: tuple[int, str], chosen: Chosen, named: str = "") ->
     return File(path, *version, kind, compression)
 
 
-def local_version(path: str) -> tuple[int, str]:
-    found = os.stat(path)  # noqa: PTH116
-    if not stat.S_ISREG(found.st_mode):
+def _regular_status(path: str) -> os.stat_result:
+    status = Path(path).stat()
+    if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{path} is not a regular file, so jobs could not read it. Save it first.")
-    return found.st_size, str(found.st_mtime_ns)
+    return status
+
+
+def local_version(path: str) -> tuple[int, str]:
+    status = _regular_status(path)
+    return status.st_size, str(status.st_mtime_ns)
 
 
 def pin_local(path: Path, chosen: Chosen = None) -> File:
+    status = _regular_status(str(path))
+    version = status.st_size, str(status.st_mtime_ns)
     # The name that was given tells the format: a Hub cache links it to a bare hash.
-    return pin(str(path.resolve()), local_version(str(path)), chosen, named=path.name)
+    file = pin(str(path.resolve()), version, chosen, named=path.name)
+    return replace(file, change_time=status.st_ctime_ns)
 
 
 def natural(path: str) -> list[str | int]:
@@ -98,18 +120,36 @@ def natural(path: str) -> list[str | int]:
     return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"([0-9]+)", path))]
 
 
-def _data_among(names: list[str], root: str, chosen: Chosen) -> list[str]:
-    """The data files of a folder, in order. Whatever else is in it is named once."""
+class Listing(NamedTuple):
+    """What a path, glob, folder or URL names."""
+
+    files: dict[str, File]  # by their paths from `root`, which may say their splits
+    root: str
+    left_out: list[str]  # the files there that are not data
+
+
+def _is_unnamed_json(name: str) -> bool:
+    """Return whether a local file with no extension, such as Spark's part-00002, holds JSON."""
+    path = Path(name)
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    has_extension = PurePosixPath(path.stem if compression else path.name).suffix
+    if "://" in name or has_extension or not path.is_file():
+        return False
+    with suppress(InputError):
+        return holds_json(File(name, *local_version(name), "json", compression))
+    return False
+
+
+def _data_among(names: list[str], root: str, chosen: Chosen) -> tuple[list[str], list[str]]:
+    """Return the data files of a folder, in order, and the others that are not hidden."""
     data, others = list[str](), list[str]()
     for name in names:
         steps = name.removeprefix(root).split("/")
         if any(step.startswith(".") or step in ("_SUCCESS", "__MACOSX") for step in steps):
             continue
-        is_data = _kind(name, chosen)[0] and not _NOT_DATA.fullmatch(steps[-1])
-        (data if is_data else others).append(name)
-    if others:
-        log.warning("Left out %d file(s) that are not data, such as %s", len(others), min(others))
-    return sorted(data, key=natural)
+        has_format = _kind(name, chosen)[0] or _is_unnamed_json(name)
+        (data if has_format and not _NOT_DATA.fullmatch(steps[-1]) else others).append(name)
+    return sorted(data, key=natural), sorted(others, key=natural)
 
 
 @lru_cache(maxsize=256)
@@ -153,13 +193,15 @@ def _glob(pattern: str) -> tuple[str, list[str]]:
     return str(fixed), sorted((str(fixed / match) for match in matches), key=natural)
 
 
-def _find_local(pattern: str, chosen: Chosen) -> list[File]:
+def _find_local(pattern: str, chosen: Chosen) -> Listing:
     path = Path(pattern)
     _is_output.cache_clear()
     if path.is_dir():
-        names = _data_among(_walk(path), pattern, chosen)
+        fixed = pattern
+        names, others = _data_among(_walk(path), pattern, chosen)
     elif path.exists():
-        names = [pattern]
+        fixed = str(path.parent)
+        names, others = [pattern], []
     else:
         fixed, matches = _glob(pattern)
         if not matches:
@@ -176,8 +218,21 @@ def _find_local(pattern: str, chosen: Chosen) -> list[File]:
             if not (is_recursive and Path(m).is_dir())
             and not any(map(_is_output, passed(m) if is_recursive or Path(m).is_dir() else ()))
         ]
-        names = _data_among([name for group in inside for name in group], fixed, chosen)
-    return [pin_local(Path(name), chosen) for name in names]
+        names, others = _data_among([name for group in inside for name in group], fixed, chosen)
+    files = {name.removeprefix(fixed).lstrip("/"): pin_local(Path(name), chosen) for name in names}
+    return Listing(files, fixed, others)
+
+
+def _find_remote(pattern: str, chosen: Chosen) -> Listing:
+    versions = remote.find(pattern)
+    if pattern in versions:
+        root = pattern.rpartition("/")[0]
+        names, others = [pattern], list[str]()
+    else:
+        root = re.sub(r"/[^/]*[*?\[].*", "", pattern).rstrip("/")
+        names, others = _data_among(list(versions), pattern, chosen)
+    files = {n.removeprefix(root).lstrip("/"): pin(n, versions[n], chosen) for n in names}
+    return Listing(files, root, others)
 
 
 def normalise(pattern: str) -> str:
@@ -187,14 +242,9 @@ def normalise(pattern: str) -> str:
     return os.path.abspath(Path(pattern).expanduser())  # noqa: PTH100
 
 
-def find_files(pattern: str, chosen: Chosen) -> list[File]:
-    """The files that a normalised path, glob, folder or URL names."""
-    if "://" in pattern:
-        found = remote.find(pattern)
-        names = [pattern] if pattern in found else _data_among(list(found), pattern, chosen)
-        files = [pin(name, found[name], chosen) for name in names]
-    else:
-        files = _find_local(pattern, chosen)
-    if not files:
+def find_files(pattern: str, chosen: Chosen) -> Listing:
+    """List the files that a normalised path, glob, folder or URL names."""
+    listing = (_find_remote if "://" in pattern else _find_local)(pattern, chosen)
+    if not listing.files:
         raise InputError(f"{pattern} holds no data file ({', '.join(FORMATS)}).")
-    return files
+    return listing

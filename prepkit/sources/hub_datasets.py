@@ -12,13 +12,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, UnreachableError, explain
+from prepkit.sources.cards import Card, card_of
 from prepkit.sources.files import Chosen, pin, pin_local
 from prepkit.sources.hub_files import hub_path
 from prepkit.sources.records import File, OnHub
@@ -37,9 +39,21 @@ _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 class _Listing(Struct, frozen=True):
     commit: str
     splits: dict[str, list[Entry]]
+    card: Card
 
 
-def _resolve(folder: Path, name: str, config: str | None) -> dict[str, list[str]]:
+class _Resolved(Struct, frozen=True):
+    splits: dict[str, list[str]]
+    card: Card
+
+
+class HubDataset(NamedTuple):
+    files: dict[str, list[File]]
+    commit: str | None
+    card: Card
+
+
+def _resolve(folder: Path, name: str, config: str | None) -> _Resolved:
     with tempfile.TemporaryDirectory(prefix="prepkit-") as local:
         result = subprocess.run(
             [*python_running(__name__), json.dumps([str(folder.resolve()), config])],
@@ -48,13 +62,19 @@ def _resolve(folder: Path, name: str, config: str | None) -> dict[str, list[str]
             check=False,
         )
     answer = json.loads(result.stdout.splitlines()[-1]) if result.stdout else "no answer"
+    if not isinstance(answer, dict) and "zip" in str(answer).lower():
+        raise InputError(
+            f"The dataset {name} is in zip archives, which prepkit does not open. Open it with "
+            "datasets.load_dataset, and give the result to prepkit.prepare(data=...); or unpack "
+            "it, and give the folder to --data."
+        )
     if not isinstance(answer, dict):
         raise InputError(
             f"Cannot find the files of the dataset {name}: {answer}".replace(
                 f" {folder}", f" {name}"
             )
         )
-    return answer
+    return msgspec.convert(answer, _Resolved)
 
 
 def _list(repo: str, commit: str, config: str | None) -> _Listing:
@@ -70,33 +90,18 @@ def _list(repo: str, commit: str, config: str | None) -> _Listing:
             path.touch()
             if name in _CARDS:
                 download(repo, "dataset", commit, name, path)
-        found = _resolve(folder, repo, config)
+        resolved = _resolve(folder, repo, config)
+    found = resolved.splits
     names = {s: [path.removeprefix(f"{folder}/") for path in found[s]] for s in found}
     for name in (name for own in names.values() for name in own if name not in entries):
         raise InputError(f"The dataset {repo} points outside its repository: {name}")
-    return _Listing(commit, {split: [entries[name] for name in names[split]] for split in names})
-
-
-def _earlier_listing(repo: str, path: Path, downloads: Path) -> _Listing | None:
-    """Release 0.1.0 kept URLs, and downloaded every one."""
-    if not (urls := read_json(path, dict[str, list[str]])):
-        return read_json(path, _Listing)
-    named = {s: [url.partition("@")[2].split("/", 1) for url in urls[s]] for s in urls}
-    commit = next(commit for own in named.values() for commit, _ in own)
-    listing = _Listing(commit, {s: [Entry("file", name) for _, name in named[s]] for s in named})
-    return listing if _earlier_copies(repo, listing, downloads) else None
-
-
-def _earlier_copies(repo: str, listing: _Listing, downloads: Path) -> dict[str, list[Path]] | None:
-    """Release 0.1.0's downloads, whose paths are in the names of its parts."""
-    folder = downloads / f"{repo}@{listing.commit}"
-    paths = {split: [folder / e.path for e in entries] for split, entries in listing.splits.items()}
-    return paths if all(is_kept(path) for own in paths.values() for path in own) else None
+    splits = {split: [entries[name] for name in names[split]] for split in names}
+    return _Listing(commit, splits, resolved.card)
 
 
 def _listing(repo: str, config: str | None, revision: str | None, downloads: Path) -> _Listing:
     path = downloads / "listings" / f"{digest(repo, config, revision)[:32]}.json"
-    earlier = _earlier_listing(repo, path, downloads)
+    earlier = read_json(path, _Listing)
     try:
         commit = dataset_commit(repo, revision)
     except UnreachableError:
@@ -119,15 +124,18 @@ def hub_dataset(
     downloads: Path,
     mirror: Path | None,
     streams: bool,
-) -> tuple[dict[str, list[File]], str | None]:
-    """Each split's files, from a folder, a mirror or the Hub, and the Hub's commit."""
+) -> HubDataset:
+    """Find each split's files in a folder, in a mirror or on the Hub."""
     for folder in (Path(name), mirror and mirror / name):
         if folder and folder.is_dir():
-            found = _resolve(folder, name, config)
-            return {s: [pin_local(Path(path), chosen) for path in found[s]] for s in found}, None
+            resolved = _resolve(folder, name, config)
+            files = {
+                split: [pin_local(Path(path), chosen) for path in paths]
+                for split, paths in resolved.splits.items()
+            }
+            return HubDataset(files, None, resolved.card)
     listing = _listing(name, config, revision, downloads)
-    if paths := _earlier_copies(name, listing, downloads):
-        return {s: [pin_local(path, chosen) for path in paths[s]] for s in paths}, listing.commit
+
     place = OnHub(name, listing.commit, None if streams else str(downloads.resolve() / "hub"))
 
     def pinned(entry: Entry) -> File:
@@ -135,7 +143,8 @@ def hub_dataset(
         version = entry.size, content if _HASH.fullmatch(content) else listing.commit
         return replace(pin(hub_path(name, entry.path), version, chosen), hub=place)
 
-    return {s: list(map(pinned, entries)) for s, entries in listing.splits.items()}, listing.commit
+    files = {split: list(map(pinned, entries)) for split, entries in listing.splits.items()}
+    return HubDataset(files, listing.commit, listing.card)
 
 
 def save_object(dataset: Any, downloads: Path) -> Path:
@@ -160,8 +169,9 @@ def _main() -> None:
 
     path, config = json.loads(sys.argv[1])
     try:
-        files = load_dataset_builder(path, config).config.data_files
-        print(json.dumps({str(split): list(names) for split, names in files.items()}))
+        builder = load_dataset_builder(path, config)
+        splits = {str(split): list(names) for split, names in builder.config.data_files.items()}
+        print(json.dumps(msgspec.to_builtins(_Resolved(splits, card_of(builder)))))
     except Exception as error:
         print(json.dumps(explain(error)))
 

@@ -25,7 +25,13 @@ _MASK = re.compile(
     r"(^|_)(mask(s|ed)?|weights?|loss|train(ing|able)?|position_ids|seq_lengths)($|_)"
 )
 _VERDICT = re.compile(r"(^|_)(labels?|score|rating|reward|verdict|correct|accepted|rejected)($|_)")
-_FLAG_WORDS = {"true", "false", "True", "False"}
+_FLAG_WORDS = {"true", "false", "True", "False", "TRUE", "FALSE"}
+# Flags that say whether a record is fit to train on, and those that say that it is not.
+_APPROVES = re.compile(
+    r"(is_|was_)?(label|correct(ness)?|accepted|approved|valid|verified|passed|success(ful)?|good|"
+    r"safe|keep|relevant|duplicate|paraphrase|train(ing|able)?|weight|kto_tag)"
+)
+_REJECTS = re.compile(r"(is_|was_)?(rejected|incorrect|wrong|bad|invalid|failed|unsafe|exclude)")
 _ROLE_NAMES = ("system", "context", "input", "instruction", "images", "image", "audios", "videos")
 
 
@@ -38,7 +44,36 @@ def holds_prose(value: object, depth: int = 4) -> bool:
     return False
 
 
+def flag_in(value: object) -> bool | None:
+    """Return a value that is written as true or false, or None for any other."""
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().casefold())
+    return value if isinstance(value, bool) else None
+
+
+@lru_cache(maxsize=1024)
+def _bad_values(name: str) -> tuple[object, ...]:
+    """Return the values by which a field of this name would mark its record as bad."""
+    last = fold(name.rpartition(".")[2])
+    if last == "label":  # 0 may be a class
+        return ("false",)
+    if _APPROVES.fullmatch(last):
+        return "false", "0", "0.0"
+    return ("true", "1", "1.0") if _REJECTS.fullmatch(last) else ()
+
+
+def good_records(name: str) -> str:
+    """Return a --where condition for the records that a field of kind `rejection` approves."""
+    column = ".".join(s if s.isidentifier() else f'"{s}"' for s in name.split("."))
+    if fold(name).endswith("weight"):
+        return f"{column} > 0"
+    return f"not {column}" if "true" in _bad_values(name) else column
+
+
 def kind_of(name: str, value: object) -> FieldKind:
+    bad_values = _bad_values(name)
+    if bad_values and isinstance(value, str | int | float) and str(value).casefold() in bad_values:
+        return "rejection"
     if not isinstance(value, list | dict | str | int | float) or is_null(value):
         return "other"
     if isinstance(value, bool) or (isinstance(value, str) and value in _FLAG_WORDS):
@@ -61,9 +96,9 @@ def _telling(values: list[Any]) -> list[Any]:
     """Enough of a column's values to tell its kind."""
     kinds = set(map(type, values))
     if kinds <= {int, float}:
-        return [next((value for value in values if not is_null(value)), None)]
+        return [next((v for v in values if not is_null(v)), None), *{0, 1}.intersection(values)]
     if kinds == {str} and (whole := "".join(values)).isascii() and " " not in whole:
-        return [max(values), *_FLAG_WORDS.intersection(values)]
+        return [max(values), *(_FLAG_WORDS | {"0", "1"}).intersection(values)]
     return values
 
 

@@ -122,6 +122,22 @@ def _text_record(data: bytes | bytearray, origin: Origin, first: int) -> Record:
     return Record({"text": text.replace("\r\n", "\n").removesuffix("\n")}, origin, first)
 
 
+def read_as_datasets(piece: Piece, *, by_paragraph: bool) -> Iterator[Record]:
+    """Read a text file as `sample_by` does: whole, or split at two line breaks, and untrimmed."""
+    origin, lines = lines_of(piece, by_paragraph=False)
+    text, first = bytearray(), 1
+    for number, line in lines:
+        text += line.replace(b"\r\n", b"\n")
+        if len(text) > MAX_RECORD_BYTES:
+            raise too_long(origin.describe(first))
+        if by_paragraph and text.endswith(b"\n\n"):
+            if len(text) > 2:
+                yield _text_record(text[:-1], origin, first)
+            text, first = bytearray(), number + 1
+    if text:
+        yield _text_record(text + b"\n", origin, first)  # of which one line break is taken off
+
+
 def read_text(piece: Piece, document: str) -> Iterator[Record]:
     """Lines, paragraphs or the whole file, with LF for CRLF and no final line break."""
     origin, lines = lines_of(piece, by_paragraph=document == "paragraph")

@@ -11,20 +11,26 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
+from copy import deepcopy
 from functools import cache
+from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, unknown
+from prepkit.sources.opened_files import FileWatch
 from prepkit.sources.records import Fields
 from prepkit.store.digest import checksum, digest
 
 log = logging.getLogger("prepkit")
 
 MapFunction = Callable[[Fields], Any]
+_comparable = msgspec.msgpack.Encoder(enc_hook=lambda value: type(value).__name__).encode
 
 
 class Mapper(Struct, frozen=True, omit_defaults=True):
@@ -33,11 +39,15 @@ class Mapper(Struct, frozen=True, omit_defaults=True):
     function: str
     source_digest: str
     data_files: tuple[tuple[str, str], ...] = ()  # of --map-file, with their checksums
+    packages: tuple[str, ...] = ()  # the installed ones that it imports, each as NAME==VERSION
+    # A digest of the files that it read for the first records. It names caches, and no part: a
+    # part's receipt lists all that was read for it.
+    opened: str = ""
 
     @property
     def identity(self) -> tuple[str, ...]:
         data = [digest([content for _, content in self.data_files])] if self.data_files else []
-        return self.function, self.source_digest, *data
+        return self.function, self.source_digest, *data, *self.packages
 
 
 def _file_of(root: Path, module: str) -> Path | None:
@@ -76,6 +86,19 @@ def _own_modules(root: Path, module: str) -> dict[str, Path]:
 
 def _source_digest(root: Path, module: str) -> str:
     return digest({name: checksum(path) for name, path in _own_modules(root, module).items()})
+
+
+def _imported_packages(root: Path, module: str) -> tuple[str, ...]:
+    modules = _own_modules(root, module)
+    imported = {
+        name.partition(".")[0] for own, path in modules.items() for name in _imports(path, own)
+    }
+    installed = imported - modules.keys() - sys.stdlib_module_names - {"prepkit"}
+    if not installed:
+        return ()
+    distributions = metadata.packages_distributions()
+    names = {name for package in installed for name in distributions.get(package, [])}
+    return tuple(f"{name}=={metadata.version(name)}" for name in sorted(names))
 
 
 def _data_checksum(path: Path) -> str:
@@ -134,11 +157,33 @@ def find_mapper(choice: str, data_files: Iterable[str] = ()) -> Mapper:
         raise InputError(f"--map {choice}: there is no module {module!r} in {roots[0]}.")
     paths = [Path(name).expanduser().resolve() for name in data_files]
     data = tuple((str(path), _data_checksum(path)) for path in paths)
-    mapper = Mapper(str(root), module, function, _source_digest(root, module), data)
+    packages = _imported_packages(root, module)
+    mapper = Mapper(str(root), module, function, _source_digest(root, module), data, packages)
     log.info("Trying --map %s", choice)  # so that a function that hangs is not a silence
-    load_mapper.cache_clear()  # it may read files as it is imported
+    _import_mapper.cache_clear()  # it may read files as it is imported
     load_mapper(mapper)
     return mapper
+
+
+def tried_on(mapper: Mapper, sample: list[Fields]) -> Mapper:
+    """Refuse a function that is not pure, and note the files that it reads for these records."""
+    function = load_mapper(mapper)
+
+    def result_for(fields: Fields) -> bytes | None:
+        try:
+            return _comparable(function(deepcopy(fields)))
+        except (RecordError, UnicodeError, OverflowError, TypeError):  # reading it will say so
+            return None
+
+    for number, fields in enumerate(sample, 1):
+        if result_for(fields) != result_for(fields):
+            raise InputError(
+                f"The --map function gave two results for record {number}. Jobs call it in any "
+                "order and more than once, so its result must depend on the record alone. Seed "
+                "random choices by the record, as in random.Random(record['text']). To drop "
+                "copies or take a sample, use --dedup or --sample."
+            )
+    return replace(mapper, opened=digest(function.watch.take()))
 
 
 @contextmanager
@@ -162,9 +207,24 @@ def refuse_reentry() -> None:
         raise InputError('it starts prepkit itself. Put that under `if __name__ == "__main__":`')
 
 
+class LoadedMapper:
+    """The user's function, as one that always returns a list of records."""
+
+    def __init__(self, function: MapFunction, watch: FileWatch) -> None:
+        self._function = function
+        self.watch = watch
+
+    def __call__(self, fields: Fields) -> list[Fields]:
+        with self.watch:
+            return _apply(self._function, fields)
+
+
+def load_mapper(mapper: Mapper) -> LoadedMapper:
+    return _import_mapper(replace(mapper, opened=""))
+
+
 @cache
-def load_mapper(mapper: Mapper) -> Callable[[Fields], list[Fields]]:
-    """The function, as one that always returns a list of records."""
+def _import_mapper(mapper: Mapper) -> LoadedMapper:
     root = Path(mapper.root)
     path = _file_of(root, mapper.module)
     if path is None or _source_digest(root, mapper.module) != mapper.source_digest:
@@ -181,9 +241,11 @@ def load_mapper(mapper: Mapper) -> Callable[[Fields], list[Fields]]:
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(mapper.module, module)
     _loading.append(mapper)
+    watch = FileWatch()
     try:
-        with _importing_from(mapper.root), redirect_stdout(sys.stderr):
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        code = compile(path.read_bytes(), path, "exec")
+        with _importing_from(mapper.root), redirect_stdout(sys.stderr), watch:
+            exec(code, vars(module))
     except (Exception, SystemExit) as error:
         raise InputError(f"Cannot import {path}: {_describe(error)}.") from error
     finally:
@@ -192,12 +254,12 @@ def load_mapper(mapper: Mapper) -> Callable[[Fields], list[Fields]]:
     if not callable(function):
         names = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         raise unknown(f"function in {path}:", mapper.function, names)
-    return lambda fields: _apply(function, fields)
+    return LoadedMapper(function, watch)
 
 
 def _describe(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    return f"{type(error).__name__}: {error} ({frame.f_code.co_filename}, line {line})"
 
 
 def _apply(function: MapFunction, fields: Fields) -> list[Fields]:

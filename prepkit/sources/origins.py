@@ -1,7 +1,7 @@
 """From a record's position in a slice to its file and line, which only the source knows."""
 
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
@@ -12,29 +12,31 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import PrepkitError
-from prepkit.sources.fields import strings_in
+from prepkit.sources.parsing import fields_of
 from prepkit.sources.pieces import read_piece, require_unchanged
-from prepkit.sources.read import SliceReader, fields_of
-from prepkit.sources.records import File, Piece, Record, Slice
+from prepkit.sources.read import SliceReader
+from prepkit.sources.records import Fields, File, Piece, Record, Slice
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import PartDir
 
-_EXCERPT, _NEAR_SHARES = 200, 3
+EXCERPT_LENGTH = 200
+_NEAR_SHARES = 3
+UsedText = Callable[[Fields], str]  # gives a record's text, of the fields that are used alone
 
 
 class Found(NamedTuple):
     origin: str
-    excerpt: str  # the start of its longest text
+    excerpt: str  # the start of its text, if that was asked for
     file: str | None = None
     line: int | None = None  # or its row in a table, from 1
 
 
-def _found(record: Record) -> Found:
+def _found(record: Record, used_text: UsedText | None) -> Found:
     text = ""
     with suppress(PrepkitError):
-        text = max(strings_in(fields_of(record)), key=len, default="")
+        text = used_text(fields_of(record)) if used_text else ""
     origin = record.origin.describe(record.number)
-    return Found(origin, text[:_EXCERPT], record.origin.path, int(origin.rpartition(" ")[2]))
+    return Found(origin, text[:EXCERPT_LENGTH], record.origin.path, int(origin.rpartition(" ")[2]))
 
 
 def is_near(stored: dict[str, Any], lines: tuple[int, int] | None) -> bool:
@@ -66,14 +68,17 @@ def _records(
 
 
 def find_records(
-    stored: dict[str, Any], positions: Collection[int], lines: tuple[int, int] | None = None
+    stored: dict[str, Any],
+    positions: Collection[int],
+    lines: tuple[int, int] | None = None,
+    used_text: UsedText | None = None,
 ) -> dict[int, Found]:
     """`stored` and `lines` are as a receipt holds them."""
     slice_, wanted, found = msgspec.convert(stored, Slice), set(positions), dict[int, Found]()
     with suppress(PrepkitError, OSError), tempfile.TemporaryDirectory(prefix="prepkit-") as cuts:
         for start, records in _records(slice_, lines and lines[0], Path(cuts)) if wanted else ():
             inside = wanted.intersection(range(start, start + len(records)))
-            found |= {position: _found(records[position - start]) for position in inside}
+            found |= {position: _found(records[position - start], used_text) for position in inside}
             if len(found) == len(wanted):
                 break
     gone = f"of a slice of {slice_.describe()}, since changed or gone"

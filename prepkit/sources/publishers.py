@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from msgspec.structs import replace
 from prepkit.errors import InputError
 from prepkit.sources.articles import join_articles
 from prepkit.sources.delimited import read_delimited
-from prepkit.sources.files import local_version, natural
-from prepkit.sources.lines import read_text, skip_bom
+from prepkit.sources.files import natural
+from prepkit.sources.lines import read_as_datasets, read_text, skip_bom
 from prepkit.sources.records import Fields, File, Origin, Piece, Record
 from prepkit.sources.streams import open_bytes
 from prepkit.store.digest import digest
@@ -36,6 +37,7 @@ class Publisher(NamedTuple):
     version: Callable[[File], tuple[int, str]] | None = None
     pieces: Callable[[File, int], list[tuple[Piece, int]]] | None = None
     recognises: Callable[[File], bool] = lambda file: False
+    is_by_line: bool = True  # if it is text: whether it can be read from any line on
 
 
 def _converted(records: Iterator[Record], convert: Callable[[Fields], Fields]) -> Iterator[Record]:
@@ -89,9 +91,15 @@ def texts_in(folder: Path) -> list[Path]:
 
 def pin_folder(folder: Path) -> File:
     """A folder of short texts as one File, so that IMDB's 100,000 do not swell the plan."""
-    versions = {path.name: local_version(str(path)) for path in texts_in(folder)}
-    size = sum(size for size, _ in versions.values())
-    return File(str(folder.resolve()), size, digest(ascii(versions)), "text")
+    statuses = {path.name: path.stat() for path in texts_in(folder)}
+    versions = {name: (status.st_size, status.st_mtime_ns) for name, status in statuses.items()}
+    return File(
+        str(folder.resolve()),
+        sum(status.st_size for status in statuses.values()),
+        digest(ascii(versions)),
+        "text",
+        change_time=max((status.st_ctime_ns for status in statuses.values()), default=0),
+    )
 
 
 def _folder_version(file: File) -> tuple[int, str]:
@@ -178,6 +186,8 @@ def _is_squad(file: File) -> bool:
 
 
 PUBLISHERS = {
+    "card_document": Publisher(partial(read_as_datasets, by_paragraph=False), is_by_line=False),
+    "card_paragraphs": Publisher(partial(read_as_datasets, by_paragraph=True), is_by_line=False),
     "glue": Publisher(_glue),
     "imdb": Publisher(_imdb, version=_folder_version, pieces=_runs_of_texts),
     "mmlu": Publisher(_mmlu),

@@ -6,73 +6,28 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from prepkit.errors import RecordError
 from prepkit.sources.cuts import read_share
 from prepkit.sources.json_document import is_array
-from prepkit.sources.lines import BARE_CR, not_utf8
 from prepkit.sources.pieces import read_piece, require_unchanged
 from prepkit.sources.publishers import JOINERS
 from prepkit.sources.records import (
     MAX_RECORD_BYTES,
-    Fields,
+    Piece,
     Record,
     Slice,
     too_long,
 )
+from prepkit.sources.split_column import SPLIT_COLUMN, of_split
 from prepkit.sources.synthetic import read_synthetic
 
 _BATCH_BYTES, _BATCH_RECORDS = 1 << 20, 4096
 
 
-_decode = msgspec.json.Decoder().decode
 _encode = msgspec.msgpack.Encoder(enc_hook=repr).encode
-
-
-def _decode_as_python(raw: bytes) -> object:
-    """Python writes NaN and lone surrogates, which msgspec refuses; its messages are better too."""
-    try:
-        return json.loads(raw.decode("utf-8-sig"))  # joined files keep their BOMs
-    except UnicodeDecodeError as error:
-        raise RecordError(not_utf8(error)) from None
-    except json.JSONDecodeError as error:
-        if error.doc[: error.pos].endswith("}\r"):
-            raise RecordError(BARE_CR) from None
-        raise RecordError(
-            f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}). "
-            "Each line must hold one whole object"
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise RecordError(f"its JSON cannot be read ({error})") from None
-
-
-def fields_of(record: Record) -> Fields:
-    """A record's fields, or RecordError."""
-    payload: object = record.payload
-    if isinstance(payload, str):
-        raise RecordError(payload)
-    if isinstance(payload, bytes):
-        try:
-            payload = _decode(payload)
-        except (ValueError, RecursionError):
-            payload = _decode_as_python(payload)
-    if not isinstance(payload, dict):
-        raise RecordError('it is not a JSON object such as {"text": "..."}')
-    return payload
-
-
-def parsed(records: list[Record]) -> list[Fields] | None:
-    """All their fields, if every one is an object whose texts are valid Unicode."""
-    payloads: list[Any] = [record.payload for record in records]
-    if set(map(type, payloads)) == {bytes}:
-        try:
-            payloads = list(map(_decode, payloads))
-        except (ValueError, RecursionError):
-            return None
-    return payloads if set(map(type, payloads)) == {dict} else None
 
 
 def _as_bytes(record: Record) -> bytes:
@@ -96,16 +51,23 @@ class SliceReader:
         self._hash, self.size = hashlib.sha256(), 0  # of the records so far
         self.lines: tuple[int, int] | None = None  # of a share's first and last record so far
 
+    def _of_piece(self, piece: Piece) -> Iterator[Record]:
+        columns = self._columns
+        if piece.file.split and columns and SPLIT_COLUMN not in columns:
+            columns = [*columns, SPLIT_COLUMN]
+        if piece.needs_cut:
+            records = read_share(self._cuts, piece, self._slice.document, columns)
+        else:
+            records = read_piece(piece, self._slice.document, columns)
+        return of_split(records, piece.file.split) if piece.file.split else records
+
     def _raw(self) -> Iterator[Record]:
         if self._slice.synthetic:
             yield from read_synthetic(self._slice.synthetic)
         for piece in self._slice.pieces:
             require_unchanged(piece.file)
             try:
-                if piece.needs_cut:
-                    yield from read_share(self._cuts, piece, self._slice.document, self._columns)
-                else:
-                    yield from read_piece(piece, self._slice.document, self._columns)
+                yield from self._of_piece(piece)
             except Exception:
                 require_unchanged(piece.file)  # the better explanation, where it holds
                 raise
@@ -116,6 +78,8 @@ class SliceReader:
         """Whether it is a share of a file in which no two records start on one line."""
         piece = next(iter(self._slice.pieces), None)
         if not (piece and piece.needs_cut) or piece.file.form or piece.file.records:
+            return False
+        if piece.file.split:  # its lines would count the other splits' records
             return False
         is_json_lines = piece.file.format == "json" and not is_array(piece.file)
         return is_json_lines or piece.file.format in ("text", "conll", "parquet")
@@ -155,3 +119,11 @@ class SliceReader:
     @property
     def sha256(self) -> str:
         return self._hash.hexdigest()
+
+
+def content_hash(slice_: Slice, columns: list[str] | None, cuts: Path) -> str:
+    """Return what a receipt would record as the hash of a slice's input."""
+    reader = SliceReader(slice_, columns, cuts)
+    for _ in reader.batches():
+        pass
+    return reader.sha256

@@ -26,6 +26,14 @@ class OnHub(Struct, frozen=True):
     downloads: str | None  # None: each reader fetches for itself, and nothing is kept
 
 
+class SplitFilter(Struct, frozen=True):
+    """Which of a file's records to read, by its `split` column."""
+
+    split: str
+    takes_bad_records: bool  # one of a file's splits must, or none would report them
+    known: tuple[str, ...] = ()  # if only a sample was read: the splits in it. Another is a fault
+
+
 class File(Struct, frozen=True, omit_defaults=True):
     """A file as it was when the plan was made. A URL in `path` holds no credentials."""
 
@@ -43,15 +51,19 @@ class File(Struct, frozen=True, omit_defaults=True):
     records: str | None = None  # where they are in a JSON document
     # For a column whose classes are declared in another order than the dataset's: that order.
     classes: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    card_classes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # by column, from a dataset's card
+    split: SplitFilter | None = None
     columns: tuple[str, ...] = ()
     skip_lines: int = 0
-    version: int = 1  # raised for a file that an earlier reader may have misread
     form: str | None = None  # a key of PUBLISHERS, for a publisher's own file
     tag: str = ""  # what its name says of all its records, such as a subject or a label
     hub: OnHub | None = None  # no part of its identity either, so a new commit changes nothing
+    # A local file's ctime in nanoseconds. No edit can keep it, but a chmod moves it too, so it
+    # names caches, and for a part only says when to look for an edit.
+    change_time: int = 0
 
     def identity(self) -> "File":
-        return replace(self, copy=None, hub=None) if self.copy or self.hub else self
+        return replace(self, copy=None, hub=None, change_time=0)
 
     @property
     def is_remote(self) -> bool:
@@ -102,6 +114,9 @@ class Slice(Struct, frozen=True, omit_defaults=True):
         where = f" at {first.span[0]:,}-{first.span[1]:,}" if first.span else ""
         where += f", share {first.share[0] + 1} of {first.share[1]}" if first.share else ""
         return first.file.path + where + f" and {others} more" * bool(others)
+
+    def change_times(self) -> list[int]:
+        return [piece.file.change_time for piece in self.pieces]
 
     def identity(self) -> "Slice":
         pieces = (replace(piece, file=piece.file.identity()) for piece in self.pieces)

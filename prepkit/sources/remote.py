@@ -67,7 +67,11 @@ def public_url(url: str) -> str:
         if re.match(r"\w+://[^/]*[:@]", url):
             raise InputError("A bucket's URL cannot hold credentials. Use --storage-options.")
         return url
+    if url in _current().urls:  # it has been through here
+        return url
     parts = urlsplit(url)
+    if re.fullmatch(r"[^@\[]*:\d*[^\d:@][^:@]*", parts.netloc):  # what follows : is no port
+        raise InputError("A URL's password holds /, ? or #. Write those as %2F, %3F and %23.")
     public = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
     picks = [
         pair for pair in parts.query.split("&") if pair and not _SIGNING.search(pair.split("=")[0])
@@ -188,6 +192,20 @@ def download(url: str, size: int, target: Path) -> None:
 
 def exists(url: str) -> bool:
     return bool(_retried(url, lambda filesystem, path: filesystem.exists(path)))
+
+
+def names_in(url: str) -> list[str]:
+    """Return the names directly under a bucket's prefix."""
+
+    def ask(filesystem: Any, path: str) -> list[str]:
+        filesystem.invalidate_cache()
+        return list(filesystem.ls(path, detail=False)) if filesystem.exists(path) else []
+
+    return [name.rstrip("/").rpartition("/")[2] for name in _retried(url, ask)]
+
+
+def remove(url: str) -> None:
+    _retried(url, lambda filesystem, path: filesystem.rm_file(path))
 
 
 def upload(source: Path, url: str) -> None:

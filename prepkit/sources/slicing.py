@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from prepkit.sources.json_document import is_array
 from prepkit.sources.pieces import weight_of
-from prepkit.sources.publishers import JOINERS, PUBLISHERS
+from prepkit.sources.publishers import PUBLISHERS
 from prepkit.sources.records import File, Piece, Slice, WeighedSlice
 from prepkit.sources.tables import open_parquet, row_groups
 from prepkit.store.digest import digest
@@ -29,17 +29,17 @@ _SLICES_A_ROW_GROUP = 8
 _THREADS = 16
 
 
-def _parquet_pieces(file: File, slice_bytes: int, *, evenly: bool) -> list[tuple[Piece, int]]:
+def _parquet_pieces(file: File, slice_bytes: int) -> list[tuple[Piece, int]]:
     with open_parquet(file) as parquet:
         groups = row_groups(parquet)
     sizes = [size for *_, size in groups]
-    if evenly and max(sizes, default=0) > _SLICES_A_ROW_GROUP * slice_bytes:
+    if max(sizes, default=0) > _SLICES_A_ROW_GROUP * slice_bytes:
         return _shares(file, sum(sizes), slice_bytes)
     pieces, start, size = [], 0, 0
     for index, (_, end, group_bytes) in enumerate(groups, 1):
         size += group_bytes
         if size >= slice_bytes or index == len(groups):
-            count = size // slice_bytes if evenly and group_bytes > 2 * slice_bytes else 1
+            count = size // slice_bytes if group_bytes > 2 * slice_bytes else 1
             edges = sorted({start + (end - start) * k // count for k in range(count)})
             pieces += [(Piece(file, span=span), size // count) for span in pairwise([*edges, end])]
             start, size = end, 0
@@ -51,15 +51,16 @@ def _shares(file: File, weight: int, slice_bytes: int) -> list[tuple[Piece, int]
     return [(Piece(file, share=(k, shares)), weight // shares) for k in range(shares)]
 
 
-def _pieces(file: File, document: str, slice_bytes: int, evenly: bool) -> list[tuple[Piece, int]]:
+def _pieces(file: File, document: str, slice_bytes: int) -> list[tuple[Piece, int]]:
     if weight_of(file) <= slice_bytes or (file.format == "text" and document == "file"):
         return [(Piece(file), weight_of(file))]
     if file.format == "parquet":
-        return _parquet_pieces(file, slice_bytes, evenly=evenly)
+        return _parquet_pieces(file, slice_bytes)
     if file.form and (own_pieces := PUBLISHERS[file.form].pieces):
         return own_pieces(file, slice_bytes)
     is_json_lines = file.format == "json" and not (file.form or file.records or is_array(file))
     by_line = file.format in ("text", "conll") or is_json_lines
+    by_line &= not file.form or PUBLISHERS[file.form].is_by_line
     if by_line and not (file.compression or file.encoding):
         spans = [(at, min(at + slice_bytes, file.size)) for at in range(0, file.size, slice_bytes)]
         return [(Piece(file, span=span), span[1] - span[0]) for span in spans]
@@ -68,7 +69,7 @@ def _pieces(file: File, document: str, slice_bytes: int, evenly: bool) -> list[t
     return _shares(file, weight_of(file), slice_bytes)
 
 
-def _groups(files: Iterator[File], slice_bytes: int, evenly: bool) -> Iterator[list[File]]:
+def _groups(files: Iterator[File], slice_bytes: int, *, evenly: bool) -> Iterator[list[File]]:
     """Runs of small files. Where a run ends depends on a file's own name, so a new file changes
     a group or two and not every later one."""
     least, most = (slice_bytes / 2, 1.5 * slice_bytes) if evenly else (0, inf)
@@ -84,23 +85,19 @@ def _groups(files: Iterator[File], slice_bytes: int, evenly: bool) -> Iterator[l
         yield group
 
 
-def slice_files(
-    files: list[File], document: str, slice_bytes: int, *, evenly: bool = True
-) -> list[WeighedSlice]:
-    """Unless `evenly`, only tiny files share a part, and no row group is divided."""
-
+def slice_files(files: list[File], document: str, slice_bytes: int) -> list[WeighedSlice]:
     def those_under(share: int) -> set[File]:
         found = {file for file in files if weight_of(file) * share < slice_bytes}
         return found if len(found) > FEW_FILES else set()
 
     def pieces(file: File) -> list[tuple[Piece, int]]:
-        return context.copy().run(_pieces, file, document, slice_bytes, evenly)
+        return context.copy().run(_pieces, file, document, slice_bytes)
 
     tiny, context, slices = those_under(_TINY), copy_context(), []
-    small = those_under(_SMALL) if evenly else tiny
+    small = those_under(_SMALL)
     with ThreadPoolExecutor(_THREADS) as pool:  # a remote file's layout takes a request
         for grouped, run in groupby(files, small.__contains__):
-            for group in _groups(run, slice_bytes, small != tiny) if grouped else ():
+            for group in _groups(run, slice_bytes, evenly=small != tiny) if grouped else ():
                 weight = sum(weight_of(file) + 4096 for file in group)  # opening a file is work too
                 slices.append(
                     WeighedSlice(Slice(tuple(map(Piece, group)), document=document), weight)
@@ -111,17 +108,6 @@ def slice_files(
                 for piece, weight in chain.from_iterable(found)
             ]
     return slices
-
-
-def as_first_sliced(slices: list[WeighedSlice], slice_bytes: int) -> list[WeighedSlice]:
-    """The same files as release 0.1.0 sliced them, where they were sliced by their size."""
-    first = slices[0].slice if slices else Slice()
-    if not first.pieces or first.limit or first.document in JOINERS or first.pieces[0].file.hub:
-        return slices
-    files = list(dict.fromkeys(piece.file for own in slices for piece in own.slice.pieces))
-    earlier = slice_files(files, first.document, slice_bytes, evenly=False)
-    is_by_size = earlier != slices and slice_files(files, first.document, slice_bytes) == slices
-    return earlier if is_by_size else slices
 
 
 def uncut(slices: list[WeighedSlice]) -> list[Slice]:

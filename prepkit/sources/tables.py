@@ -10,7 +10,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.sources.fields import change_value, columns_holding, ways_in
+from prepkit.sources.fields import change_value, columns_holding, fold, ways_in
 from prepkit.sources.records import Fields, File, Origin, Piece, Record
 from prepkit.sources.streams import local_path, open_raw
 
@@ -236,7 +236,10 @@ def _item_feature(feature: Any) -> Any:
 
 
 def _declared_classes(file: File, column: str) -> list[str] | None:
-    """The names of a `datasets.ClassLabel` column, which the file's schema carries."""
+    """The names of a `datasets.ClassLabel` column, from its card or the file's schema."""
+    for name, names in file.card_classes:
+        if fold(name) == fold(column):
+            return list(names)
     if file.format == "parquet":
         with open_parquet(file) as parquet:
             metadata = parquet.schema_arrow.metadata

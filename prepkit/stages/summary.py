@@ -26,11 +26,9 @@ HIGH_UNKNOWN_SHARE = 0.05
 _LISTED_RECORDS = 100  # `prepkit dropped` lists them all
 _SHOWN_RECORDS = 5
 _COUNTED = {
-    "control_tokens": (
-        True,
-        "special token(s) are written in the text, and act as such; see --control-tokens",
-    ),
+    "control_tokens": (False, "special token(s) written in the text act as such"),
     "control_tokens_as_text": (False, "special token(s) written in the text were kept as text"),
+    "absorbed_end_tokens": (False, "answer(s) were written with their end token, and have it once"),
 }
 _KEPT = ColumnInfo("kept", in_batch=False)
 
@@ -52,6 +50,7 @@ def _split_info(output: OutputPlan, split: str, receipts: list[Receipt]) -> Spli
             f"{unlabelled:,} of the {rows:,} rows of the {split} split have no {lacks}, and a "
             f"{loss} loss cannot skip them. Leave them out, with --map for instance."
         )
+    longest_row = max((receipt.longest_row for receipt in receipts), default=0)
     return SplitInfo(
         fingerprint=digest(
             [receipt.sha256 for receipt in receipts], output.description.label_names
@@ -61,6 +60,8 @@ def _split_info(output: OutputPlan, split: str, receipts: list[Receipt]) -> Spli
         rows=rows,
         tokens=sum(tokens for receipt in receipts for _, tokens in receipt.chunks),
         labelled=unlabelled < rows or not rows,
+        held_out=output.splits[split].held_out_recipe is not None,
+        longest_row=longest_row if longest_row > output.description.seq_len else 0,
         dropped=_total([receipt.dropped for receipt in receipts]),
         counts=counts,
         label_counts=_total([receipt.label_counts for receipt in receipts]),
@@ -107,8 +108,15 @@ def _remarks(output: OutputPlan, splits: dict[str, SplitInfo]) -> tuple[list[str
     for name, (is_warning, text) in (_COUNTED | output.recipe.counted).items():
         if count := counts.get(name):
             (warnings if is_warning else notices).append(f"{count:,} {text}")
-    if description.layout == "blocks" and description.tokenizer.family != "causal":
-        notices.append("its labels are a causal model's; see --recipe mlm and --recipe span")
+    for split, info in splits.items():
+        if info.longest_row:
+            notices.append(
+                f"the {split} split keeps its questions whole, in rows of up to "
+                f"{info.longest_row:,} tokens"
+            )
+    if left_out := description.source.left_out:
+        count = description.source.left_out_count
+        notices.append(f"left out {count:,} file(s) that are not data, such as {left_out[0]}")
     if unknown := counts.get("unknown_tokens"):
         share = unknown_share(splits.values())
         line = f"{unknown:,} unknown token(s) ({share:.1%})"
@@ -150,12 +158,10 @@ def summarise(plan: Plan, output: OutputPlan, receipts: dict[str, list[Receipt]]
     if output.reading:
         readings = [receipt.reading for receipt in everything]
         reading = merged([*filter(None, readings), replace(output.reading, forms={})])
+        output.recipe.require_fields_used(reading, output.path)  # a field may come late in a file
         of_fields = _field_remarks(output, reading)
         warnings, notices = of_fields[0] + warnings, of_fields[1] + notices
-        if None in readings:
-            notices.append(
-                "an earlier release built some parts, and listed no fields; see --rebuild"
-            )
+
     kept = {
         column.name: _KEPT for split in output.splits.values() for column in split.selection.kept
     }
@@ -164,8 +170,8 @@ def summarise(plan: Plan, output: OutputPlan, receipts: dict[str, list[Receipt]]
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         prepkit_version=version("prepkit"),
         engines=sorted({receipt.engine for receipt in everything}),
-        warnings=[*from_parts, *losses, *curated.warnings, *warnings],
-        notices=curated.notices + notices,
+        warnings=[*losses, *curated.warnings, *warnings],
+        notices=[*curated.notices, *notices, *from_parts],
         benchmarks=curated.benchmarks,
         columns=output.recipe.columns(output.description.tokenizer) | kept,
         reading=reading,

@@ -71,6 +71,13 @@ def count_tokens(column: pa.Array) -> int:
     return len(column)
 
 
+def longest_list(column: pa.Array) -> int:
+    """Return the length of the longest of a column's innermost lists."""
+    while pa.types.is_large_list(column.type.value_type):
+        column = column.values
+    return int(np.diff(as_numpy(column.offsets)).max(initial=0))
+
+
 def touch(values: Array) -> None:
     """Bring mapped values into memory. A page fault holds the GIL, but not inside this call."""
     ctypes.memmove(ctypes.create_string_buffer(values.nbytes), values.ctypes.data, values.nbytes)

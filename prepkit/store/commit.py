@@ -35,10 +35,12 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def new_file(target: Path) -> Iterator[Path]:
+def new_file(target: Path, mode: int | None = None) -> Iterator[Path]:
     """Yield a path to write; it replaces `target` if the block succeeds."""
     temporary = _temporary_beside(target)
     try:
+        if mode is not None:
+            temporary.touch(mode, exist_ok=False)
         yield temporary
         sync(temporary)
         temporary.replace(target)
@@ -57,8 +59,8 @@ def temporary_folder(beside: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_json(target: Path, value: object, *, indent: int = 2) -> None:
-    with new_file(target) as path:
+def write_json(target: Path, value: object, *, indent: int = 2, mode: int | None = None) -> None:
+    with new_file(target, mode) as path:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n")
 
 
@@ -137,6 +139,13 @@ def require_writable(folder: Path) -> None:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose a folder that you can write to."
         ) from error
+
+
+def require_access(folder: Path) -> None:
+    """As `require_writable`, but it makes nothing, and so cannot see a full disk."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise InputError(f"Cannot write to {folder}. Choose a folder that you can write to.")
 
 
 HEARTBEAT_SECONDS = 3

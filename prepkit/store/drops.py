@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,16 @@ class Cause(Struct, frozen=True):
     dataset: str
     split: str
     slice: dict[str, object]
+    recipe: dict[str, object] | None = None  # that reads its records, unless --map changes them
+
+
+class Drop(NamedTuple):
+    position: int
+    reason: str
+    because: str
+    value: float
+    place: int
+    excerpt: str = ""
 
 
 @dataclass
@@ -26,6 +37,8 @@ class Drops:
 
     columns: list[tuple[Array, int, Array, Array, Array]] = field(default_factory=list)
     texts: dict[str, int] = field(default_factory=dict)
+    # By position, of records as --map left them, which the source cannot show.
+    excerpts: dict[int, str] = field(default_factory=dict)
 
     def _number(self, text: str) -> int:
         return self.texts.setdefault(text, len(self.texts))
@@ -66,11 +79,15 @@ class Drops:
                 "place": scalars(places[order], np.int64),
             }
         )
+        if self.excerpts:
+            excerpts = [self.excerpts.get(position, "") for position in positions[order].tolist()]
+            batch = batch.append_column("excerpt", strings(excerpts))
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_file(str(path), batch.schema, options=options) as writer:
             writer.write_batch(batch)
 
 
-def read_drops(path: Path) -> list[tuple[int, str, str, float, int]]:
+def read_drops(path: Path) -> list[Drop]:
     table = pa.ipc.open_file(str(path)).read_all()
-    return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+    rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
+    return [Drop(*row) for row in rows]

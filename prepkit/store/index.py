@@ -79,6 +79,24 @@ def kept_version(output: OutputDir, version: str | None) -> Manifest | None:
     return brief if is_whole else None
 
 
+def earlier_versions(output: OutputDir) -> list[str]:
+    """Return the fingerprints of the versions that rebuilds have replaced, oldest first."""
+    retired = {}
+    for path in output.index.glob("[!.]*.json"):
+        with suppress(FileNotFoundError):
+            retired[path.stem] = path.stat().st_mtime_ns
+    retired.pop(sealed_version(output) or "", None)
+    return sorted(retired, key=retired.__getitem__)
+
+
+def part_names(output: OutputDir, version: str, split: str) -> set[str]:
+    manifest = kept_version(output, version)
+    if manifest is None or split not in manifest.splits:
+        return set()
+    chunks = chunks_of(output, manifest.splits[split], version)
+    return {bytes(name).hex() for name in chunks["name"]}
+
+
 def brief_manifest(output: OutputDir, version: str | None = None) -> Manifest:
     """As `read_manifest`, but a large split lists no parts. `version` starts a fingerprint."""
     current = sealed_version(output)
@@ -90,6 +108,6 @@ def brief_manifest(output: OutputDir, version: str | None = None) -> Manifest:
     if found := kept_version(output, named[0] if len(named) == 1 else None):
         return found
     raise InputError(
-        f"{output.root} has no version {version!r}: `prepkit clean` removes earlier ones. Give "
+        f"{output.root} has no version {version!r}: `clean --versions` removes earlier ones. Give "
         f"8 or more characters of one of: {', '.join(name[:16] for name in known) or 'none'}."
     )

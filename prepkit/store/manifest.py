@@ -14,6 +14,9 @@ from prepkit.store.commit import look_again
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
 
 FORMAT_VERSION = 1
+# Part of every part's name. Raise it when parts that are cached may be wrong: each output is then
+# built again once. What is sealed stays readable, which is the matter of FORMAT_VERSION.
+BUILD_VERSION = 2
 MAX_SEQ_LEN = 1 << 24
 
 Family = Literal["encoder", "causal", "seq2seq"]
@@ -68,6 +71,8 @@ class TokenizerInfo(Struct, frozen=True, kw_only=True):
     token_types: bool
     versions: dict[str, str] = {}
     vocabulary: str = ""  # a hash of what each id stands for
+    model_type: str = ""  # of the config.json beside it, if there is one
+    added_ids: list[int] = []  # of the tokens that flags have added or named
 
 
 class SpecialTokens(Struct, frozen=True, kw_only=True):
@@ -90,9 +95,13 @@ class SourceInfo(Struct, frozen=True, kw_only=True):
     limit: int | None = None
     shards: int | None = None
     subjects: list[str] = []
+    splits: dict[str, str] = {}  # if --splits chose some: the name that each has here
+    left_out: list[str] = []  # the first of the files in its folders that are not data
+    left_out_count: int = 0
 
 
-FieldKind = Literal["other", "verdict", "mask", "flag", "prose"]  # in rising order of concern
+# In rising order of concern. A rejection is a flag that marks some record as bad.
+FieldKind = Literal["other", "verdict", "mask", "flag", "rejection", "prose"]
 
 
 class Reading(Struct, frozen=True):
@@ -118,6 +127,7 @@ class Description(Struct, frozen=True, kw_only=True):
 
     format_version: int = FORMAT_VERSION
     fingerprint: str
+    build_version: int = 1
     task: str
     model: str
     synthetic: bool
@@ -131,6 +141,8 @@ class Description(Struct, frozen=True, kw_only=True):
     special_tokens: SpecialTokens | None = (
         None  # for NOISY_LAYOUTS, and blocks that can be infilled
     )
+    # Of a validation split that was drawn: how the first records fell, to notice another draw.
+    draws: dict[str, str] = {}
     head: str | None = None  # of transformers' AutoModel classes, where the columns do not tell
 
 
@@ -153,6 +165,8 @@ class SplitInfo(Struct, frozen=True, kw_only=True):
     rows: int
     tokens: int
     labelled: bool
+    held_out: bool = False  # by its name, so that nothing was filtered out of it
+    longest_row: int = 0  # if a held-out row was kept whole, and is over `seq_len`
     dropped: dict[str, int]
     counts: dict[str, int]
     label_counts: dict[str, int]
@@ -196,7 +210,7 @@ class Manifest(Description, frozen=True, kw_only=True):
     engines: list[str]
     warnings: list[str]
     notices: list[str]
-    columns: Columns = {}  # none in release 0.1.0: see `older.columns_of`
+    columns: Columns = {}  # if there are none, see `older.columns_of`
     reading: Reading | None = None  # of a user's own data
     tokenizer_files: dict[str, int] = {}  # in tokenizer/, with their sizes
     benchmarks: dict[str, BenchmarkInfo] = {}
@@ -233,8 +247,11 @@ class _Versioned(Struct):
 
 
 def read_versioned(path: Path, kind: type[T]) -> T:
+    return decode_versioned(path.read_bytes(), path, kind)
+
+
+def decode_versioned(raw: bytes, path: Path, kind: type[T]) -> T:
     """Decode a stored record, refusing one from a later release."""
-    raw = path.read_bytes()
     try:
         version = msgspec.json.decode(raw, type=_Versioned).format_version
         if version > FORMAT_VERSION:

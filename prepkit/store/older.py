@@ -1,12 +1,12 @@
-"""All that exists only to open what release 0.1.0 stored."""
+"""All that exists only to open what earlier releases stored."""
 
-from pathlib import Path
+import math
+from typing import Any
 
-import msgspec
+import numpy as np
 import pyarrow as pa
 
-from prepkit.store.commit import read_json
-from prepkit.store.digest import is_whole_array
+from prepkit.store.drops import Drop
 from prepkit.store.manifest import (
     NUMBER,
     TEXT,
@@ -14,15 +14,26 @@ from prepkit.store.manifest import (
     Columns,
     Manifest,
     Meaning,
-    TokenizerInfo,
 )
+from prepkit.store.parts import Receipt
+from prepkit.store.paths import PartDir
 
-STAGES = ("cut", "tokenize", "seal", "check")  # its plans list none
-STAGING_VERSION = 2
+STAGES = ("cut", "tokenize", "seal", "check")  # the plans of 0.1.0 list none
+
+# A tokenizer's digest has always held these. Without them, an earlier output could no longer be
+# mixed with a new one of the same tokenizer.
+TOKENIZER_DIGEST_CONSTANTS: dict[str, Any] = {
+    "reference": "transformers",
+    "engine": None,
+    "guard": {"patterns": (), "non_ascii_patterns": (), "long_words": False},
+    "cuts_at_spaces": False,
+    "notices": [],
+    "folder": "",
+}
 
 
 def columns_of(manifest: Manifest, schema: pa.Schema) -> Columns:
-    """Its manifests declare no columns, but its recipes used few names."""
+    """Return the columns of an output of 0.1.0, whose manifest declares none."""
     whole_row: Meaning = "class" if manifest.label_names else "score"
     written: Meaning = "target_ids" if manifest.tokenizer.family == "seq2seq" else "token_labels"
     is_written = any(f.name == "labels" and pa.types.is_large_list(f.type) for f in schema)
@@ -39,19 +50,11 @@ def columns_of(manifest: Manifest, schema: pa.Schema) -> Columns:
     return {name: known.get(name, TEXT) for name in schema.names}
 
 
-def own_columns(names: list[str]) -> Columns:
-    """Its `collate` padded the columns that users add to rows by how their names end."""
-    ids = (name for name in names if name.endswith("input_ids"))
-    found = {n: ColumnInfo("ids", mask=n.replace("input_ids", "attention_mask")) for n in ids}
-    return found | {n: ColumnInfo("token_labels") for n in names if n.endswith(("labels", "label"))}
-
-
-def reads_whole(path: Path) -> bool:
-    """Its staged tokenizers record no sizes, so their JSON and .npy files are parsed."""
-    return is_whole_array(path) if path.suffix == ".npy" else bool(read_json(path, msgspec.Raw))
-
-
-def may_tag_languages(info: TokenizerInfo, frame: tuple[int, ...]) -> bool:
-    """It staged no frame for targets, so such a tokenizer is staged again."""
-    is_t5_or_bart = frame in ((-1, 1), (0, -1, 2))
-    return info.family != "encoder" and info.end_id in frame and not is_t5_or_bart
+def dropped_records(part: PartDir, receipt: Receipt, manifest: Manifest) -> list[Drop] | None:
+    """Work out what a part of 0.1.0 dropped, as it kept no list. None where that is uncertain."""
+    if len(receipt.dropped) > 1 or "validation_fraction" in manifest.options:
+        return None
+    (reason,) = receipt.dropped
+    kept = np.load(part.origins) if part.origins.exists() else np.arange(receipt.kept)
+    positions = np.setdiff1d(np.arange(receipt.records), kept).tolist()
+    return [Drop(position, reason, "", math.nan, -1) for position in positions]

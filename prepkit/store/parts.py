@@ -124,6 +124,8 @@ def map_part(
 class Receipt(Struct, frozen=True, kw_only=True):
     slice: dict[str, Any]
     input_sha256: str
+    change_times: list[int] = []  # of the slice's files, which show an edit that hid its time
+    opened_files: dict[str, str] = {}  # what the --map function had read, each with its version
     engine: str
     records: int  # always kept + the sum of dropped
     kept: int
@@ -135,6 +137,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     chunks: list[tuple[int, int]]
     size: int
     sha256: str
+    longest_row: int = 0  # in a held-out split
     origins_size: int = 0
     reading: Reading | None = None
     drops_size: int = 0

@@ -22,6 +22,12 @@ def folder_name(kind: str, name: str) -> str:
     return name
 
 
+def require_local(flag: str, path: str | Path | None) -> None:
+    """Refuse a URL, which would be written as a folder named `https:`."""
+    if re.match(r"[a-z][a-z0-9+.-]*://|(https?|s3|gs):/", str(path)):
+        raise InputError(f"{flag} takes a path on this machine, and no URL.")
+
+
 def damage_mark(path: Path) -> Path:
     """Where a reader notes that a file of the right size has the wrong content."""
     return path.with_name(f".{path.name}.damaged")
@@ -32,9 +38,11 @@ class SaveDir:
     """The outputs, and beside them what prepkit keeps for itself."""
 
     root: Path
+    scratch: Path | None = None  # if set, what planning caches goes there: see scratch.py
 
     @classmethod
     def at(cls, path: str | Path | None) -> "SaveDir":
+        require_local("--save-dir", path)
         return cls(Path(path or DEFAULT_SAVE_DIR).expanduser().resolve())
 
     def outputs(self) -> list["OutputDir"]:
@@ -51,15 +59,15 @@ class SaveDir:
 
     @property
     def downloads(self) -> Path:
-        return self.private / "downloads"
+        return (self.scratch or self.private) / "downloads"
 
     @property
     def tokenizers(self) -> Path:
-        return self.private / "tokenizers"
+        return (self.scratch or self.private) / "tokenizers"
 
     @property
     def scans(self) -> Path:
-        return self.private / "scans"
+        return (self.scratch or self.private) / "scans"
 
     @property
     def cuts(self) -> Path:

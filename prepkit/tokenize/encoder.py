@@ -13,7 +13,6 @@ import numpy as np
 from prepkit.store.columns import Array
 from prepkit.store.parts import Tally
 from prepkit.store.ragged import Ragged
-from prepkit.tokenize.derive import BETWEEN_WORDS
 from prepkit.tokenize.engines import ENGINES, Encode, EngineError, engine_faults
 from prepkit.tokenize.guard import Screen
 from prepkit.tokenize.literals import Literals, Located
@@ -58,19 +57,29 @@ class Encoder:
 
     def __init__(self, staged: Staged) -> None:
         self.staged, self._screen = staged, Screen(staged.guard)
-        cuts = staged.cuts or [BETWEEN_WORDS] * staged.splits_at_spaces
-        self._cut = re.compile("|".join(cuts)) if cuts else None
+        self._cut = re.compile("|".join(staged.cuts)) if staged.cuts else None
         self._is_control = np.zeros(staged.info.vocab_size, bool)
         self._is_control[staged.control_ids] = True
-        edges = pairwise([-1, *staged.control_ids, staged.info.vocab_size])
-        self._no_control = max(edges, key=lambda gap: gap[1] - gap[0])
+        self._is_special = self._is_control.copy()
+        self._is_special[list(staged.special_tokens_by_text.values())] = True
+        edges = pairwise([-1, *np.flatnonzero(self._is_special).tolist(), staged.info.vocab_size])
+        self._ordinary_range = max(edges, key=lambda gap: gap[1] - gap[0])
+        self._literals: dict[tuple[str, ...], Literals] = {}
         self.start_part(Tally(), seed="")
 
     def start_part(
-        self, tally: Tally, *, seed: str, use_engine: bool = True, as_text: bool = False
+        self,
+        tally: Tally,
+        *,
+        seed: str,
+        use_engine: bool = True,
+        as_text: bool = False,
+        live_tokens: tuple[str, ...] = (),
     ) -> None:
-        """With `as_text`, special tokens that are typed in a text stay ordinary text."""
-        self.tally, self._as_text = tally, as_text
+        """With `as_text`, typed special tokens stay ordinary text, but for the `live_tokens`."""
+        self.tally = tally
+        self._as_text = as_text
+        self._live_tokens = live_tokens
         self._engine_name = self.staged.engine if use_engine else None
         self._random = random.Random(seed)
         self._credit: float = SPOT_CHECK_START
@@ -92,15 +101,17 @@ class Encoder:
         spelling = self.staged.spelling
         return Speller(spelling, np.load(self.staged.file(SPELLING_FILE))) if spelling else None
 
-    @cached_property
+    @property
     def literals(self) -> Literals:
-        return Literals(self.staged, self._reference)
+        live = self._live_tokens
+        if live not in self._literals:
+            self._literals[live] = Literals(self.staged, self._reference, live)
+        return self._literals[live]
 
     def _needs_reference(self, texts: list[str]) -> Array:
         if not self._engine_name:
             return np.ones(len(texts), bool)
-        is_risky = self._screen.risky(texts)
-        return is_risky | self.literals.are_in(texts) if self._as_text else is_risky
+        return self._screen.risky(texts)
 
     def _pieces(self, texts: list[str], is_slow: Array) -> tuple[list[str], Array, Array]:
         """The texts in pieces, which of those need the reference, and how many each text has."""
@@ -117,23 +128,58 @@ class Encoder:
         is_slow[is_new] = self._needs_reference(_where(pieces, is_new))
         return pieces, is_slow, counts
 
-    def encode_flat(self, texts: list[str], *, count: bool = True) -> Ragged:
-        """Each text's ids, with no special tokens added. Raises EngineError on a mismatch."""
+    def _as_typed(self, texts: list[str]) -> Ragged:
+        """Return each text's ids as AutoTokenizer gives them, where typed tokens act as such."""
         longest = max(map(len, texts), default=0)
         if longest > _CHARACTERS_A_CALL and self._cut:  # so that no step holds a copy of all of it
             divided = [in_pieces(text, self._cut, _CHARACTERS_A_CALL // 2) for text in texts]
             if max(map(len, divided)) > 1:
-                rows = [self.encode_flat([p], count=count).values for own in divided for p in own]
+                rows = [self._as_typed([piece]).values for pieces in divided for piece in pieces]
                 return Ragged.of(rows).grouped(list(map(len, divided)))
         is_slow = self._needs_reference(texts)
         if longest <= LONG_PIECE and not is_slow.any():
-            ids = self._on_engine(texts)
-        else:
-            pieces, is_slow, counts = self._pieces(texts, is_slow)
-            slow = Ragged.of(self._on_reference(_where(pieces, is_slow), count))
-            ids = self._on_engine(_where(pieces, ~is_slow)).merged(slow, is_slow).grouped(counts)
+            return self._on_engine(texts)
+        pieces, is_slow, counts = self._pieces(texts, is_slow)
+        slow = Ragged.of(self._reference.encode(_where(pieces, is_slow)))
+        return self._on_engine(_where(pieces, ~is_slow)).merged(slow, is_slow).grouped(counts)
+
+    def _special_places(self, ids: Array) -> Array:
+        """Most batches have none, which their lowest and highest ids show at little cost."""
+        low, high = self._ordinary_range
+        if not len(ids) or low < int(ids.min()) <= int(ids.max()) < high:
+            return np.empty(0, np.int64)
+        places = np.flatnonzero((ids <= low) | (ids >= high))
+        return np.asarray(places[self._is_special[ids[places]]])
+
+    def _with_typed_tokens(self, texts: list[str], ids: Ragged, places: Array) -> Array:
+        """Return a mask of the texts in which special tokens must become ordinary text."""
+        is_typed = np.zeros(len(texts), bool)
+        if self._as_text:
+            for row in np.unique(ids.offsets.searchsorted(places, "right") - 1).tolist():
+                is_typed[row] = self.literals.are_in(texts[row], ids.row(row))
+        return is_typed
+
+    def _as_ordinary_text(self, text: str, count: bool) -> Array:
+        """Only the pieces that hold a typed token go to the reference."""
+        pieces = in_pieces(text, self._cut, RISKY_PIECE)
+        ids = self._as_typed(pieces)
+        rows = ids.rows()
+        is_typed = self._with_typed_tokens(pieces, ids, self._special_places(ids.values))
+        for at in np.flatnonzero(is_typed).tolist():
+            rows[at] = self._plain(pieces[at], count)[0]
+        return np.concatenate(rows)
+
+    def encode_flat(self, texts: list[str], *, count: bool = True) -> Ragged:
+        """Each text's ids, with no special tokens added. Raises EngineError on a mismatch."""
+        ids = self._as_typed(texts)
+        # A typed token shows in the ids, so no text is searched for one.
+        places = self._special_places(ids.values) if count or self._as_text else np.empty(0, int)
+        if len(places) and (is_typed := self._with_typed_tokens(texts, ids, places)).any():
+            again = Ragged.of([self._as_ordinary_text(t, count) for t in _where(texts, is_typed)])
+            ids = ids.take(~is_typed).merged(again, is_typed)
+            places = self._special_places(ids.values)
         if count:
-            self._count(ids.values)
+            self._count(ids.values[places])
         return ids
 
     def encode(self, texts: list[str], *, count: bool = True) -> list[Array]:
@@ -148,20 +194,10 @@ class Encoder:
         self._count(Ragged.of(rows).values)
         return rows
 
-    def _is_typed(self, text: str) -> bool:
-        return self._as_text and bool(self.literals.within(text, [(0, len(text))]))
-
     def _plain(self, text: str, count: bool = True) -> Located:
         located, typed = self.literals.locate_plain(text)
         self.tally.counts["control_tokens_as_text"] += typed * count
         return located
-
-    def _on_reference(self, texts: list[str], count: bool) -> list[Array]:
-        rows = self._reference.encode(texts) if texts else []
-        for index, text in enumerate(texts) if self._as_text else ():
-            if self._is_typed(text):
-                rows[index] = self._plain(text, count)[0]
-        return rows
 
     def locate(
         self, texts: list[str], *, exactly: bool = True, count: bool = True
@@ -175,22 +211,23 @@ class Encoder:
         offsets = Ragged(np.empty((0, 2), np.int32), ids.offsets)
         is_spelled = np.zeros(len(texts), bool)
         if speller and (speller.spelling.is_exact or not exactly):
-            ids = self.encode_flat(texts, count=False)
+            ids = self._as_typed(texts)
             offsets, is_spelled = speller.locate(texts, ids, exactly=exactly)
-            if self._as_text:
-                is_spelled &= ~self.literals.are_in(texts)
+            is_spelled &= ~self._with_typed_tokens(texts, ids, self._special_places(ids.values))
             at = self._random.randrange(len(texts))
             if exactly and is_spelled[at] and len(texts[at]) <= SPOT_CHECK_START:
                 self._require_same(offsets.row(at), self._reference.locate(texts[at])[1])
             ids, offsets = ids.take(is_spelled), offsets.take(is_spelled)
-        others = [
-            self._plain(text, count) if self._is_typed(text) else self._reference.locate(text)
-            for text in _where(texts, ~is_spelled)
-        ]
+        others = [self._located_by_reference(text, count) for text in _where(texts, ~is_spelled)]
         ids = ids.merged(Ragged.of([own for own, _ in others]), ~is_spelled)
         if count:
             self._count(ids.values)
         return ids, offsets.merged(Ragged.of([own for _, own in others], np.int32), ~is_spelled)
+
+    def _located_by_reference(self, text: str, count: bool) -> Located:
+        located = self._reference.locate(text)
+        is_typed = self._as_text and self.literals.are_in(text, located[0])
+        return self._plain(text, count) if is_typed else located
 
     def _run_engine(self, texts: list[str]) -> Ragged:
         with engine_faults():
@@ -223,10 +260,7 @@ class Encoder:
             raise EngineError("a spot check gave other ids or offsets than the reference")
 
     def _count(self, ids: Array) -> None:
-        counts, (low, high) = self.tally.counts, self._no_control
-        if len(ids) and not low < int(ids.min()) <= int(ids.max()) < high:
-            counts["control_tokens"] += int(
-                self._is_control[ids[(ids <= low) | (ids >= high)]].sum()
-            )
+        counts = self.tally.counts
+        counts["control_tokens"] += int(self._is_control[ids].sum())
         if self.staged.unk_id is not None:
             counts["unknown_tokens"] += int(np.count_nonzero(ids == self.staged.unk_id))

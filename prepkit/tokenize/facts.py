@@ -1,6 +1,7 @@
 """What prepkit reads from a loaded tokenizer: its frames, special ids and digest."""
 
 import json
+import re
 from importlib.metadata import version
 from itertools import count, product, takewhile
 from pathlib import Path
@@ -12,25 +13,40 @@ from msgspec.structs import replace
 from prepkit.errors import InputError
 from prepkit.store.columns import Array
 from prepkit.store.digest import checksum, digest, vocabulary_digest
-from prepkit.store.manifest import Family, TokenizerInfo
+from prepkit.store.manifest import MAX_SEQ_LEN, Family, TokenizerInfo
 from prepkit.tokenize.changes import as_target, fim_ids, languages_of
 from prepkit.tokenize.framing import FIRST, SECOND, Frame, Framer, Truncation
 from prepkit.tokenize.staged import SAVED_FOLDER, WORDS_FILE, Staged
 from prepkit.tokenize.trial import Facts, Trial
 
 _TEXTS = ("one", "two three four five six", "seven eight nine ten and more words", "x y z a b")
+_CAUSAL_ARCHITECTURE = re.compile(r"ForCausalLM$|^(GPT2|OpenAIGPT|CTRL)LMHeadModel$")
 
 
 def first_id(*ids: int | None) -> int | None:
     return next((token for token in ids if token is not None), None)
 
 
-def family_of(tokenizer: Any, is_encoder_decoder: bool) -> Family:
-    if is_encoder_decoder or "<extra_id_0>" in tokenizer.get_added_vocab():
+def family_of(tokenizer: Any, config: Facts, *, has_targets: bool) -> Family:
+    if config.get("is_encoder_decoder") or has_targets:
+        return "seq2seq"
+    # Causal models borrow other families' tokenizers, as the Chinese GPT-2s do BERT's.
+    if any(map(_CAUSAL_ARCHITECTURE.search, config.get("architectures") or [])):
+        return "causal"
+    if "<extra_id_0>" in tokenizer.get_added_vocab():
         return "seq2seq"
     if tokenizer.mask_token_id is not None and tokenizer.cls_token_id in tokenizer("a").input_ids:
         return "encoder"
     return "causal"
+
+
+def _max_length(tokenizer: Any, config: Facts) -> int | None:
+    limits = (
+        tokenizer.model_max_length,  # transformers gives 1e30 where it does not know
+        config.get("max_position_embeddings"),
+        config.get("n_positions"),
+    )
+    return min((n for n in limits if isinstance(n, int) and 0 < n <= MAX_SEQ_LEN), default=None)
 
 
 def truncation_of(tokenizer: Any) -> Truncation:
@@ -137,12 +153,13 @@ def read_facts(
     info = TokenizerInfo(
         name=name,
         digest="",
-        family=family_of(tokenizer, config.get("is_encoder_decoder") or any(targets.values())),
+        family=family_of(tokenizer, config, has_targets=any(targets.values())),
         vocab_size=vocab_size,
         vocabulary=vocabulary_digest(vocabulary, vocab_size),
         pad_id=first_id(tokenizer.pad_token_id, end_id) or 0,
         end_id=end_id,
         token_types="token_type_ids" in tokenizer("a"),
+        model_type=str(config.get("model_type") or ""),
     )
     added = tokenizer.added_tokens_decoder
     control = {token for token in added if added[token].special} | set(tokenizer.all_special_ids)
@@ -158,6 +175,8 @@ def read_facts(
         cls_id=tokenizer.cls_token_id,
         unk_id=unk_id,
         control_ids=sorted(control - {unk_id}),
+        special_tokens_by_text={text: id_ for text, id_ in vocabulary.items() if id_ in control},
+        max_length=_max_length(tokenizer, config),
         has_offsets=tokenizer.is_fast,
         reference="transformers",
         mask_id=tokenizer.mask_token_id,

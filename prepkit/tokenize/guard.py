@@ -26,8 +26,6 @@ _UNSAFE, _SAFE, _NEEDS_LETTER = range(3)
 class Guard(Struct, frozen=True):
     """What makes a text risky. An empty one always is."""
 
-    patterns: tuple[str, ...] = ()  # these two are how release 0.1.0 said all of it
-    non_ascii_patterns: tuple[str, ...] = ()
     long_words: bool = False
     safe: Ranges | None = None  # any other character
     literals: tuple[str, ...] = ()
@@ -67,7 +65,6 @@ class Screen:
 
     def __init__(self, guard: Guard) -> None:
         self._guard, self._folded = guard, _finders(guard.folded)
-        self._patterns = list(map(re.compile, guard.patterns + guard.non_ascii_patterns))
         self._literals = _finders(guard.literals)
         self._kinds = np.full(sys.maxunicode + 1, _SAFE if guard.safe is None else _UNSAFE, np.int8)
         for kind, spans in ((_SAFE, guard.safe or ()), (_NEEDS_LETTER, guard.joining)):
@@ -116,7 +113,6 @@ class Screen:
             yield map(str.isspace, texts)
         if self._guard.long_words and max(map(len, texts), default=0) > _WORD_WINDOW:
             yield (len(text) > _WORD_WINDOW and _has_long_word(text) for text in texts)
-        yield from (map(pattern.search, texts) for pattern in self._patterns)
         folded = list(map(fold, texts)) if self._folded else []
         yield from (map(finder.search, folded) for finder in self._folded)
 

@@ -1,7 +1,7 @@
 """Special tokens that were typed in a text: finding them, and encoding them as ordinary text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -17,27 +17,50 @@ Span = tuple[int, int]
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     """Matches as `tokenizers` does: the leftmost token, and there the longest."""
-    longest_first = sorted(filter(None, tokens), key=len, reverse=True)
+    longest_first = sorted(filter(None, tokens), key=lambda token: (-len(token), token))
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
+def _joined(spans: list[Span]) -> list[Span]:
+    """Join spans that touch, as a token could be typed in two parts of one message."""
+    joined = spans[:1]
+    for start, stop in spans[1:]:
+        if start == joined[-1][1]:
+            joined[-1] = joined[-1][0], stop
+        else:
+            joined.append((start, stop))
+    return joined
+
+
 class Literals:
-    def __init__(self, staged: Staged, reference: Reference) -> None:
-        self._name, self._reference = staged.info.name, reference
-        self._control = staged.control_ids
-        self._special = [*staged.control_ids, *([] if staged.unk_id is None else [staged.unk_id])]
-        self._pattern = any_of(reference.decode([token]).strip() for token in self._special)
+    """The special tokens of one tokenizer, less the `live` ones, which stay tokens if typed."""
+
+    def __init__(self, staged: Staged, reference: Reference, live: Collection[str] = ()) -> None:
+        special = staged.special_tokens_by_text
+        self._name = staged.info.name
+        self._reference = reference
+        self._pattern = any_of(special.keys() - set(live))
+        self._live_pattern = any_of(live)
+        self._is_control = np.zeros(staged.info.vocab_size, bool)
+        self._is_control[[special[text] for text in special.keys() - set(live)]] = True
+        self._unknown = staged.unk_id
+        if self._unknown is not None:  # any text that the vocabulary lacks gives it too
+            self._is_control[self._unknown] = False
         self._line_break = reference.encode(["\n"])[0]
 
     def within(self, text: str, spans: list[Span]) -> list[Span]:
-        """Where special tokens are written inside the spans, which are in order."""
-        return [match.span() for span in spans for match in self._pattern.finditer(text, *span)]
+        """Return where special tokens are written inside the spans, which are in order."""
+        finditer = self._pattern.finditer
+        return [match.span() for span in _joined(spans) for match in finditer(text, *span)]
 
-    def are_in(self, texts: list[str]) -> Array:
-        return np.array([bool(self._pattern.search(text)) for text in texts], bool)
+    def are_in(self, text: str, ids: Array) -> bool:
+        """Return whether a text, which gives these ids as it stands, has any typed in it."""
+        if self._is_control[ids].any():
+            return True
+        return self._unknown in ids and bool(self._pattern.search(text))
 
     def locate_as_text(self, text: str, typed: list[Span]) -> Located:
-        """A text's ids and offsets, with the special tokens at `typed` as ordinary text.
+        """Return a text's ids and offsets, with the special tokens at `typed` as ordinary text.
 
         The ids are those of transformers' `sanitize_control_tokens`: each stretch is encoded
         apart, behind a line break that keeps SentencePiece from adding a space.
@@ -45,7 +68,7 @@ class Literals:
         edges = [0, *(edge for span in typed for edge in span), len(text)]
         stretches = [self._reference.locate(text[: edges[1]])]
         for place, (start, stop) in enumerate(pairwise(edges[1:])):
-            locate = self._reference.locate if place % 2 else self._spell_out
+            locate = self._reference.locate if place % 2 else self._spelled_out
             ids, offsets = locate("\n" + text[start:stop])
             skip = len(self._line_break)
             if np.array_equal(ids[:skip], self._line_break):
@@ -59,22 +82,26 @@ class Literals:
     def locate_plain(self, text: str) -> tuple[Located, int]:
         """As `split_special_tokens=True` gives it, with the number of tokens that were typed."""
         typed = self.within(text, [(0, len(text))])
+        if typed and self._live_pattern.search(text):
+            return self.locate_as_text(text, typed), len(typed)
+        return self._spelled_out(text), max(len(typed), 1)
+
+    def _spelled_out(self, text: str) -> Located:
         with self._reference.splitting():
             ids, offsets = self._reference.locate(text)
-            if not np.isin(ids, self._control).any():
-                return (ids, offsets), len(typed)
-            # SentencePiece has them as pieces too, so each is broken after its first character.
-            edges = [0, *(start + 1 for start, _ in typed), len(text)]
+            if not (is_control := self._is_control[ids]).any():
+                return ids, offsets
+            # SentencePiece has them as pieces too, also for their full-width forms. So each is
+            # broken after its first character.
+            starts = {start for start, _ in self.within(text, [(0, len(text))])}
+            starts |= {start for start, stop in offsets[is_control].tolist() if stop}
+            edges = [0, *sorted(start + 1 for start in starts), len(text)]
             pieces = [(self._reference.locate(text[a:b]), a) for a, b in pairwise(edges)]
-        ids = np.concatenate([found[0] for found, _ in pieces])
-        return (ids, np.concatenate([found[1] + at for found, at in pieces])), len(typed)
-
-    def _spell_out(self, token: str) -> Located:
-        with self._reference.splitting():
-            (ids,) = self._reference.encode([token])
-        if np.isin(ids, self._special).any():
+        ids = np.concatenate([located[0] for located, _ in pieces])
+        if (is_control := self._is_control[ids]).any():
             raise InputError(
-                f"The tokenizer {self._name} cannot write {token.strip()} as ordinary text. "
+                f"The tokenizer {self._name} cannot write "
+                f"{self._reference.decode(ids[is_control][:1].tolist())} as ordinary text. "
                 "Remove it with --map, or use --control-tokens keep."
             )
-        return ids, np.tile(np.array([0, len(token)], np.int32), (len(ids), 1))
+        return ids, np.concatenate([located[1] + at for located, at in pieces])

@@ -111,4 +111,5 @@ def load_reference(staged: Staged) -> Reference:
         return Pipeline(staged.file(BACKEND_FILE).read_text(encoding="utf-8"))
     from transformers import AutoTokenizer
 
-    return Transformers(AutoTokenizer.from_pretrained(staged.folder, local_files_only=True))
+    options = {"local_files_only": True, "trust_remote_code": False}
+    return Transformers(AutoTokenizer.from_pretrained(staged.folder, **options))

@@ -7,13 +7,11 @@ and commits a folder for each tokenizer.
 import json
 import multiprocessing
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -24,22 +22,23 @@ from prepkit.errors import InputError, PrepkitError, explain, suggest
 from prepkit.store.digest import sizes_in
 from prepkit.store.hub import HubFault, hub_commit
 from prepkit.tokenize.aliases import ALIASES, Changes
-from prepkit.tokenize.changes import apply_changes
+from prepkit.tokenize.changes import apply_changes, languages_of
 from prepkit.tokenize.facts import read_facts
-from prepkit.tokenize.library import Pipeline, whole_pipeline
-from prepkit.tokenize.references import Transformers, hide_torch, load_reference
+from prepkit.tokenize.library import whole_pipeline
+from prepkit.tokenize.references import Transformers, hide_torch
 from prepkit.tokenize.staged import (
-    BACKEND_FILE,
     FACTS_FILE,
     SAVED_FOLDER,
     Staged,
     commit_staged,
-    read_staged,
 )
 from prepkit.tokenize.staging import REFUSED, Request
-from prepkit.tokenize.trial import Facts, Trial, with_engine
+from prepkit.tokenize.trial import Facts, Trial
 
 _MOST_AT_ONCE = 4  # this is a head node, and each may take a gigabyte
+# Where mistral-common is installed, transformers would prefer a backend that has no pipeline.
+_LOADING = {"trust_remote_code": False, "mistral_format": False}
+_MISTRAL_MODELS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 
 def _load(name: str, origin: str, scratch: Path, fault: HubFault | None) -> tuple[Any, Facts]:
@@ -50,7 +49,7 @@ def _load(name: str, origin: str, scratch: Path, fault: HubFault | None) -> tupl
     # go to local disk, and the user's cache is only read, when the Hub is out of reach.
     options: dict[str, Any] = {"local_files_only": True} if fault else {"cache_dir": scratch}
     try:
-        return AutoTokenizer.from_pretrained(origin, trust_remote_code=False, **options), options
+        return AutoTokenizer.from_pretrained(origin, **_LOADING, **options), options
     except Exception as error:
         if fault is None:
             raise InputError(f"Cannot load the tokenizer {name}: {error}") from error
@@ -74,30 +73,18 @@ def _companion(origin: str, file: str, options: dict[str, Any]) -> str | None:
         return None
 
 
-class _Steps(msgspec.Struct):
-    normalizer: Any = None
-    pre_tokenizer: Any = None
+def _with_true_mistral_ids(tokenizer: Any, origin: str, config: Facts, options: Facts) -> Any:
+    """Load a Mistral tokenizer again with the pattern that its model was trained with.
 
+    Many were published with a wrong one, which transformers notices and only warns of. It also
+    suspects other models' tokenizers, which the fix would break.
+    """
+    from transformers import AutoTokenizer
 
-def _disagreement(name: str, trial: Trial, backend: str, shipped: str) -> list[str]:
-    ours, theirs = (msgspec.json.decode(text, type=_Steps) for text in (backend, shipped))
-
-    def covers(mine: Any, other: Any) -> bool:  # a newer tokenizers writes more keys
-        if isinstance(mine, dict) and isinstance(other, dict):
-            return all(covers(mine.get(key), value) for key, value in other.items())
-        return bool(mine == other)
-
-    if covers(ours.normalizer, theirs.normalizer) and covers(
-        ours.pre_tokenizer, theirs.pre_tokenizer
-    ):
-        return []
-    unlimited = json.loads(shipped) | {"truncation": None, "padding": None}
-    if not trial.first_difference(Pipeline(json.dumps(unlimited)).encode):
-        return []
-    return [
-        f"AutoTokenizer (transformers {version('transformers')}) and the tokenizer.json of {name} "
-        "give different ids. prepkit follows AutoTokenizer."
-    ]
+    is_suspected = getattr(tokenizer, "fix_mistral_regex", None) is False
+    if not (is_suspected and config.get("model_type") in _MISTRAL_MODELS):
+        return tokenizer
+    return AutoTokenizer.from_pretrained(origin, fix_mistral_regex=True, **_LOADING, **options)
 
 
 @contextmanager
@@ -130,32 +117,26 @@ def resolve(name: str, origin: str, folder: Path, scratch: Path, changes: Change
             f"The tokenizer {name} has no vocabulary: {origin} lacks its tokenizer.json, vocab "
             "or tokenizer.model file. Save it there with save_pretrained."
         )
+    config = json.loads(_companion(origin, "config.json", options) or "{}")
+    tokenizer = _with_true_mistral_ids(tokenizer, origin, config, options)
+    saved_languages = languages_of(tokenizer)
     apply_changes(tokenizer, name, changes)
     backend = whole_pipeline(tokenizer) if tokenizer.is_fast else None
     trial = Trial(Transformers(tokenizer), tokenizer.get_added_vocab())
     # Loading an engine takes as long as all the rest.
     with _meanwhile(lambda: trial.choose_engine(folder, backend, tokenizer)) as chosen:
         tokenizer.save_pretrained(folder / SAVED_FOLDER)
-        config = json.loads(_companion(origin, "config.json", options) or "{}")
         staged = read_facts(name, tokenizer, backend, trial, config, folder)
-        shipped = backend and _companion(origin, "tokenizer.json", options)
-        if backend and shipped and not changes.alters_tokens:
-            staged = replace(staged, notices=_disagreement(name, trial, backend, shipped))
+
         staged, engine = trial.choose_reference(staged, tokenizer, backend), chosen()
     if backend and staged.reference != "tokenizers":
         engine = {"why_engine": f"{type(tokenizer).__name__} changes text in Python"}
-    return with_engine(replace(staged, revision=revision), engine)
-
-
-def _with_todays_engine(earlier: Staged, folder: Path) -> Staged:
-    """What an earlier release staged keeps its ids, needs no network, and gets a newer engine."""
-    shutil.copytree(earlier.folder, folder, dirs_exist_ok=True)
-    staged = replace(earlier, folder=str(folder))
-    if staged.reference != "tokenizers":
-        return staged
-    backend = staged.file(BACKEND_FILE).read_text(encoding="utf-8")
-    added = [token["content"] for token in msgspec.json.decode(backend)["added_tokens"]]
-    return with_engine(staged, Trial(load_reference(staged), added).choose_engine(folder, backend))
+    named = filter(None, (*changes.add_tokens, changes.eos_token, changes.pad_token))
+    added_ids = sorted(set(tokenizer.convert_tokens_to_ids(list(named))))
+    staged = replace(staged, info=replace(staged.info, added_ids=added_ids))
+    # One that was saved with no target language has the library's default as its source's.
+    is_default = bool(saved_languages and not saved_languages[1] and not changes.source_lang)
+    return replace(staged, revision=revision, has_default_source_language=is_default, **engine)
 
 
 def _stage(request: Request) -> str | None:
@@ -164,11 +145,7 @@ def _stage(request: Request) -> str | None:
         with tempfile.TemporaryDirectory(prefix="prepkit-") as scratch:
             folder, hub = Path(scratch, "staged"), Path(scratch, "hub")
             folder.mkdir()
-            if earlier := request.earlier and read_staged(Path(request.earlier)):
-                staged = _with_todays_engine(earlier, folder)
-            else:
-                staged = resolve(request.name, request.origin, folder, hub, request.changes)
-            (folder / FACTS_FILE).unlink(missing_ok=True)
+            staged = resolve(request.name, request.origin, folder, hub, request.changes)
             staged = replace(staged, folder="", sizes=sizes_in(folder))
             (folder / FACTS_FILE).write_bytes(msgspec.json.encode(staged))
             commit_staged(folder, Path(request.target))

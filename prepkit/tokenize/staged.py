@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 from msgspec.structs import replace
 
 from prepkit.errors import DamagedError
@@ -22,10 +22,7 @@ BACKEND_FILE = "backend.json"
 WORDS_FILE = "words.npy"
 SPELLING_FILE = "spelling.npy"
 SAVED_FOLDER = "saved"  # by save_pretrained
-_IDENTIFYING = (
-    *("info", "single", "pair", "truncation", "cls_id", "unk_id", "control_ids", "has_offsets"),
-    *("reference", "engine", "guard", "cuts_at_spaces", "notices", "folder"),
-)
+_IN_DIGEST = ("single", "pair", "truncation", "cls_id", "unk_id", "control_ids", "has_offsets")
 
 ReferenceKind = Literal["tokenizers", "transformers", "stand-in"]
 
@@ -42,8 +39,8 @@ class Staged(Struct, frozen=True, kw_only=True):
     reference: ReferenceKind
     engine: str | None = None
     guard: Guard = Guard()
-    splits_at_spaces: bool = field(default=False, name="cuts_at_spaces")  # as it is stored
-    notices: list[str] = []
+    special_tokens_by_text: dict[str, int] = {}  # the control tokens and the unknown one
+    max_length: int | None = None  # the most tokens that its model takes, if that is known
     folder: str = ""
     mask_id: int | None = None
     sentinel_ids: list[int] = []
@@ -51,21 +48,23 @@ class Staged(Struct, frozen=True, kw_only=True):
     named_tokens: dict[str, str] = {}  # what a template sees as bos_token, eos_token and so on
     fim_ids: list[int] = []  # the marks of a prefix, a suffix and a middle
     languages: tuple[str | None, str | None] | None = None  # if it tags sources and targets
+    has_default_source_language: bool = False  # neither a flag nor its own files chose one
     target: Frame | None = None  # if a target is framed otherwise than a source
     has_target_vocabulary: bool = False
-    cuts: list[str] = []  # where a text may be divided; release 0.1.0 has `splits_at_spaces` alone
+    cuts: list[str] = []  # where a text may be divided with no change to its ids
     spelling: Spelling | None = None
     why_engine: str = ""  # or why none
     revision: str | None = None  # the commit of a Hub tokenizer
     sizes: dict[str, int] = {}  # of the files in its folder
 
     def identity(self) -> dict[str, Any]:
-        """The facts that enter the tokenizer's digest. Another would rename every user's parts."""
-        facts = msgspec.to_builtins(replace(self, info=replace(self.info, name="")))
-        del facts["info"]["vocabulary"]
-        facts["guard"] = {"patterns": (), "non_ascii_patterns": (), "long_words": False}
+        """Return the facts in the tokenizer's digest, which outputs store and compare."""
+        facts = msgspec.to_builtins(self)
+        info = facts["info"] | {"name": ""}
+        del info["vocabulary"], info["model_type"], info["added_ids"]
         targets = [name for name in ("target", "has_target_vocabulary") if facts[name]]
-        return {name: facts[name] for name in (*_IDENTIFYING, *targets)}
+        identity = {name: facts[name] for name in (*_IN_DIGEST, *targets)}
+        return identity | {"info": info} | older.TOKENIZER_DIGEST_CONSTANTS
 
     def special_tokens(self) -> SpecialTokens:
         ids, slot = list(self.single.ids), self.single.ids.index(FIRST)
@@ -83,14 +82,9 @@ class Staged(Struct, frozen=True, kw_only=True):
 
     def is_whole(self) -> bool:
         """A vocabulary that is cut short may still load, and give other ids."""
-        if self.sizes or not self.folder:
-            return all(has_size(self.file(name), size) for name, size in self.sizes.items())
-        needed = {
-            BACKEND_FILE if self.reference == "tokenizers" else "tokenizer_config.json": True,
-            ENGINE_FILE: self.engine is not None,
-            WORDS_FILE: self.mask_id is not None,
-        }
-        return all(older.reads_whole(self.file(name)) for name in needed if needed[name])
+        if self.folder and not self.sizes:
+            return False
+        return all(has_size(self.file(name), size) for name, size in self.sizes.items())
 
     def require_whole(self) -> None:
         if not self.is_whole():

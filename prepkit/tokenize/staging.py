@@ -17,7 +17,6 @@ from msgspec import Struct
 
 from prepkit.errors import InputError, PrepkitError
 from prepkit.starting import python_running
-from prepkit.store import older
 from prepkit.store.commit import discard
 from prepkit.store.digest import digest
 from prepkit.store.hub import hub_commit, mirrored_model
@@ -30,7 +29,7 @@ from prepkit.tokenize.staged import Staged, commit_staged, read_staged
 
 log = logging.getLogger("prepkit")
 
-STAGING_VERSION = 4  # raise it with any change to a guard, an engine's file or Staged
+STAGING_VERSION = 5  # raise it with any change to a guard, an engine's file or Staged
 REFUSED = 2
 _PACKAGES = ("transformers", "tokenizers", "fastokens", "tokie", "gigatoken")
 
@@ -40,7 +39,6 @@ class Request(Struct, frozen=True):
     origin: str
     target: str
     changes: Changes
-    earlier: str | None = None  # where an earlier release has staged it
 
 
 def _installed(package: str) -> str | None:
@@ -56,23 +54,11 @@ def _request(model: Model, save_dir: SaveDir, mirror: Path | None) -> Request:
         origin = str(mirrored_model(mirror, origin))
     files = sorted(Path(origin).iterdir()) if Path(origin).is_absolute() else []
     stats = [(file.name, file.stat()) for file in files if file.is_file()]
-    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    stamps = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
     packages = list(map(_installed, _PACKAGES))
 
-    def folder(version: int) -> Path:
-        key = digest(version, model.name, origin, stamps, packages)
-        key = key if model.key == model.name else digest(key, model.changes)
-        return save_dir.tokenizers / key[:32]
-
-    earlier = read_staged(folder(older.STAGING_VERSION))
-    is_usable = earlier and not older.may_tag_languages(earlier.info, earlier.single.ids)
-    return Request(
-        model.name,
-        origin,
-        str(folder(STAGING_VERSION)),
-        model.changes,
-        earlier.folder if earlier and is_usable else None,
-    )
+    key = digest(STAGING_VERSION, model.name, origin, stamps, packages, model.changes)
+    return Request(model.name, origin, str(save_dir.tokenizers / key[:32]), model.changes)
 
 
 def _in_users_cache(request: Request) -> Path:
@@ -85,7 +71,7 @@ def _usable(request: Request) -> Staged | None:
 
 def _from_users_cache(request: Request) -> Staged | None:
     """A save folder's first use of a Hub name takes the newest commit, if the Hub answers."""
-    if request.earlier or not (kept := read_staged(_in_users_cache(request))):
+    if not (kept := read_staged(_in_users_cache(request))):
         return None
     if not Path(request.origin).is_absolute():
         newest = hub_commit(request.origin, "model")
@@ -97,8 +83,6 @@ def _from_users_cache(request: Request) -> Staged | None:
 
 
 def _keep_for_user(request: Request) -> None:
-    if request.earlier:
-        return
     with suppress(OSError):  # a home that is full, read-only or absent costs only time
         discard(target := _in_users_cache(request))
         commit_staged(Path(request.target), target)
@@ -131,7 +115,8 @@ def stage_tokenizers(
         _resolve([requests[key] for key in missing])
         for key in missing:
             staged[key] = _usable(requests[key])
-            _keep_for_user(requests[key])
+            if not save_dir.scratch:
+                _keep_for_user(requests[key])
     if lost := [requests[key].name for key in staged if not staged[key]]:
         raise PrepkitError(f"{lost[0]} lost a file as it was staged. Run the same command again.")
     return {key: found for key, found in staged.items() if found}

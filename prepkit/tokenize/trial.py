@@ -153,12 +153,3 @@ class Trial:
             }
         (folder / ENGINE_FILE).unlink(missing_ok=True)
         return {"why_engine": str(faults[0])}
-
-
-def with_engine(staged: Staged, facts: Facts) -> Staged:
-    slower = f"{staged.info.name} runs on the slower reference tokenizer: "
-    notices = [notice for notice in staged.notices if not notice.startswith(slower)]
-    notices += [] if "engine" in facts else [f"{slower}{facts['why_engine']}."]
-    return replace(
-        staged, **{"engine": None, "splits_at_spaces": False, "notices": notices} | facts
-    )

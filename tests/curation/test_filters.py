@@ -163,7 +163,7 @@ def test_limits_on_tokens_count_only_what_stays(build):
     info = made.manifest.splits["train"]
     assert list(map(len, made.columns["input_ids"])) == [5, 6, 7, 8]
     assert (sum(info.label_counts.values()), "shortened_rows" in info.counts) == (4, False)
-    assert "--overlong drop" in build.refusal("classify", records, "bert", max_tokens=500)
+    assert "--overlong drop" in build.refusal("classify", records, "bert", max_tokens=600)
 
 
 def test_a_sample_is_uniform_seeded_and_the_same_in_any_slices(build):

@@ -1,7 +1,9 @@
 """Each export, read back by the library that it is for."""
 
 import io
+import json
 import struct
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -86,8 +88,8 @@ def test_parquet_comes_back_as_input_and_packs(prepared, cli, run, save_dir, tmp
             prepkit.load(path, pack="best_fit") for path in (again[f"gpt2/{name}"], prepared[name])
         )
         torch.testing.assert_close(*map(list, packed))
-    assert stored(again["gpt2/padded"])["input_ids"] == [[7, 8]]
-    assert "do not end with the end token" in manifest(again["gpt2/padded"])["warnings"][0]
+    assert stored(again["gpt2/padded"])["input_ids"] == [[7, 8, 50256]]
+    assert "were given one" in manifest(again["gpt2/padded"])["notices"][0]
     result = run("--data", tmp_path / "prose.parquet", "--recipe", "pretokenized", expect=2)
     assert "made with openai-community/gpt2" in result.stderr
 
@@ -135,8 +137,39 @@ def test_megatrons_shards_hold_the_documents_and_are_weighed_by_tokens(in_parts,
     tokens = np.array([sum(map(len, rows)) for rows in shards])
     assert len(shards) > 3 and abs(tokens[:-1] - 300).max() < 40
     assert weights == pytest.approx(tokens / tokens.sum())
-    fewer = ("--format", "megatron", "--to", tmp_path, "--shard-tokens", "1K", "--overwrite")
-    assert "with more shards" in cli("export", in_parts, *fewer).stderr
+
+
+@pytest.mark.parametrize("format_", ["megatron", "nanotron", "olmo"])
+@pytest.mark.parametrize("shards", [(), ("--shard-tokens", "1K")])
+def test_a_folder_holds_one_set_of_shards(in_parts, cli, tmp_path, format_, shards):
+    sharded(cli, in_parts, format_, tmp_path)
+    again = ("export", in_parts, "--format", format_, "--to", tmp_path, *shards)
+    assert "--overwrite" in cli(*again).stderr
+    assert cli(*again, "--overwrite").returncode == 0
+    files = [path for path in tmp_path.rglob("*") if path.suffix in (".bin", ".ds", ".npy")]
+    assert sum(path.stat().st_size for path in files) == 2 * sum(
+        map(len, gpt2_documents(prose(101)))
+    )
+
+
+def test_a_blend_has_megatrons_paths_and_no_space(in_parts, cli, tmp_path):
+    sharded(cli, in_parts, "nanotron,megatron", tmp_path)
+    prefixes = (tmp_path / "train.blend").read_text().split()[1::2]
+    assert prefixes == [str(path.with_suffix("")) for path in sorted(tmp_path.glob("*.bin"))]
+    spaced = ("--format", "megatron", "--shard-tokens", "1K", "--to", tmp_path / "my data")
+    assert "white space" in cli("export", in_parts, *spaced).stderr
+    assert not (tmp_path / "my data").exists()
+
+
+def test_a_changed_tokenizer_is_exported_and_named(build, cli, tmp_path):
+    from transformers import AutoTokenizer
+
+    output = build("lm", ["a <tide> b"], "gpt2", add_tokens="<tide>").path
+    assert cli("export", output, "--format", "nanotron,olmo", "--to", tmp_path).returncode == 0
+    name = (tmp_path / "train/train.ds.metadata").read_text().partition("|")[0]
+    ids = np.fromfile(tmp_path / "train/train.ds", np.uint16)
+    assert AutoTokenizer.from_pretrained(name).decode(ids) == "a <tide> b<|endoftext|>"
+    assert json.loads((tmp_path / "train.olmo.json").read_bytes())["identifier"] == name
 
 
 def test_a_mixture_gives_its_blend(build, cli, tmp_path):
@@ -163,7 +196,14 @@ def test_nanotrons_reader_gets_the_tokens_and_the_documents_ends(in_parts, cli, 
         (row,) = [DatatroveFileDataset(str(path), int(tokens) - 1, token_size=2)[0]]
         ends = np.fromfile(path.with_suffix(".ds.index"), np.uint64)
         found += [own.tolist() for own in np.split(row["input_ids"].numpy(), ends[:-1].tolist())]
-    assert found == gpt2_documents(prose(101))
+    documents = gpt2_documents(prose(101))
+    assert sorted(found) == sorted(documents)
+    assert abs(np.corrcoef(range(101), list(map(documents.index, found)))[0, 1]) < 0.3
+    for seed in (0, 1):
+        to = tmp_path / str(seed)
+        cli("export", in_parts, "--format", "nanotron", "--to", to, "--seed", seed)
+        ids = np.fromfile(to / "train/train.ds", np.uint16)
+        assert np.array_equal(ids, np.concatenate(found)) == (seed == 0)
 
 
 def test_olmos_files_hold_the_documents(in_parts, cli, tmp_path):
@@ -174,9 +214,15 @@ def test_olmos_files_hold_the_documents(in_parts, cli, tmp_path):
         for path in paths
         for start, stop in np.loadtxt(path.with_suffix(".csv.gz"), int, delimiter=",", ndmin=2)
     ]
+    config = json.loads((tmp_path / "train.olmo.json").read_bytes())
+    assert (config["eos_token_id"], config["bos_token_id"]) == (50256, None)
     own = pytest.importorskip("olmo_core.data.utils", reason="ai2-olmo-core needs filelock 3")
     assert expected == [
         own.load_array_slice(path, start, stop, np.uint16).tolist()
         for path in paths
         for start, stop in own.iter_document_indices(path, use_array_if_local=False)
     ]
+    config = import_module("olmo_core.data").TokenizerConfig.from_dict(config)
+    ends = {"eos_token_id": config.eos_token_id, "bos_token_id": config.bos_token_id}
+    bounds = [list(own.iter_document_indices(path, dtype=np.uint16, **ends)) for path in paths]
+    assert [stop - start for run in bounds for start, stop in run] == list(map(len, expected))

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import signal
 import stat
 import subprocess
@@ -160,7 +161,8 @@ def test_files_honour_the_umask_and_setgid_and_are_few(gated):
     assert start(gated, "--format", "pt", umask=0o002).wait() == 0
     made = [*gated.save_dir.glob("bert/**/*"), *gated.save_dir.glob(".prepkit/runs/**/*")]
     for path in made:
-        assert path.stat().st_mode & 0o777 == (0o775 if path.is_dir() else 0o664), path
+        file_mode = 0o644 if path.name in ("plan.json", "launch.json") else 0o664
+        assert path.stat().st_mode & 0o777 == (0o775 if path.is_dir() else file_mode), path
     assert all(
         path.stat().st_mode & stat.S_ISGID for path in gated.output.rglob("*") if path.is_dir()
     )
@@ -193,7 +195,7 @@ def test_a_full_disk_is_a_clear_failure_that_keeps_the_previous_version(
 
 def test_clean_removes_only_what_is_prepkits_and_unused(gated, cli):
     def clean(*flags):
-        return cli("clean", "--save-dir", gated.save_dir, *flags).stdout
+        return cli("clean", "--save-dir", gated.save_dir, "--versions", *flags).stdout
 
     gated.do("open")
     cli("run", *gated.flags)
@@ -203,9 +205,10 @@ def test_clean_removes_only_what_is_prepkits_and_unused(gated, cli):
     mine = [write_jsonl(gated.output / name, ["mine"]) for name in ("notes", f"train/{'a' * 64}/x")]
     dead = write_jsonl(gated.output / f"train/.tmp-{'0' * 16}/data.arrow", ["dead"])
 
-    assert "unused parts" not in clean("--dry-run")
+    assert "\nkept" in clean("--dry-run")
     report = clean("--dry-run", "--older-than", 0)
-    assert [line.split()[-1] for line in report.splitlines() if "unused parts" in line] == ["3"]
+    assert [line.split()[-1] for line in report.splitlines() if "earlier version" in line] == ["4"]
+    assert "\nkept" not in report
     assert dead.exists()
 
     (gated.gate / "open").unlink()  # a live run, with one new part built and not yet sealed
@@ -214,7 +217,7 @@ def test_clean_removes_only_what_is_prepkits_and_unused(gated, cli):
     live = start(gated)
     (gated.gate / "held").unlink()
     gated.wait_held()
-    assert "unused parts" not in clean("--older-than", 0)
+    assert not re.search("unused parts|earlier version", clean("--older-than", 0))
     assert output_bytes(gated.output) == sealed
     gated.do("open")
     assert live.communicate()[1] or live.returncode == 0

@@ -197,11 +197,13 @@ def test_every_record_of_a_block_is_named(prepared, cli):
     )
 
 
-def test_an_earlier_version_opens_until_it_is_cleaned(versions, cli, tmp_path):
+def test_an_earlier_version_opens_until_its_removal_is_asked_for(versions, cli, tmp_path):
     output = shutil.copytree(versions["a"][0], tmp_path / "save/gpt2/a")
     (tmp_path / "save/.prepkit").mkdir()
-    assert len(prepkit.load(output, version=versions["a"][1][0][:8])) == 9
-    assert cli("clean", "--older-than", 0, "--save-dir", tmp_path / "save").returncode == 0
+    clean = ("clean", "--older-than", 0, "--save-dir", tmp_path / "save")
+    assert f"earlier version {versions['a'][1][0][:16]}" in cli(*clean).stdout
+    assert len(list(prepkit.load(output, version=versions["a"][1][0][:8], numpy=True))) == 9
+    assert cli(*clean, "--versions").returncode == 0
     with pytest.raises(prepkit.InputError, match=manifest(output)["fingerprint"][:16]):
         prepkit.load(output, version=versions["a"][1][0])
     assert len(prepkit.load(output)) == 27

@@ -138,7 +138,8 @@ def test_rank_and_world_size_come_from_torchrun_or_slurm(prepared, monkeypatch):
     script = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0}
     task = script | {"SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 3, "SLURM_PROCID": 2}
     assert first_rows(**script) == ([0, 1], 25)
-    assert first_rows(**task) == ([4, 5], 9)
+    assert first_rows(**task) == ([0, 1], 25)  # the tasks of a sweep each need all the rows
+    assert first_rows(**task, MASTER_ADDR="127.0.0.1") == ([4, 5], 9)
     assert first_rows(**task, RANK=1, WORLD_SIZE=5) == ([2, 3], 5)
 
 

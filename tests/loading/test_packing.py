@@ -1,13 +1,17 @@
 """Packing drops nothing, and a model cannot tell a packed document from a lone one."""
 
+import shutil
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import stored, write_jsonl
+from support import prose, stored, write_jsonl
+from support.flash import use_flash_attention
 from support.tiny import saved_model, tiny_model
 
 import prepkit
@@ -97,29 +101,44 @@ def unpacked_loss(model, batch):
     return total / count
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize(
+    ("kind", "attention"), [*product(["llama", "gpt2"], ["sdpa", "eager"]), ("llama", "flash")]
+)
 @pytest.mark.parametrize("name", ["prose", "pairs"])
 @torch.no_grad()
-def test_packed_loss_equals_unpacked_loss(prepared, name, kind, attention):
-    model = tiny_model(kind, tokenizer="gpt2", attention=attention, initializer_range=0.5)
-
+def test_packed_loss_equals_unpacked_loss(prepared, monkeypatch, name, kind, attention):
     def first_batch(**options):
-        return next(
-            iter(
-                prepkit.loader(
-                    prepkit.load(prepared[name], pack="first_fit", **options), 2, shuffle=False
-                )
-            )
-        )
+        rows = prepkit.load(prepared[name], pack="first_fit", **options)
+        return next(iter(prepkit.loader(rows, 3, shuffle=False)))
 
+    usual = "eager" if attention == "flash" else attention
+    model = tiny_model(kind, tokenizer="gpt2", attention=usual, initializer_range=0.5)
     batch, expected = first_batch(), unpacked_loss(model, first_batch(segment_ids=True))
-    assert set(batch) == {"input_ids", "position_ids", "labels", "use_cache"}
+    if attention == "flash":
+        use_flash_attention(model, monkeypatch)
+    assert batch["input_ids"].shape == (3, 128)
     assert model(**batch).loss.item() == pytest.approx(expected, abs=1e-5)
     assert model(**first_batch(cu_seq_lens=True)).loss.item() == pytest.approx(expected, abs=1e-5)
-    for boundary in ("position_ids", "use_cache"):
+    for boundary in ["cu_seq_lens_q"] if attention == "flash" else ["position_ids", "use_cache"]:
         leaky = {name: tensor for name, tensor in batch.items() if name != boundary}
         assert abs(model(**leaky).loss.item() - expected) > 1e-3
+
+
+def test_a_packed_batch_has_plain_flags_and_lengths_that_data_parallel_can_copy(prepared):
+    batch = next(iter(prepkit.loader(prepkit.load(prepared["pairs"], pack="greedy"), 2)))
+    assert batch["use_cache"] is False
+    assert type(batch["max_length_q"]) is type(batch["max_length_k"]) is int
+    assert all(value.ndim for value in batch.values() if isinstance(value, torch.Tensor))
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt", "mamba", "lfm2", "qwen3_5"])
+def test_rows_for_a_model_that_would_leak_are_not_packed(prepared, tmp_path, kind):
+    output = shutil.copytree(prepared["short"], tmp_path / "output")
+    text = (output / "manifest.json").read_text()
+    (output / "manifest.json").write_text(text.replace('_type": "gpt2"', f'_type": "{kind}"'))
+    with pytest.raises(prepkit.InputError, match=f"for a {kind} model"):
+        prepkit.load(output, pack="best_fit")
+    assert len(prepkit.load(output, pack="best_fit", model_type="llama"))
 
 
 def test_cumulative_lengths_are_those_that_transformers_derives(prepared):
@@ -165,7 +184,7 @@ def test_check_proves_an_output_on_a_model(prepared, cli, tmp_path):
     [
         ("bloom", "gpt2", {}, "leaks across packed documents"),
         ("llama", "roberta", {}, "the same ids stand for other tokens"),
-        ("llama", "bert", {}, "has 50,257 ids, and the model's 30,522"),
+        ("llama", "bert", {}, "ids up to 50,256, and the model has 30,522"),
         ("gpt2", "gpt2", {"n_positions": 64}, "the model has 64 positions"),
         ("llama", "gpt2", {"rms_norm_eps": -1.0}, "is nan"),
     ],
@@ -176,6 +195,24 @@ def test_check_fails_on_the_wrong_model(
     model = saved_model(tmp_path, kind, tokenizer=tokenizer, **settings)
     result = cli("check", prepared["prose"], "--model", model)
     assert (result.returncode, message in result.stderr) == (1, True), result
+
+
+def test_check_judges_a_tokenizer_by_the_ids_in_use(build, cli, tmp_path):
+    folder = saved_model(tmp_path / "model", "llama", tokenizer="gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<image_soft_token>"])  # as Gemma 3 has, with no embedding
+    tokenizer.save_pretrained(folder)
+    result = cli("check", build("lm", prose(9), folder).path, "--model", folder)
+    assert result.returncode == 0, result
+
+
+def test_check_proves_a_model_that_is_too_large_to_load(prepared, cli, tmp_path):
+    sizes = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64}
+    transformers.LlamaConfig(vocab_size=50257, eos_token_id=50256, **sizes).save_pretrained(
+        tmp_path
+    )
+    result = cli("check", prepared["short"], "--model", tmp_path)
+    assert "packed loss equals unpacked loss" in result.stdout and "small copy" in result.stdout
 
 
 def test_check_packs_rows_that_each_fill_their_length(cli, save_dir, tmp_path):

@@ -127,6 +127,13 @@ def test_what_a_trainer_would_misread_is_refused(build, model, config, cli):
         prepkit.trainer(trl.DPOTrainer, build("dpo", PLAIN, "gpt2").path, model, config("DPO"))
 
 
+@pytest.mark.parametrize("kind", ["bloom", "mamba", "lfm2"])
+def test_packing_is_refused_for_a_model_that_leaks(prepared, config, tmp_path, kind):
+    model = str(saved_model(tmp_path / "m", kind, tokenizer="gpt2", initializer_range=0.5))
+    with pytest.raises(prepkit.InputError, match="Leave pack= out"):
+        prepkit.trainer(trl.SFTTrainer, prepared["pairs"], model, config("SFT"), pack="best_fit")
+
+
 def test_a_base_model_gets_the_added_tokens(build, config, tmp_path):
     tokens = {"add_tokens": "<|im_start|>,<|im_end|>", "eos_token": "<|im_end|>"}
     made = build(

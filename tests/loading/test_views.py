@@ -105,7 +105,7 @@ print(json.dumps([rows[100]["input_ids"], rows.features["labels"].names, saved["
     assert json.loads(shown) == [
         auto_tokenizer("bert")(TEXTS[100]).input_ids,
         ["0", "1", "2"],
-        [101, 128],
+        [101, 512],
     ]
 
 

@@ -81,7 +81,6 @@ REFUSED = {
     ),
     "a list as the text": ("lm", "d.jsonl", lines({"text": [text]} for text in TEXTS)),
     "another column": ("lm", "d.jsonl", lines({"n": 1, "body": text} for text in TEXTS)),
-    "texts for sft": ("sft", "d.jsonl", lines({"text": text} for text in TEXTS)),
     "translations": (
         "seq2seq",
         "d.jsonl",

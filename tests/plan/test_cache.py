@@ -91,7 +91,7 @@ def test_input_that_changes_after_planning_is_caught(corpus, save_dir):
 
 
 @pytest.mark.parametrize("name", ["d.jsonl", "d.csv"])
-def test_verify_inputs_catches_an_edit_that_kept_size_and_time(lm, corpus_output, tmp_path, name):
+def test_an_edit_that_kept_size_and_time_is_caught_once(lm, corpus_output, tmp_path, name):
     path, flags = tmp_path / name, ("--slice-mb", 0.0001)
     lines = ['{"text": "red"}'] * 20 if name == "d.jsonl" else ["text"] + ["red"] * 99
     path.write_text("\n".join(lines))
@@ -100,8 +100,7 @@ def test_verify_inputs_catches_an_edit_that_kept_size_and_time(lm, corpus_output
     stat = path.stat()
     path.write_text("\n".join(lines).replace("red", "fog", 1))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert "1 cached" in lm(path, *flags).stdout
-    assert "was edited" in lm(path, *flags, "--verify-inputs").stderr
+    assert "was edited" in lm(path, *flags).stderr
     assert "1 cached" in lm(path, *flags).stdout
     assert stored(corpus_output)["input_ids"][:2] == gpt2_documents(["fog", "red"])
 

@@ -4,7 +4,6 @@ import gzip
 import json
 import shutil
 from datetime import date
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,7 +12,7 @@ from support import gpt2_documents, manifest, output_bytes, prose, stored, write
 from support.formats import write
 
 import prepkit
-from prepkit.plan import bundles, inputs
+from prepkit.plan import bundles
 from prepkit.sources import lines, slicing
 from prepkit.sources.files import pin_local
 from prepkit.sources.records import Piece
@@ -65,18 +64,14 @@ def test_bundles_are_shared_among_an_arrays_elements(bundled, corpus, save_dir):
     )
 
 
-def test_files_of_a_middling_size_share_parts_but_earlier_parts_stay(build, tmp_path, monkeypatch):
+def test_files_of_a_middling_size_share_parts(build, tmp_path):
     paths = [write_jsonl(tmp_path / f"{n}.jsonl", prose(40, 1000 + 40 * n)) for n in range(115)]
     slice_bytes = 12 * paths[0].stat().st_size
     slices = slicing.slice_files(list(map(pin_local, paths)), "line", slice_bytes)
     sizes = [sum(piece.file.size for piece in own.slice.pieces) / slice_bytes for own in slices]
     assert 0.5 <= min(sizes[:-1]) <= max(sizes) < 1.7
-    again = partial(build, "lm", tmp_path, "gpt2", slice_mb=slice_bytes / 2**20)
-    with monkeypatch.context() as patch:
-        patch.setattr(inputs, "slice_files", partial(slicing.slice_files, evenly=False))
-        old = again(name="middling")
-    assert (old.built, again(name="middling").built) == (115, 0)
-    assert ((new := again()).built, new.rows) == (len(slices), old.rows)
+    made = build("lm", tmp_path, "gpt2", slice_mb=slice_bytes / 2**20)
+    assert (made.built, len(made.rows)) == (len(slices), 40 * 115)
 
 
 @pytest.mark.parametrize("slices", [5, 20])

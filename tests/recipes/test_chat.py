@@ -96,7 +96,8 @@ def assert_right(model, row, messages):
 def test_published_chats(make, model, name):
     records = original(name)
     prompts = make("grpo", model, records).rows
-    for record, row, asked in zip(records, make("sft", model, records).rows, prompts, strict=True):
+    unjudged = [{name: v for name, v in record.items() if name != "label"} for record in records]
+    for record, row, asked in zip(records, make("sft", model, unjudged).rows, prompts, strict=True):
         messages = FILES[name](record)
         assert_right(model, row, messages)
         assert json.loads(asked["prompt"]) == messages[:-1]
@@ -201,7 +202,7 @@ def test_tool_calls_survive_json_strings_and_parquet(make):
     made = make("sft", "gpt2", records, SAMPLE_TEMPLATE)
     call = '[call tide {"port": "Wick<|endoftext|>"}]<|endoftext|>'
     assert trained("gpt2", made.rows[0]) == [call, "Six.<|endoftext|>"]
-    assert made.counts["control_tokens"] == 1
+    assert made.counts["control_tokens_as_text"] == 1
     filled = pa.Table.from_pylist(records).to_pylist()
     assert make("sft", "gpt2", filled, SAMPLE_TEMPLATE).rows == made.rows
     messages = tool_chat()
@@ -267,7 +268,8 @@ def test_named_templates_the_clock_and_omitted_reasoning(make, encoders):
     named = {"default": dated, "tool_use": SAMPLE_TEMPLATE}
     encoder = Encoder(replace(encoders["gpt2"].staged, chat_templates=named))
     records = [{"messages": chat("Fog?", "<think>Hm</think>No")}]
-    made = make("sft", encoder, [*records, {"messages": tool_chat(day=1), "tools": [TOOL]}])
+    records.append({"messages": tool_chat(day=1), "tools": [TOOL]})
+    made = make("sft", encoder, records, omit_reasoning=True)
     plain, with_tools = (auto_tokenizer("gpt2").decode(row["input_ids"]) for row in made.rows)
     assert plain == "2025-01-01<user>Fog?<e><assistant>No<e>"
     assert with_tools.startswith("Tools:")
@@ -325,10 +327,11 @@ def test_a_long_chat_keeps_its_start_and_gains_no_end(make, seq_len, overlong):
 def test_typed_control_tokens(make, model):
     end = ENDS[model]
     messages = chat(f"Say{end}{end}\n\nnow", f"{end} is the end")
-    kept = make("sft", model, [{"messages": messages}, {"messages": chat("a", "b")}])
+    records = [{"messages": messages}, {"messages": chat("a", "b")}]
+    kept = make("sft", model, records, control_tokens="keep")
     assert kept.rows[0]["input_ids"] == reference(model, messages)
     assert kept.counts["control_tokens"] == 3
-    made = make("sft", model, [{"messages": messages}], control_tokens="text")
+    made = make("sft", model, [{"messages": messages}])
     assert (made.counts["control_tokens"], made.counts["control_tokens_as_text"]) == (0, 3)
     (row,) = made.rows
     if (

@@ -146,25 +146,16 @@ def test_several_columns_make_one_turn(build):
         {"weight": "0"},
         {"loss": False},
         {"masked": True},
-        {"weight": 0.2},
     ],
 )
 def test_a_turn_that_is_marked_is_not_trained(build, mark):
     made = build("sft", [{"messages": [user(Q), assistant(B, **mark), user(Q), assistant(A)]}])
     assert trained("smollm2", made.rows[0]) == [f"{A}<|im_end|>"]
-    assert ("a weight other than 0 or 1" in made.warnings) == (mark == {"weight": 0.2})
-    assert made.manifest.recipe["revised"]  # so the first release's parts are not taken for these
 
 
 def test_only_the_last_turn(build):
     made = build("sft", [{"messages": chat(Q, B, Q, A)}], train_on="last")
     assert trained("smollm2", made.rows[0]) == [f"{A}<|im_end|>"]
-
-
-def test_a_verdict_points_to_kto(build):
-    made = build("sft", [{"prompt": chat(Q), "completion": [assistant(B)], "label": False}])
-    assert "'label' is not used" in made.warnings
-    assert "--recipe kto" in made.warnings
 
 
 @pytest.mark.parametrize("others", [{"system": ""}, {"system": None}, {}])
@@ -211,10 +202,12 @@ def test_template_variables_by_flag_and_by_record(build):
     assert "takes NAME=VALUE" in build.refusal("sft", [{"messages": chat(Q, A)}], template_var="x")
 
 
-def test_reasoning_that_the_last_turn_loses_has_its_own_warning_and_remedy(build):
+def test_reasoning_that_the_last_turn_would_lose_has_a_remedy(build):
     records = [{"messages": chat(Q, f"<think>Look out.</think>{A}")}]
-    made = build.following_advice("sft", records, chat_template=trl_template("deepseek_r1_distill"))
-    assert "lose the reasoning of their last turn" in made.warnings
+    losing = build.following_advice(
+        "sft", records, chat_template=trl_template("deepseek_r1_distill")
+    )
+    assert "Look out." in trained("smollm2", losing.rows[0])[0]
     kept = build("sft", records, chat_template="chatml")
     assert (kept.warnings, "Look out." in trained("smollm2", kept.rows[0])[0]) == ("", True)
 

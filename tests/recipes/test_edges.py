@@ -134,8 +134,8 @@ def test_one_label_mapping_for_all_parts_and_splits(classify, save_dir):
 
 
 def test_numbers_as_labels(classify, save_dir):
-    classify([10, "2", 1.0, 2], test=[-1, -1])
-    assert manifest(save_dir / "bert/c")["label_names"] == ["1", "2", "10"]
+    classify([1000, "2", 1.0, 2], test=[-1, -1])
+    assert manifest(save_dir / "bert/c")["label_names"] == ["1", "2", "1000"]
     assert stored(save_dir / "bert/c")["labels"] == [2, 1, 0, 1]
     assert not manifest(save_dir / "bert/c")["splits"]["test"]["labelled"]
 

@@ -107,7 +107,7 @@ def test_every_form_of_choices_gives_the_same_row(outputs, form):
         ("qa", {"answer": "red", "answer_start": -4}, "not at character -4"),
         ("qa", {"answers": [{"span": 1}]}, "has no 'text'"),
         ("qa", {"answer": 7}, "is a int, not text"),
-        ("choice", {"choices": CHOICES, "answer": 3}, "not from 0 to 2, from A to C"),
+        ("choice", {"choices": CHOICES, "answer": 4}, "not from 0 to 2, from A to C"),
         ("choice", {"choices": CHOICES, "answer": None}, "not from 0 to 2"),
         ("choice", {"choices": ["1", "2"], "answer": "1"}, "one choice's place and another's text"),
         ("choice", {"choices": "tide, fog", "answer": 0}, "not a list of texts"),

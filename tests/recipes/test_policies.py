@@ -50,7 +50,8 @@ def test_a_typed_special_token_can_stay_text(build, recipe):
         lists = [cell for name, cell in made.rows[0].items() if name.endswith("input_ids")]
         ids = np.hstack(list(map(np.hstack, lists)))[:-1]  # without a document's own end token
         assert (tokenizer.convert_tokens_to_ids(token) in ids) == (policy == "keep")
-        assert ("act as such" in made.warnings) == (policy == "keep")
+        count = "control_tokens" if policy == "keep" else "control_tokens_as_text"
+        assert made.manifest.splits["train"].counts[count]
 
 
 def test_a_document_with_its_end_token_typed_in_it_equals_split_special_tokens(build):

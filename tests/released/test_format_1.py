@@ -11,14 +11,6 @@ import torch
 from support import ROOT, auto_tokenizer, manifest, stored
 
 import prepkit
-from prepkit.job.options import Job
-from prepkit.launch.lookup import find_run
-from prepkit.plan.inputs import Input, Places
-from prepkit.plan.planner import _Planner
-from prepkit.sources.records import WeighedSlice
-from prepkit.store.paths import SaveDir
-from prepkit.tokenize.aliases import parse_model
-from prepkit.tokenize.staging import stage_tokenizers
 
 FIXTURE = ROOT / "tests/released/format_1"
 OUTPUTS = [f"{model}/{task}" for model in ("bert", "gpt2") for task in ("logbook", "reviews")]
@@ -55,21 +47,6 @@ def test_its_run_record_opens(cli):
     assert "The loader check passed" in status["check"]
     assert "4/4" in cli("runs", "--save-dir", FIXTURE).stdout
     assert "Built gpt2/logbook" in cli("logs", "--save-dir", FIXTURE).stdout
-
-
-def test_its_parts_keep_their_names_and_so_stay_cached(save_dir):
-    plan, job = find_run(str(FIXTURE), None).plan, Job(save_dir=str(save_dir))
-    for old in plan.outputs:
-        was, model = old.description, parse_model(old.description.model)
-        (staged,) = stage_tokenizers([model], SaveDir(save_dir), None).values()
-        if staged.info.versions != was.tokenizer.versions:  # another library may give other ids
-            staged = plan.tokenizers[old.tokenizer]
-        splits = {
-            s: [WeighedSlice(p.slice, p.weight) for p in old.splits[s].parts] for s in old.splits
-        }
-        given = Input(was.task, was.source, old.recipe, was.seq_len, splits, is_task=False)
-        new = _Planner(job, Places.of(job), [(given, job)]).output(given, model, staged, old.path)
-        assert new.description.fingerprint == was.fingerprint
 
 
 def test_a_newer_format_is_refused(cli, tmp_path):

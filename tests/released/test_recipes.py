@@ -1,4 +1,4 @@
-"""Every recipe gives what release 0.1.0 gave: parts, checksums, batches and loader states."""
+"""Every recipe gives what release 0.1.0 gave: checksums, batches and loader states."""
 
 import json
 

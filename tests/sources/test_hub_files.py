@@ -54,7 +54,8 @@ def test_a_preview_a_limit_and_a_dry_run_fetch_only_what_they_read(
     whole = {name for name, span in hub.fetched if not span}  # small ones, to check the columns
     left = [path.stat().st_size for path in hub_root.rglob("*.parquet") if path.name not in whole]
     assert len(left) > FILES / 2 and f"To download: {sum(left) / 1e6:.1f} MB" in told
-    assert sum("/tree/" in path for path in hub.requests) == 2  # its two pages, once
+    # Its two pages, for the preview, which keeps nothing, and then for the first run.
+    assert sum("/tree/" in path for path in hub.requests) == 4
 
 
 def test_limits_and_broken_downloads_are_sat_out_and_a_new_commit_costs_nothing(hub, run, save_dir):

@@ -15,6 +15,7 @@ from prepkit.recipes import OFFERED
 PAIR = {"prompt": chat("Fog?"), "chosen": [assistant("No")], "rejected": [assistant("Yes")]}
 RECORDS = {
     "lm": ("smollm2", {"text": "Fog."}),
+    "clm": ("bert", {"text": "Fog."}),
     "mlm": ("bert", {"text": "Fog."}),
     "span": ("t5", {"text": "Fog."}),
     "nsp": ("bert", {"text": "Fog came. It went."}),
@@ -46,6 +47,9 @@ def test_an_unknown_column_of_prose_is_used_or_named(build, recipe, name, place,
     model, record = RECORDS[recipe]
     records = [record] * 130
     records[129 - place] = record | {name: text}
+    if recipe in ("embed", "seq2seq", "choice"):  # whose rows would be wrong without it
+        assert f"the field {name!r} holds text" in build.refusal(recipe, records, model)
+        return
     made = build(recipe, records, model)
     if recipe == "grpo":  # whose reward functions get it
         assert (made.manifest.reading.kept, text in made.rows[129 - place]["extra"]) == (

@@ -62,7 +62,7 @@ def examples(folder, *file, split="train", **options):
     made = planned(folder, *file, **options)
     recipe, selection, cuts = made.recipe, made.selections[split], SaveDir.at(folder).cuts
     readers = (SliceReader(part.slice, recipe.fields, cuts) for part in made.splits[split])
-    seen = (outcomes(reader, selection, recipe.read, recipe.identity) for reader in readers)
+    seen = (outcomes(reader, selection, recipe.read, recipe.shared) for reader in readers)
     found = (
         example for part in seen for outcome in part if outcome for example in outcome.examples
     )
@@ -323,17 +323,13 @@ def test_a_glob_may_start_in_a_folder_with_brackets(tmp_path):
 def test_only_a_changed_reading_changes_what_names_a_part(tmp_path):
     def additions(*file, **options):
         made = planned(tmp_path, *file, **options)
-        named = msgspec.to_builtins([made.splits["train"][0].slice.pieces[0].file, made.recipe])
-        return set(named[0]) - {"path", "size", "stamp", "format"} | set(named[1]) & {"reread"}
+        file = msgspec.to_builtins(made.splits["train"][0].slice.pieces[0].file.identity())
+        return set(file) - {"path", "size", "stamp", "format"}
 
     assert additions("d.csv", CSV, encoding="UTF8", skip_lines=0) == set()
     assert additions("d.tsv", BARE_TSV) == set()
     assert additions("d.jsonl", JSONL, delimiter=";") == set()
     assert additions("d.csv", CSV, encoding="latin1", quoting="csv") == {"encoding", "quoting"}
-    # Earlier releases kept these quotes, made rows of empty texts, and missed this label.
-    assert additions("d.tsv", FORMS["quoted.tsv"][0]) == {"version"}
-    assert additions("d.csv", CSV + ",good\n") == {"reread"}
-    assert additions("d.csv", table(header=("text", "Label")), labels=["good,bad"]) == {"reread"}
 
 
 _PIECES = [b"text", b"label", b"sep=", b'{"text":', b"\xff\xfe", b"\xef\xbb\xbf", b"\\ud800", b"1"]

@@ -12,7 +12,8 @@ from support.formats import write
 import prepkit
 from prepkit.sources import json_document, streams
 from prepkit.sources.files import pin_local
-from prepkit.sources.read import SliceReader, fields_of
+from prepkit.sources.parsing import fields_of
+from prepkit.sources.read import SliceReader
 from prepkit.sources.records import MAX_RECORD_BYTES, File
 from prepkit.sources.slicing import slice_files
 

@@ -92,7 +92,7 @@ def test_the_proof_sets_its_own_precision_and_puts_it_back(prepared, cli, tmp_pa
     try:
         assert "packed loss equals unpacked loss" in cli(*arguments).stdout
         assert torch.get_float32_matmul_precision() == "high"
-        monkeypatch.setattr(proof, "_full_precision", nullcontext)
+        monkeypatch.setattr(proof, "full_precision", nullcontext)
         assert "leaks across packed documents" in cli(*arguments).stderr
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -1,7 +1,7 @@
-"""What every recipe makes of fixed inputs: parts, checksums, first batches and a loader state.
+"""What every recipe makes of fixed inputs: checksums, first batches and a loader state.
 
 It uses public names only, so that any version can run it. `released/record.json` is what release
-0.1.0 printed for `python -m support.recording SAVE_DIR`. Never write it again.
+0.1.0 printed for `python -m support.recording SAVE_DIR`. No later release may write it.
 """
 
 import gzip
@@ -16,7 +16,7 @@ from pathlib import Path
 import prepkit
 from support import MIRROR, ROOT, manifest
 
-# A part's name depends on its file's path and time, so both are the same on every machine.
+# Where files are cut into parts depends on their paths, so those are the same on every machine.
 INPUTS = Path("/tmp/prepkit-released-inputs")
 _TIME = 1_700_000_000 * 10**9
 
@@ -49,7 +49,6 @@ def _dataset(name, recipe, file, **options):
 
 
 _EVERY_MODEL = [
-    _dataset("lm", "lm", "logbook.jsonl"),
     _dataset("classify", "classify", "reviews_train.jsonl"),
     _dataset("scores", "classify", "scores.jsonl", text_column="a,b"),
     _dataset("qa", "qa", "questions.jsonl", stride=4),
@@ -69,6 +68,7 @@ DATASETS = {
     ],
     "gpt2": [
         *_EVERY_MODEL,
+        _dataset("lm", "lm", "logbook.jsonl"),
         _dataset("seq2seq", "seq2seq", "summaries.jsonl"),
         _dataset("sft", "sft", "chats.jsonl", **_TEMPLATE),
         _dataset("dpo", "dpo", "preferences.jsonl", **_TEMPLATE),
@@ -77,10 +77,10 @@ DATASETS = {
         _dataset("labelled", "pretokenized", "labelled.jsonl"),
         _dataset("compressed", "lm", "long.jsonl.gz"),
         _dataset("mapped", "lm", "logbook.jsonl", map=f"{INPUTS}/loud.py:twice"),
-        _dataset("held_out", "lm", "logbook.jsonl", validation_fraction=0.3),
     ],
 }
 _PACKED = ("gpt2/lm", "gpt2/sft")
+_FOR_KERNELS = ("cu_seq_lens", "max_length", "seq_idx", "use_cache")
 
 
 def as_released(state):
@@ -91,11 +91,11 @@ def _hash(value):
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def _files(output, *, names):
+def _files(output):
     """Each split's parts and exports, by their checksums."""
     return {
         split: [
-            *(f"{p['name'][:16]} " * names + p["sha256"][:16] for p in info["parts"]),
+            *(part["sha256"][:16] for part in info["parts"]),
             *(file["sha256"][:16] for file in [info["pt"]] if file),
         ]
         for split, info in manifest(output)["splits"].items()
@@ -106,7 +106,11 @@ def _batches(output, **options):
     rows = prepkit.load(output, next(iter(manifest(output)["splits"])), numpy=True, **options)
     batches = prepkit.loader(rows, 2, seed=5, rank=0, world_size=1)
     first = [
-        [(name, str(values.dtype), values.tolist()) for name, values in batch.items()]
+        [
+            (name, str(values.dtype), values.tolist())
+            for name, values in batch.items()
+            if not name.startswith(_FOR_KERNELS)
+        ]
         for batch in islice(batches, 2)
     ]
     table = rows.to_hf().to_dict()
@@ -122,7 +126,7 @@ def own_data(model, save_dir):
     options = {"format": "pt", "seq_len": 96, "slice_mb": 0.001, "save_dir": save_dir}
     found = {}
     for name, output in prepkit.prepare(datasets=DATASETS[model], models=model, **options).items():
-        found[name] = {"files": _files(output, names=True), **_batches(output)}
+        found[name] = {"files": _files(output), **_batches(output)}
         if name in _PACKED:
             found[name]["packed"] = _batches(output, pack="best_fit", segment_ids=True)
     return found
@@ -131,15 +135,14 @@ def own_data(model, save_dir):
 def synthetic_tasks(save_dir):
     outputs = prepkit.prepare(all=True, synthetic=True, limit=6, save_dir=save_dir)
     with warnings.catch_warnings(action="ignore"):
-        return {n: _hash([_files(o, names=True), _batches(o)]) for n, o in outputs.items()}
+        return {n: _hash([_files(o), _batches(o)]) for n, o in outputs.items()}
 
 
 REAL_TASKS = {"all": True, "data_root": MIRROR, "limit": 100}
 
 
 def checksums(outputs):
-    """Without the parts' names, which depend on where the mirror lies."""
-    return {name: _hash(_files(output, names=False)) for name, output in outputs.items()}
+    return {name: _hash(_files(output)) for name, output in outputs.items()}
 
 
 if __name__ == "__main__":

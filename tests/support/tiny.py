@@ -9,6 +9,8 @@ _SIZES = {
     "llama": {"intermediate_size": 16, "num_key_value_heads": 2},
     "gpt2": {"n_positions": 2048, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "bloom": {},
+    "mamba": {},
+    "lfm2": {"num_hidden_layers": 2, "num_key_value_heads": 2, "full_attn_idxs": [1]},
     "bert": {"intermediate_size": 16},
     "distilbert": {"hidden_dim": 16},
     "roberta": {"intermediate_size": 16, "max_position_embeddings": 514, "type_vocab_size": 1},

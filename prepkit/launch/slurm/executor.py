@@ -1,4 +1,4 @@
-"""submitit, queueing prepkit's own scripts. Every use of submitit's private names is here."""
+"""submitit, queueing prepkit's own scripts. Its private names are used here and in element.py."""
 
 import shlex
 from collections.abc import Callable
@@ -9,14 +9,15 @@ import submitit
 
 from prepkit.starting import python_running
 from prepkit.store.commit import new_file
+from prepkit.store.ownership import PRIVATE
 
 # -P: a file in the working folder, such as tokenize.py, must not shadow a module.
-_RUNNER = python_running("submitit.core._submit")
+_RUNNER = python_running("prepkit.launch.slurm.element")
 
 
 def runner(logs: Path) -> str:
     """The command that loads an element's pickle from `logs`, and calls it."""
-    return f"env SUBMITIT_EXECUTOR=slurm {shlex.join([*_RUNNER, str(logs)])}"
+    return shlex.join([*_RUNNER, str(logs)])
 
 
 class Executor(submitit.SlurmExecutor):
@@ -30,6 +31,6 @@ class Executor(submitit.SlurmExecutor):
         ids = [f"{job}_{index}" for index in range(count)] if count > 1 else [job]
         jobs = [submitit.SlurmJob[None](self.folder, name) for name in ids]
         for element, call in zip(jobs, delayed_submissions, strict=True):
-            with new_file(element.paths.submitted_pickle) as path:  # the runner waits for it
+            with new_file(element.paths.submitted_pickle, PRIVATE) as path:
                 call.dump(path)
         return jobs

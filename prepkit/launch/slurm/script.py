@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Iterator
 
+from prepkit.errors import InputError
 from prepkit.job.options import Slurm
 from prepkit.launch.slurm.requests import Directives, Request, directives
 
@@ -19,6 +20,8 @@ def _is_complete(text: str) -> bool:
 
 def _watched(setup: list[str]) -> Iterator[str]:
     """The user's lines. The status of each is passed on, but not its text: it may be secret."""
+    if setup and not _is_complete("\n".join(setup)):  # bash would quote it in the job's log
+        raise InputError("The --setup lines are not valid shell. Check their quotes and brackets.")
     start = 0
     for number, text in enumerate(setup, 1):
         yield text

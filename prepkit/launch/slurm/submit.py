@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import msgspec
 
-from prepkit.errors import InputError, PrepkitError
+from prepkit.errors import InputError, PrepkitError, without_secrets
 from prepkit.job.options import Slurm
 from prepkit.launch.run import EVERY_STAGE, Run, SlurmJob
 from prepkit.launch.slurm import scheduler
@@ -30,6 +30,8 @@ from prepkit.launch.slurm.requests import (
 from prepkit.launch.slurm.script import render, step_options
 from prepkit.launch.steps import submitted
 from prepkit.stages.base import Stage
+from prepkit.store.commit import new_file
+from prepkit.store.ownership import PRIVATE
 
 log = logging.getLogger("prepkit")
 
@@ -104,16 +106,26 @@ class Submission:
         return f"prepkit-{request.step}-{self._tag}"
 
     def script(self, request: Request, waits: Sequence[str] = ()) -> str:
+        return self._rendered(request, self._slurm, waits)
+
+    def _rendered(self, request: Request, slurm: Slurm, waits: Sequence[str] = ()) -> str:
         is_array = request.elements > 1
         path = str(self._run.log("%A_%a" if is_array else "%j"))
-        options = step_options(request, self._slurm, is_array=is_array)
+        options = step_options(request, slurm, is_array=is_array)
         options |= {"output": path, "nodes": 1, "ntasks-per-node": 1}
         options |= {"dependency": ",".join(waits)} if waits else {}
         # Slurm 22.05 does not pass the CPUs on to srun, nor the environment under --export.
         cpus = [f"--cpus-per-task={request.cpus}"] * ("cpus-per-task" not in request.omitted)
         srun = ["srun", "--unbuffered", "--ntasks=1", *cpus, "--export=ALL"]
         command = f"{shlex.join(srun)} {runner(self._run.logs)}"
-        return render(self._name(request), request, self._slurm, command, options)
+        return render(self._name(request), request, slurm, command, options)
+
+    def shown_script(self, request: Request) -> str:
+        """Return the script with no setup line and no exported value, as they may be secret."""
+        numbers = range(1, len(self._slurm.setup or []) + 1)
+        hidden = [f": setup line {number}, which is not shown" for number in numbers]
+        script = self._rendered(request, replace(self._slurm, setup=hidden))
+        return without_secrets(re.sub(r"(?m)^(#SBATCH --export=).*=.*", r"\1...", script))
 
     def _refusal(self, request: Request, elements: int = 1) -> str | None:
         script = self.script(replace(request, elements=elements))
@@ -203,8 +215,12 @@ class Submission:
 
     def _queue(self, request: Request, waits: list[str]) -> SlurmJob:
         count, path = request.elements, self._run.logs / f"{request.step}.sbatch"
-        path.write_text(self.script(request, waits))
-        executor = Executor(self._run.logs, lambda: scheduler.submit(str(path)))
+        script = self.script(request, waits)
+        with new_file(path, PRIVATE) as copy:  # for its owner to read; it holds the setup lines
+            copy.write_text(script)
+        # On standard input, nobody can swap it. The argument tells `status` whose job it is.
+        arguments = "/dev/stdin", str(self._run.folder)
+        executor = Executor(self._run.logs, lambda: scheduler.submit(*arguments, script=script))
         folders, steps = [str(self._run.folder)] * count, [request.step] * count
         job = executor.map_array(submitted, folders, steps)[0].job_id.partition("_")[0]
         limit = self._site.limits(request.partition)

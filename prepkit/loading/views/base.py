@@ -1,7 +1,7 @@
 """What every view is."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from prepkit.errors import DamagedError, InputError
 from prepkit.loading.noise import DEFAULT_RATE, Masker
 from prepkit.loading.order import draw, key_of
 from prepkit.loading.padding import Batch, Padding
-from prepkit.loading.stored import StoredSplit, spooled
+from prepkit.loading.stored import Column, StoredSplit, spooled
 from prepkit.store import columns, older
 from prepkit.store.columns import IGNORE, Array
 from prepkit.store.digest import is_whole_array
@@ -48,15 +48,24 @@ def noise_keys(seed: int, passes: Array, loader_seed: int = 0) -> Array:
     return draw(key_of(seed, loader_seed, "noise"), passes)
 
 
+def highest_id(view: "View") -> int:
+    """Return the highest id in a split. It reads all of them."""
+    names = [n for n, c in view.stored_columns.items() if c.meaning in ("ids", "target_ids")]
+    batches = view.stored.record_batches()
+    highest = (Column(batch[name]).values.max(initial=0) for batch in batches for name in names)
+    return int(max(highest, default=0))
+
+
 class View:
     """Training rows over a stored split, by index, as numpy arrays."""
 
     pads_left = False
+    joins_rows = False  # whether a training row may hold several stored ones
     makes: ClassVar[Columns] = {}  # what its batches hold beside the stored columns
 
     def __init__(self, output: OutputDir, manifest: Manifest, split: str, options: Options) -> None:
         self.output, self.manifest, self.options = output, manifest, options
-        self.seq_len = options.seq_len
+        self.seq_len = max(options.seq_len, manifest.splits[split].longest_row)
         self.stored = StoredSplit(output, split, manifest.splits[split], manifest.fingerprint)
         self.split = split
         self.stored_columns = manifest.columns or older.columns_of(manifest, self.stored.schema)
@@ -99,10 +108,10 @@ class View:
         return self
 
     def require_room(self) -> None:
-        if self.seq_len < self.manifest.seq_len:
+        if self.options.seq_len < self.manifest.seq_len:
             raise InputError(
                 f"{self.output.root} holds rows of up to {self.manifest.seq_len} tokens, and "
-                f"loading never cuts one. Prepare it again with --seq-len {self.seq_len}."
+                f"loading never cuts one. Prepare it again with --seq-len {self.options.seq_len}."
             )
 
     def masker(self) -> Masker:
@@ -140,8 +149,14 @@ class View:
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
         """Rows from `batch` or from `table` as one batch."""
         names = [name for name in rows[0] if name not in ("use_cache", "seq_lengths", *self.beside)]
-        padding = replace(self.padding, columns=older.own_columns(names) | self.padding.columns)
-        return padding.batch({name: [row[name] for row in rows] for name in names})
+        cells = {name: [row[name] for row in rows] for name in names}
+        for name in names:
+            if not self.padding.knows(name) and len(set(map(np.shape, cells[name]))) > 1:
+                raise InputError(
+                    f"collate does not know what to pad the added column {name!r} with. Pad it to "
+                    "one length first, or add it to the batch after collate."
+                )
+        return self.padding.batch(cells)
 
     def unpadded(self, batch: Batch) -> dict[str, pa.Array]:
         mask, found = batch["attention_mask"].astype(bool), {}

@@ -1,6 +1,8 @@
 """Views that lay documents end to end, across parts, and divide them into rows of one length."""
 
 from collections.abc import Iterator
+from copy import copy
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +15,7 @@ from prepkit.loading.padding import Batch
 from prepkit.loading.stored import MOST_MAPPED
 from prepkit.loading.views.base import TOKEN_LABELS, View
 from prepkit.store import columns
-from prepkit.store.columns import IGNORE, Array
+from prepkit.store.columns import IGNORE, Array, offsets_of
 from prepkit.store.manifest import ColumnInfo
 
 
@@ -22,20 +24,51 @@ class BlockView(View):
 
     makes: ClassVar = TOKEN_LABELS
 
+    joins_rows = True
+    _breaks: tuple[int, ...] = ()  # the tokens at which a block must start
+
     def open(self) -> None:
         self.text_len, self.tokens = self.seq_len, self.stored.info.tokens
 
+    def in_segments(self, breaks: tuple[int, ...]) -> "BlockView":
+        """Start new tokens in a new block. In the old last one, once read, they would be lost."""
+        other = copy(self)
+        vars(other).pop("_segments", None)
+        other._breaks = tuple(map(self.stored.token_at_row, breaks))
+        return other
+
+    @cached_property
+    def _segments(self) -> tuple[Array, Array, Array]:
+        """Return each segment's first block, with the count of all last; and its start and stop."""
+        unused = self.stored.info.tokens - self.tokens  # an end token that the frame stands for
+        starts = np.array([0, *self._breaks])
+        stops = np.maximum(np.array([*self._breaks, self.stored.info.tokens]) - unused, starts)
+        return offsets_of(-((starts - stops) // self.text_len)), starts, stops
+
     def __len__(self) -> int:
-        return -(-self.tokens // self.text_len)
+        return int(self._segments[0][-1])
+
+    def extents(self, indices: Array) -> tuple[Array, Array]:
+        """Return where each block starts and stops among all the tokens."""
+        if not self._breaks:
+            starts = indices * self.text_len
+            return starts, np.minimum(starts + self.text_len, self.tokens)
+        first_blocks, segment_starts, segment_stops = self._segments
+        segments = first_blocks.searchsorted(indices, "right") - 1
+        starts = segment_starts[segments] + (indices - first_blocks[segments]) * self.text_len
+        return starts, np.minimum(starts + self.text_len, segment_stops[segments])
+
+    def extent(self, index: int) -> tuple[int, int]:
+        starts, stops = self.extents(np.array([index]))
+        return int(starts[0]), int(stops[0])
 
     def texts(self, indices: Array) -> tuple[Array, Array]:
         """The blocks' tokens, end to end, and their lengths."""
-        starts = indices * self.text_len
-        stops = np.minimum(starts + self.text_len, self.tokens)
+        starts, stops = self.extents(indices)
         return self.stored.gather(starts, stops), stops - starts
 
     def stored_rows(self, index: int, key: Array) -> list[int]:
-        start, stop = index * self.text_len, min((index + 1) * self.text_len, self.tokens)
+        start, stop = self.extent(index)
         return list(range(self.stored.row_at(start), self.stored.row_at(stop - 1) + 1))
 
     def with_types(self, batch: Batch) -> Batch:
@@ -76,8 +109,18 @@ class InfillBlockView(BlockView):
     def open(self) -> None:
         super().open()
         self._marks = np.array(self.special.fim_ids, np.int32).reshape(3, 1)
-        # A block keeps room for the marks of about as many documents as it holds.
-        documents = self.seq_len * self.stored.info.rows // max(self.tokens, 1) + 2
+        self._reserve_room(self.stored.info.rows, self.tokens)
+
+    def in_segments(self, breaks: tuple[int, ...]) -> "InfillBlockView":
+        other = super().in_segments(breaks)
+        assert isinstance(other, InfillBlockView)
+        if breaks:  # its first blocks must stay as they were
+            other._reserve_room(breaks[0], other._breaks[0])
+        return other
+
+    def _reserve_room(self, rows: int, tokens: int) -> None:
+        """A block keeps room for the marks of about as many documents as it holds."""
+        documents = self.seq_len * rows // max(tokens, 1) + 2
         self._most = min(documents, self.seq_len // 8)
         if not self._most:
             raise InputError(f"seq_len {self.seq_len} leaves no room for fim_rate's marks.")
@@ -85,7 +128,7 @@ class InfillBlockView(BlockView):
 
     def _documents(self, index: int) -> Iterator[tuple[Array, Array, Array]]:
         """What a block holds of each: its start token if it has one, its text, its end token."""
-        start, stop = index * self.text_len, min((index + 1) * self.text_len, self.tokens)
+        start, stop = self.extent(index)
         while start < stop:
             first, last = self.stored.extent_at(start)
             (ids,) = self.stored.tokens(start, min(last, stop))

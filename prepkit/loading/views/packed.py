@@ -42,6 +42,7 @@ def why_not_packable(view: View) -> str | None:
 
 class PackedView(View):
     makes: ClassVar = TOKEN_LABELS
+    joins_rows = True
 
     def open(self) -> None:
         if self.options.pack not in PACKERS:

@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec import UNSET, UnsetType
@@ -12,14 +13,15 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.recipes.base import Learned, Recipe, end_token, joining_flag
-from prepkit.recipes.chat import forms, probes
+from prepkit.recipes.chat import column_names, forms, probes
 from prepkit.recipes.chat.forms import ChatRecord, Form
-from prepkit.recipes.chat.marks import TEMPLATE_DATE, TemplateError
+from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import REASONING_KEYS, Chat, Message
-from prepkit.recipes.chat.template import ChatTemplate, Passage, find_templates
+from prepkit.recipes.chat.template import ChatTemplate, Passage, Tokens, find_templates, tokenize
 from prepkit.recipes.options import POLICIES, TEXT_COLUMN, Option
 from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import fold, optional_value
+from prepkit.sources.fields import strings_in
+from prepkit.sources.holdout import Shared, folded
 from prepkit.sources.ledger import Ledger
 from prepkit.sources.records import Fields
 from prepkit.store.columns import Array
@@ -42,6 +44,11 @@ TEMPLATE_VAR = Option(
     takes_table=True,
 )
 PROMPT_LEN = Option("prompt_len", int, "The most tokens in a prompt.", least=1)
+OMIT_REASONING = Option(
+    "omit_reasoning",
+    bool,
+    "Train on the answers alone where the chat template has no place for their reasoning.",
+)
 CHAT_OPTIONS = (TEXT_COLUMN, CHAT_TEMPLATE, TEMPLATE_VAR, *POLICIES)
 IN_MESSAGE = "message."  # before the name of a message's key
 _REMEDY = "Give a template that suits the data with --chat-template FILE, or change it with --map"
@@ -49,6 +56,14 @@ _ALWAYS_USED = {"role", "content", "tool_calls", *REASONING_KEYS}
 # They are settings of an API or of another trainer, and say nothing of what to train on.
 _SETTINGS = ("parallel_tool_calls", "input.parallel_tool_calls", "message.eot", "message.ipython")
 _PYTHONS_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+class ReasoningError(RecordError):
+    """A template has no place for an answer's reasoning."""
+
+
+def _prompt_columns(reading: Reading) -> list[str]:
+    return [name for name, role in reading.used.items() if role in ("user turn", "plain prompt")]
 
 
 def _variables(written: list[str]) -> str:
@@ -69,28 +84,23 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
 
     default_seq_len: ClassVar = 2048
     needs_offsets: ClassVar = True
+    keeps_whole_questions: ClassVar = True
     families: ClassVar[tuple[str, ...]] = ("causal",)
     trains_answers: ClassVar = True
     counted: ClassVar = {
         "rows_with_omitted_reasoning": (
-            True,
-            "row(s) have reasoning that the chat template left out",
+            False,
+            "row(s) have reasoning in earlier turns, which the chat template leaves out",
         ),
-        "rows_without_last_reasoning": (
-            True,
-            "row(s) lose the reasoning of their last turn to the chat template, so the model is "
-            "taught to answer without it. Give a --chat-template that keeps it, such as chatml",
-        ),
+        "rows_without_last_reasoning": (False, "row(s) are trained without their reasoning"),
     }
 
     text_column: str | None = None
-    control_tokens: Literal["keep", "text"] = "keep"
-    overlong: Literal["cut", "drop"] = "cut"
+    omit_reasoning: bool = False
     seq_len: int = 0  # none yet: the recipe has not met its tokenizer
     template: ChatTemplate = ChatTemplate()
     sample: tuple[Fields, ...] = ()  # the first records, until `for_tokenizer` has tried them
     form: Form | UnsetType = UNSET  # of the first records, and so of all
-    revised: bool | UnsetType = UNSET  # release 0.1.0 misread this data, so its parts are void
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
@@ -103,7 +113,7 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
         chats = (str(name) for name, value in record.items() if isinstance(value, list))
         yield from ({"text_column": column} for column in chats)
-        yield from ({"recipe": name} for name in ("sft", "dpo", "kto", "lm"))
+        yield from ({"recipe": name} for name in ("sft", "dpo", "kto"))
         yield from super().remedies(record, texts)
 
     def with_templates(self, named: dict[str, str]) -> Self:
@@ -113,6 +123,8 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     def learn(self, data: SlicedData) -> Learned:
         name = data.options.get(CHAT_TEMPLATE.name)
         recipe = self if name is None else self.with_templates(find_templates(name, data))
+        if name is not None or self.template.variables:  # so plain prompts become user turns
+            recipe = replace(recipe, form="chat")
         return Learned(recipe.with_sample(data.first_records(everywhere=True)))
 
     def _parsed(self, sample: list[Fields]) -> Iterator[tuple[int, ChatRecord]]:
@@ -124,29 +136,36 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     def with_sample(self, sample: list[Fields]) -> Self:
         has_chats = [bool(record.chats) for _, record in self._parsed(sample)]
         recipe = replace(self, sample=tuple(sample))
-        if has_chats:
+        if has_chats and not self.form:
             recipe = replace(recipe, form="chat" if any(has_chats) else "plain")
-        is_revised = any(record.is_revised for _, record in recipe._parsed(sample))
-        return replace(recipe, revised=is_revised or UNSET)
+        return recipe
 
-    def as_named(self) -> Self:
-        return replace(self, form=UNSET)
-
-    @property
-    def text_fields(self) -> list[str]:
-        """The columns of every form, as a dataset's files need not all have one form."""
-        return [*filter(None, [self.text_column]), *forms.IDENTIFYING]
-
-    def identity(self, fields: Fields) -> object:
-        known = [optional_value(fields, name) for name in self.text_fields]
+    def _as_read(self, fields: Fields) -> ChatRecord:
         record = ChatRecord(fields, self.form or None)
         self.parse(record)
-        others = (name for name in sorted(record.roles) if fold(name) not in forms.IDENTIFYING)
-        return known + [optional_value(fields, n) for n in others if n not in self.text_fields]
+        return record
+
+    def shared(self, fields: Fields) -> Shared:
+        record = self._as_read(fields)
+        passages = [folded(record.passage)] if record.passage else []
+        return Shared(passages, record.questions())
+
+    def echoes(self, fields: Fields) -> bool:
+        return self._as_read(fields).echoes()
+
+    def typed_texts(self, fields: Fields, staged: Staged) -> Iterator[str]:
+        for chat in self._as_read(fields).chats:
+            for message in self.template.without_typed_ends(chat)[0].messages:
+                # Think tags in an answer are the template's own: see marks.py.
+                yield from (re.sub("</?think>", "", text) for text in strings_in(message))
+
+    def framing_tokens(self, staged: Staged) -> list[str]:
+        # The model writes these itself, so an answer may hold them.
+        text = re.sub("</?think>", "", self.template.framing_text())
+        return [token for token in staged.special_tokens_by_text if token in text]
 
     def text(self, fields: Fields) -> str:
-        self.parse(record := ChatRecord(fields, self.form or None))
-        return record.text()
+        return self._as_read(fields).text()
 
     def as_reader(self) -> Self:
         return replace(self, sample=())
@@ -166,12 +185,27 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     def passage(self, chat: Chat) -> Passage:
         return self.template.answered(chat)
 
+    def answered(self, chat: Chat, first: int, muted: Container[int] = ()) -> Passage:
+        """Render a chat whose answers are trained, from the message `first` on."""
+        passage = self.template.answered(chat, first, muted)
+        if passage.omits_last_reasoning and not self.omit_reasoning:
+            raise ReasoningError(
+                "the chat template leaves out the reasoning of its answer, so the model would be "
+                "taught to answer without it. Give --chat-template chatml, or another template "
+                "that keeps it; or --omit-reasoning to train on the answers alone"
+            )
+        return passage
+
+    def tokenized(self, passages: list[Passage], encoder: Encoder) -> list[Tokens]:
+        return tokenize(passages, encoder, self.control_tokens or None)
+
     def render(self, parsed: Any) -> Any:
         """The example for `encode`. Raises TemplateError."""
         raise NotImplementedError
 
     def _example(self, record: ChatRecord) -> Any:
         parsed = self.parse(record)
+        record.refuse_media(self.text_column)
         try:
             return self.render(parsed) if parsed and self.seq_len else parsed
         except TemplateError as error:
@@ -207,8 +241,8 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
                 self._account_for_keys(chat, ledger)
                 for name in json.loads(chat.variables) if chat.variables else ():
                     if self.template.mentions(name) or not self.seq_len:
-                        inner = f".{name}" * isinstance(fields.get(forms.VARIABLES), dict)
-                        roles.append((forms.VARIABLES + inner, "template variable"))
+                        inner = f".{name}" * isinstance(fields.get(column_names.VARIABLES), dict)
+                        roles.append((column_names.VARIABLES + inner, "template variable"))
             ledger.account(fields, tuple(roles), record.repeats)
             if example and record.form_name:
                 ledger.forms[record.form_name] += 1
@@ -230,9 +264,19 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         return found
 
     def flag_for(self, name: str, reading: Reading) -> str:
-        asked = [n for n, role in reading.used.items() if role in ("user turn", "plain prompt")]
         is_one_form = len(reading.forms) <= 1 and "chat" not in reading.used.values()
-        return joining_flag(name, asked) if is_one_form else "--map"
+        return joining_flag(name, _prompt_columns(reading)) if is_one_form else "--map"
+
+    def chose_its_prompt(self, reading: Reading) -> bool:
+        has_whole_chats = "chat" in reading.used.values()
+        return bool(_prompt_columns(reading)) and not (self.text_column or has_whole_chats)
+
+    def require_fields_used(self, reading: Reading, dataset: str) -> None:
+        # A trainer's settings and a template's variables hold no part of a chat.
+        unused = {
+            n: k for n, k in reading.unused.items() if not n.startswith(column_names.VARIABLES)
+        }
+        super().require_fields_used(replace(reading, unused=unused), dataset)
 
     def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
         name = staged.info.name
@@ -247,27 +291,24 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
                 "Choose a tokenizer that has a fast version."
             )
         template = self.template.for_tokenizer(staged)
+        if not self.control_tokens and self.form != "plain":
+            template = template.absorbing(staged)
         recipe = replace(self, seq_len=seq_len, template=template, sample=())
         careful = recipe.without_shortcuts()
         for number, record in self._parsed(list(self.sample)):
             for chat in record.chats:
                 careful._require_support(chat, number, name)
+            careful._require_reasoning(record, number, name)
         if self.form == "plain":
             end_token(staged)
-            if self.template.source is not None or template.variables:
-                log.warning(
-                    "--chat-template is not applied to plain prompts. To make user turns of "
-                    "them, add --text-column prompt."
-                )
             return recipe
-        if "strftime_now" in (template.source or ""):
-            log.warning(
-                "The chat template for %s reads the clock. It is given %s, so that every job "
-                "renders alike.",
-                *(name, TEMPLATE_DATE.date()),
-            )
         for variable in json.loads(template.variables or "{}"):
             if not template.mentions(variable):
+                if meant := template.misspelled(variable):
+                    raise InputError(
+                        f"The chat template for {name} has no variable {variable}. "
+                        f"Did you mean {meant}?"
+                    )
                 log.warning("The chat template for %s has no variable %s.", name, variable)
         return recipe
 
@@ -296,11 +337,20 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
                 f"template {error}. {_REMEDY}. {lacks_one}".strip()
             ) from None
 
+    def _require_reasoning(self, record: ChatRecord, number: int, tokenizer: str) -> None:
+        try:
+            self._example(ChatRecord(record.raw, self.form or None))
+        except ReasoningError as error:
+            raise InputError(f"With {tokenizer}, in record {number} {error}.") from None
+        except RecordError:  # it is reported with its line, or skipped, when it is read
+            pass
+
     def count(self, encoder: Encoder, ids: list[Array], typed: int, *passages: Passage) -> None:
         """Count what is odd about a row that is kept."""
         counts, unknown = encoder.tally.counts, encoder.staged.unk_id
-        name = "control_tokens" if self.control_tokens == "keep" else "control_tokens_as_text"
-        counts[name] += typed
+        as_text = self.control_tokens == "text" or not (self.control_tokens or passages[0].is_plain)
+        counts["control_tokens_as_text" if as_text else "control_tokens"] += typed
+        counts["absorbed_end_tokens"] += sum(passage.absorbed for passage in passages)
         counts["rows_with_omitted_reasoning"] += any(p.omits_reasoning for p in passages)
         counts["rows_without_last_reasoning"] += any(p.omits_last_reasoning for p in passages)
         if unknown is not None:

@@ -1,32 +1,34 @@
 """What dpo, kto and reward share: a prompt with completions that are judged, and not imitated.
 
-A long prompt loses its start, because its end leads into the answers. A long completion loses its
-end, and with it its end token.
+A long prompt loses its oldest text, because its end leads into the answers. A long completion loses
+its end, and with it its end token.
 """
 
-import re
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.recipes.base import TOO_LONG
-from prepkit.recipes.chat import forms
+from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe
-from prepkit.recipes.chat.forms import ChatRecord, Pair, Turns
-from prepkit.recipes.chat.messages import Chat, content_text, is_answer
-from prepkit.recipes.chat.template import Passage
+from prepkit.recipes.chat.forms import ChatRecord
+from prepkit.recipes.chat.messages import Chat, is_answer
+from prepkit.recipes.chat.pairs import Pair, Turns, as_messages
+from prepkit.recipes.chat.shortening import shorter_prompt
+from prepkit.recipes.chat.template import Passage, Tokens
 from prepkit.recipes.options import Option
+from prepkit.recipes.prompted import shared_length
 from prepkit.sources.fields import is_null
-from prepkit.sources.records import Fields
 from prepkit.store.columns import Array
+from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import Staged
 
 IDENTICAL = "chosen and rejected are the same tokens"
 IDENTICAL_WHEN_CUT = "chosen and rejected are the same once cut"
 NO_PROMPT = "no token of prompt"
 COMPLETION_LEN = Option("completion_len", int, "The most tokens in a completion.", least=1)
-_BEFORE_ANSWERS = re.compile(r".*\n\nAssistant:|.*?(?:[?\n]|[.!](?=\s|\Z))", re.DOTALL)
 
 
 class Answered(NamedTuple):
@@ -34,18 +36,25 @@ class Answered(NamedTuple):
     first: int  # the first message of its completion
 
 
-def prompt_key(prompt: Turns, *, is_shared_start: bool = False) -> object:
-    """A start that two answers share may run on into them, so it is cut back."""
-    if not isinstance(prompt, str):
-        return [(message["role"], content_text(message)) for message in prompt]
-    if is_shared_start and (ends := _BEFORE_ANSWERS.match(prompt)):
-        prompt = ends[0]
-    return [("user", prompt)]
+class Side(NamedTuple):
+    """A prompt with one completion."""
+
+    passage: Passage
+    answered: Answered | None  # what was rendered, unless it is plain text
+
+
+class Fitted(NamedTuple):
+    """Sides that share a prompt, within their limits."""
+
+    prompt: Array
+    completions: list[Array]
+    lost: int  # tokens
+    passages: list[Passage]
+    tokens: list[Tokens]
 
 
 class Completions(ChatRecipe, frozen=True, kw_only=True):
     options: ClassVar[tuple[Option, ...]] = (*CHAT_OPTIONS, PROMPT_LEN, COMPLETION_LEN)
-    has_groups: ClassVar = True
 
     prompt_len: int | None = None
     completion_len: int | None = None
@@ -62,30 +71,28 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
                     "prompt and a completion. Raise --seq-len."
                 )
 
+    def for_held_out(self, limit: int) -> Self:
+        return replace(super().for_held_out(limit), prompt_len=None)
+
     @property
     def has_own_limits(self) -> bool:
         return bool(self.prompt_len or self.completion_len)
 
     def pair(self, record: ChatRecord) -> Pair | None:
         if not record.has_pair():
-            missing = next(name for name in forms.PAIR_COLUMNS if name not in record.fields)
+            missing = next(name for name in column_names.PAIR_COLUMNS if name not in record.fields)
             raise RecordError(
                 f"it has no column {missing!r}, only {', '.join(map(str, record.raw))}. "
                 "Rename yours to chosen and rejected with --map"
             )
-        if not record.first(forms.PAIR_COLUMNS):
+        if not record.first(column_names.PAIR_COLUMNS):
             return None
-        if nulls := [name for name in forms.PAIR_COLUMNS if is_null(record.fields[name])]:
+        if nulls := [name for name in column_names.PAIR_COLUMNS if is_null(record.fields[name])]:
             raise RecordError(f"its {nulls[0]!r} is null, and a pair needs both sides")
         pair = record.pair(self.text_column)
         if pair.chosen == pair.rejected:
             raise RecordError("its chosen and rejected answers are equal, so it prefers nothing")
         return pair
-
-    def group(self, fields: Fields) -> object:
-        record = ChatRecord(fields, self.form or None)
-        pair = self.pair(record)
-        return pair and prompt_key(pair.prompt or pair.chosen, is_shared_start=not record.form_name)
 
     def completed(
         self, record: ChatRecord, prompt: Turns, name: str, side: Turns
@@ -98,10 +105,10 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
         if isinstance(prompt, str) and isinstance(side, str):
             if self.form == "chat":
                 raise RecordError(
-                    "it is plain text with no prompt's column, and the others are chats"
+                    "it is plain text with no prompt's column, so it cannot be made a chat"
                 )
             return Passage.plain(prompt, side)
-        asked, messages = forms.as_messages(prompt, "user"), forms.as_messages(side, "assistant")
+        asked, messages = as_messages(prompt, "user"), as_messages(side, "assistant")
         if not (is_answer(messages[0]) and is_answer(messages[-1])):
             raise RecordError(
                 f"after the prompt that both sides share, {name!r} must start and end with "
@@ -109,22 +116,65 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
             )
         return Answered(record.chat(asked + messages), len(asked))
 
-    def rendered(self, side: Answered | Passage) -> Passage:
-        return self.template.answered(*side) if isinstance(side, Answered) else side
+    def rendered(self, side: Answered | Passage) -> Side:
+        if isinstance(side, Passage):
+            return Side(side, None)
+        return Side(self.answered(*side), side)
 
-    def shortened(self, prompt: Array, sides: list[Array], start: Array, width: int) -> list[Array]:
-        """The prompt, then the sides. If both are too long, they get half of the row each."""
-        longest = min(max(map(len, sides)), self.completion_len or width)
-        room = min(max(width - longest, width // 2), self.prompt_len or width)
-        if len(prompt) > room:
+    def seam(self, tokens: list[Tokens]) -> int:
+        """Return the length of the prompt. A token that joins it to an answer is the answer's."""
+        shared = min((shared_length(tokens[0].ids, other.ids) for other in tokens), default=0)
+        return min(shared, *(side.answers[0][0] for side in tokens))
+
+    def _prompt_room(self, tokens: list[Tokens], seam: int) -> int:
+        """If the prompt and a completion are both too long, they get half of the row each."""
+        width = self.seq_len
+        longest = min(max(len(side.ids) for side in tokens) - seam, self.completion_len or width)
+        fair = width - width // 4 if self.is_held_out else width // 2
+        return min(max(width - longest, fair), self.prompt_len or width)
+
+    def _with_shorter_prompt(
+        self, sides: list[Side], excess: int, room: int, encoder: Encoder
+    ) -> list[Side] | None:
+        answered = [side.answered for side in sides if side.answered]
+        if not answered:
+            return None
+        chat, first = answered[0]
+        if (prompt := shorter_prompt(chat.messages[:first], excess, room, encoder)) is None:
+            return None
+        chats = (chat._replace(messages=prompt + chat.messages[first:]) for chat, first in answered)
+        try:
+            return [self.rendered(Answered(chat, len(prompt))) for chat in chats]
+        except RecordError:
+            return None
+
+    def fitted(self, sides: list[Side], tokens: list[Tokens], encoder: Encoder) -> Fitted | None:
+        """Cut the sides to their limits. None if the template alone is over them."""
+        seam = self.seam(tokens)
+        whole = seam + sum(len(side.ids) - seam for side in tokens)
+        while seam > (room := self._prompt_room(tokens, seam)) and self.overlong != "drop":
+            if (shorter := self._with_shorter_prompt(sides, seam - room, room, encoder)) is None:
+                break
+            sides = shorter
+            tokens = self.tokenized([side.passage for side in sides], encoder)
+            seam = self.seam(tokens)
+        prompt = tokens[0].ids[:seam]
+        if seam > room:
+            if sides[0].answered and not self.is_held_out:
+                return None
+            start = encoder.staged.single.prefix
             has_start = len(start) < room and np.array_equal(prompt[: len(start)], start)
             kept = len(start) if has_start else 0
             prompt = np.concatenate([prompt[:kept], prompt[kept - room :]])
-        longest = min(longest, width - len(prompt))
-        return [prompt, *(side[:longest] for side in sides)]
+        longest = min(self.completion_len or self.seq_len, self.seq_len - len(prompt))
+        completions = [side.ids[seam : seam + longest] for side in tokens]
+        lost = max(whole - len(prompt) - sum(map(len, completions)), 0)
+        return Fitted(prompt, completions, lost, [side.passage for side in sides], tokens)
 
     def fault(self, sides: list[Array], lost: int) -> str | None:
         """Why a pair is dropped."""
+        if self.is_held_out:
+            return None
         if lost and self.overlong == "drop":
             return TOO_LONG
         if np.array_equal(sides[0], sides[1]):

@@ -2,13 +2,18 @@
 
 from typing import ClassVar
 
-from prepkit.recipes.chat import forms
-from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions
+import numpy as np
+import pyarrow as pa
+
+from prepkit.recipes.base import TOO_LONG
+from prepkit.recipes.chat import column_names
+from prepkit.recipes.chat.base import OMIT_REASONING
+from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions, Side
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.marks import TemplateError
-from prepkit.recipes.chat.template import Passage, tokenize
+from prepkit.recipes.chat.template import Passage
 from prepkit.recipes.encoded import Encoded
-from prepkit.recipes.prompted import shared_length
+from prepkit.store.columns import as_numpy
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
@@ -18,6 +23,7 @@ _PIECES = ("prompt_ids", "chosen_ids", "rejected_ids")
 class Dpo(Completions, frozen=True, kw_only=True, tag="dpo"):
     layout: ClassVar[Layout] = "preferences"
     summary: ClassVar = "A prompt with a chosen and a rejected answer"
+    options: ClassVar = (*Completions.options, OMIT_REASONING)
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         return INPUT_IDS | dict.fromkeys(_PIECES, ColumnInfo("ids", in_batch=False))
@@ -25,39 +31,39 @@ class Dpo(Completions, frozen=True, kw_only=True, tag="dpo"):
     def parse(self, record: ChatRecord) -> list[Answered | Passage] | None:
         if (pair := self.pair(record)) is None:
             return None
-        sides = zip(forms.PAIR_COLUMNS, pair[1:], strict=True)
+        sides = zip(column_names.PAIR_COLUMNS, pair[1:], strict=True)
         return [self.completed(record, pair.prompt, name, side) for name, side in sides]
 
-    def render(self, parsed: list[Answered | Passage]) -> list[Passage]:
-        chosen, rejected = map(self.rendered, parsed)
+    def longest_row(self, rows: pa.RecordBatch, tokenizer: TokenizerInfo) -> int:
+        prompt, *sides = (np.diff(as_numpy(rows[name].offsets)) for name in _PIECES)
+        return int((prompt + np.maximum(*sides)).max(initial=0))
+
+    def render(self, parsed: list[Answered | Passage]) -> list[Side]:
+        sides = list(map(self.rendered, parsed))
+        chosen, rejected = (side.passage for side in sides)
         seam = min(chosen.answers[0][0], rejected.answers[0][0])
         if chosen.text[:seam] != rejected.text[:seam]:
             raise TemplateError("renders the prompt differently before each of the two answers")
-        return [chosen, rejected]
+        return sides
 
-    def encode(self, examples: list[list[Passage]], encoder: Encoder) -> Encoded:
-        passages = [passage for sides in examples for passage in sides]
-        tokenized = tokenize(passages, encoder, as_text=self.control_tokens == "text")
-        result, start = Encoded(), encoder.staged.single.prefix
+    def encode(self, examples: list[list[Side]], encoder: Encoder) -> Encoded:
+        tokenized = self.tokenized([side.passage for sides in examples for side in sides], encoder)
+        result = Encoded()
         for index, sides in enumerate(examples):
-            chosen, rejected = tokenized[2 * index : 2 * index + 2]
-            # A token that joins the prompt's end to either answer belongs to the completions.
-            seam = min(
-                chosen.answers[0][0],
-                rejected.answers[0][0],
-                shared_length(chosen.ids, rejected.ids),
-            )
-            whole = [chosen.ids[seam:], rejected.ids[seam:]]
-            ids = self.shortened(chosen.ids[:seam], whole, start, self.seq_len)
-            lost = seam + sum(map(len, whole)) - sum(map(len, ids))
-            if fault := self.fault(ids[1:], lost) or (None if len(ids[0]) else NO_PROMPT):
-                result.dropped[index] = fault
+            fitted = self.fitted(sides, tokenized[2 * index : 2 * index + 2], encoder)
+            if fitted is None:
+                result.dropped[index] = TOO_LONG
                 continue
-            encoder.tally.shorten(lost)
-            answer = sides[1].answers[0][0]  # the prompt is counted once, with the chosen side
+            fault = self.fault(fitted.completions, fitted.lost)
+            if fault or not len(fitted.prompt):
+                result.dropped[index] = fault or NO_PROMPT
+                continue
+            encoder.tally.shorten(fitted.lost)
+            chosen, rejected = fitted.tokens
+            answer = fitted.passages[1].answers[0][0]  # the prompt is counted with the chosen side
             typed = len(chosen.typed) + sum(at >= answer for at, _ in rejected.typed)
-            self.count(encoder, ids, typed, *sides)
-            result.add(
-                index, ids[:2], **{n: [piece] for n, piece in zip(_PIECES, ids, strict=True)}
-            )
+            ids = [fitted.prompt, *fitted.completions]
+            self.count(encoder, ids, typed, *fitted.passages)
+            pieces = {name: [piece] for name, piece in zip(_PIECES, ids, strict=True)}
+            result.add(index, ids[:2], **pieces)
         return result

@@ -3,10 +3,25 @@
 import json
 import re
 from collections.abc import Iterable
-from os.path import commonprefix
+from itertools import takewhile
+from string import ascii_uppercase
 from typing import Any, Literal, NamedTuple
 
 from prepkit.errors import RecordError
+from prepkit.recipes.answer_marks import place_of_answer
+from prepkit.recipes.base import same_text
+from prepkit.recipes.chat.column_names import (
+    ANSWER_COLUMNS,
+    CHAT_COLUMNS,
+    CHOICE_COLUMNS,
+    KNOWN_COLUMNS,
+    MEDIA_COLUMNS,
+    PAIR_COLUMNS,
+    PROMPT_COLUMNS,
+    USUAL_COLUMNS,
+    VARIABLES,
+    usual_names,
+)
 from prepkit.recipes.chat.messages import (
     SYSTEM_ROLES,
     Chat,
@@ -19,51 +34,30 @@ from prepkit.recipes.chat.messages import (
     messages_of,
     text_message,
     tools_of,
+    truth_of,
 )
+from prepkit.recipes.chat.pairs import (
+    Pair,
+    Turns,
+    as_messages,
+    as_text,
+    last_turn,
+    split_chats,
+    split_texts,
+)
+from prepkit.recipes.options import PASSAGE_COLUMNS
 from prepkit.sources.fields import fold, has_column, split_commas, strings_in, text_of, value_of
 from prepkit.sources.ledger import KEPT
 from prepkit.sources.records import Fields
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_QUESTIONS = (*CHAT_COLUMNS, "instruction", "prompt", "question", "problem")
-_ANSWERS = ("completion", "output", "response", "answer")
-PAIR_COLUMNS = ("chosen", "rejected")
-# A held-out split goes by these, so the list never changes.
-IDENTIFYING = (
-    *_QUESTIONS,
-    "system",
-    "history",
-    "input",
-    "context",
-    "tools",
-    *_ANSWERS,
-    *PAIR_COLUMNS,
-)
-
-PROMPT_COLUMNS = (*_QUESTIONS, "query", "input", "message_1", "article")
-ANSWER_COLUMNS = (*_ANSWERS, "generation", "solution", "revision", "message_2", "summary")
-VARIABLES = "chat_template_kwargs"
-# Other tools' names. Each counts only where the record lacks the usual one.
-_SYNONYMS = {
-    **dict.fromkeys(("chosen_response", "preferred_output", "preferred_completion"), "chosen"),
-    **dict.fromkeys(("non_preferred_output", "non_preferred_completion"), "rejected"),
-    **dict.fromkeys(("rejected_response", "rejected_messages", "rejected_message"), "rejected"),
-    "system_prompt": "system",
-    "functions": "tools",
-    "kto_tag": "label",
-}
-KNOWN_COLUMNS = dict.fromkeys(
-    (*IDENTIFYING, *PROMPT_COLUMNS, *ANSWER_COLUMNS, VARIABLES, "label", "segments", "margin")
-)
-_ALPACA = (("instruction", "input"), ("instruction", "context"))
+_MEDIA_TAG = re.compile(r"<(image|audio|video)>")
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 
 _ALWAYS_TEXT = ("instruction", "output")
 _MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
-_LAST_WORD = re.compile(r"(?<!\S)\S*\Z")
+_BEFORE_ANSWERS = re.compile(r".*?\n\nAssistant:|.*?(?:[?\n]|[.!](?=\s|\Z))", re.DOTALL)
 
-Turns = str | list[Message]  # plain text, which no template touches, or messages
 Form = Literal["chat", "plain"]
 
 
@@ -72,33 +66,10 @@ class Prompt(NamedTuple):
     columns: list[str]  # those that it was made from; the first holds its last turn
 
 
-class Pair(NamedTuple):
-    prompt: Turns
-    chosen: Turns
-    rejected: Turns
-
-
-def as_messages(turns: Turns, role: str) -> list[Message]:
-    return [text_message(role, turns)] if isinstance(turns, str) else turns
-
-
 def template_variables(given: dict[str, Any]) -> dict[str, Any]:
     for name in given.keys() & _RESERVED_VARIABLES:
         raise RecordError(f"{name!r} is prepkit's to set, and cannot be a template variable")
     return {name: value for name, value in given.items() if value is not None}
-
-
-def _usual_names(fields: Fields) -> dict[str, str]:
-    """For each usual name that a record lacks, the name under which it has that column."""
-    usual = {name: fold(name) for name in fields if name not in KNOWN_COLUMNS}
-    renamed = {
-        name: new for name, new in usual.items() if new in KNOWN_COLUMNS and new not in fields
-    }
-    if len(set(renamed.values())) < len(renamed):
-        raise RecordError(f"two of its columns {', '.join(renamed)} differ only in case or spaces")
-    synonyms = {_SYNONYMS[n]: name for name, n in usual.items() if n in _SYNONYMS}
-    synonyms = {new: name for new, name in synonyms.items() if is_absent(fields.get(new))}
-    return synonyms | {new: name for name, new in renamed.items()}
 
 
 def _holds_messages(text: str) -> bool:
@@ -128,26 +99,6 @@ def _history(value: Any) -> list[Message]:
     ]
 
 
-def _split_texts(chosen: str, rejected: str) -> Pair:
-    shared = commonprefix([chosen, rejected])  # noqa: RUF071
-    seam = len(_LAST_WORD.sub("", shared).rstrip())  # a space goes with the word after it
-    return Pair(chosen[:seam], chosen[seam:], rejected[seam:])
-
-
-def _split_chats(chosen: list[Message], rejected: list[Message]) -> Pair:
-    last = min(len(chosen), len(rejected)) - 1
-    seam = next((at for at in range(last) if chosen[at] != rejected[at]), last)
-    return Pair(chosen[:seam], chosen[seam:], rejected[seam:])
-
-
-def last_turn(messages: list[Message]) -> int:
-    """Where the assistant's last turn starts: after the user's message that it answers."""
-    answered = max((at for at, message in enumerate(messages) if is_answer(message)), default=0)
-    asked = (at + 1 for at in range(answered) if messages[at]["role"] == "user")
-    start = max(asked, default=0)
-    return next((at for at in range(start, answered) if is_answer(messages[at])), answered)
-
-
 class ChatRecord:
     """A record as a chat recipe reads it. It notes each field that is put to use."""
 
@@ -156,9 +107,14 @@ class ChatRecord:
         self.roles: dict[str, str] = {}  # by the names that the record has
         self.chats: list[Chat] = []  # that have been made of it
         self.form_name = ""
-        self.is_revised = False  # whether release 0.1.0 made something else of it
+        self.passage = ""  # if a column of its own gave one
+        self.choices: list[str] = []  # those that were listed after the question
+        self.choice_marks: list[Any] = []  # what the record calls them
+        self.answer_marks: tuple[str, ...] = ()  # what --labels calls them
         self._texts: list[Turns] = []
-        self._written = {} if KNOWN_COLUMNS.keys() >= raw.keys() else _usual_names(raw)
+        self._prompt_text = ""
+        self._answer: Turns = ""
+        self._written = {} if KNOWN_COLUMNS.keys() >= raw.keys() else usual_names(raw)
         usual = {written: name for name, written in self._written.items()}
         self.fields = raw
         if usual:
@@ -170,16 +126,18 @@ class ChatRecord:
     def use(self, column: str, role: str) -> None:
         written = self._written.get(column, column)
         self.roles.setdefault(written, role)
-        self.is_revised |= fold(written) in _SYNONYMS
 
     def keep(self, columns: list[str]) -> None:
         for column in columns:
             self.roles.setdefault(self._written.get(column, column), KEPT)
 
+    def as_written(self, column: str) -> str:
+        return self._written.get(column, column)
+
     def as_stored(self, column: str) -> str:
         """A column's name for a reward function: in the usual case, but never a synonym."""
         written = self._written.get(column, column)
-        return column if column in IDENTIFYING and fold(written) == column else written
+        return column if column in USUAL_COLUMNS and fold(written) == column else written
 
     def first(self, names: Iterable[str]) -> str | None:
         """The first of some columns that holds anything."""
@@ -204,11 +162,48 @@ class ChatRecord:
         # The sides of a pair share their prompt.
         return "\n\n".join(filter(None, dict.fromkeys(said) if len(self.chats) > 1 else said))
 
+    def questions(self) -> list[str]:
+        """Return what the user says, turn by turn, whatever the form."""
+        if self.chats:
+            messages = self.chats[0].messages
+            if len(self.chats) > 1:  # the sides of a pair may go on in other ways
+                messages = as_messages(split_chats(messages, self.chats[1].messages).prompt, "user")
+            asked = [content_text(m) for m in messages if m["role"] == "user"]
+            return asked or [self.text()]
+        if not self._texts:
+            pieces = self.fields.get("segments") or []
+            prompt = takewhile(lambda piece: not truth_of(piece.get("label")), pieces)
+            return ["".join(strings_in([piece.get("text") for piece in prompt])) or self.text()]
+        if self.form_name:
+            return [self._prompt_text]
+        # A start that two answers share may run on into them, so it is cut back.
+        whole = as_text(self._texts[0])
+        return [match[0] if (match := _BEFORE_ANSWERS.match(whole)) else whole]
+
+    def echoes(self) -> bool:
+        """Return whether the answer only repeats what it answers."""
+        if self.chats:
+            messages = self.chats[0].messages[-2:]
+            is_exchange = len(messages) == 2 and is_answer(messages[1])
+            return is_exchange and same_text(*map(content_text, messages))
+        return same_text(self._prompt_text, self._answer)
+
+    def refuse_media(self, named: str | None) -> None:
+        column = self.first(MEDIA_COLUMNS) if self.fields.keys() & MEDIA_COLUMNS else None
+        # Whoever names the text's columns has said that the others are no part of it.
+        if column and (not named or _MEDIA_TAG.search(self.text())):
+            raise RecordError(
+                f"it has {column!r}, and prepkit takes only text, so its answer would be trained "
+                "without them"
+            )
+
     def repeats(self, value: Any) -> bool:
         """Whether a field says only what has been used already, as UltraFeedback's `prompt`."""
-        used = [t if isinstance(t, str) else "\n".join(map(content_text, t)) for t in self._texts]
+        used = list(map(as_text, self._texts))
         try:
             texts = [value] if isinstance(value, str) else map(content_text, messages_of(value, ""))
+            if isinstance(value, str) and used and all(text.strip() in value for text in used):
+                return True  # all of it in a template of its own, as Alpaca's `text` is
             return all(any(text.strip() in other for other in used) for text in texts)
         except RecordError:
             return False
@@ -263,15 +258,38 @@ class ChatRecord:
                 continue
             if not isinstance(piece := self.turns(name, "user turn"), str):
                 raise RecordError(f"its {name!r} holds messages, which cannot be part of a turn")
-            self.is_revised |= bool(piece) and (columns[0], name) not in _ALPACA
+            if name in PASSAGE_COLUMNS and not self.passage:
+                self.passage = piece
             pieces.append(piece)
         return "\n\n".join(filter(None, pieces))
+
+    def _listed_choices(self, question: str) -> str:
+        """Return the record's choices, each behind its letter, unless the question lists them."""
+        if column := self.first(CHOICE_COLUMNS):
+            columns, value = [column], self.fields[column]
+        else:
+            columns = list(takewhile(self.fields.__contains__, ascii_uppercase))
+            value = [self.fields[letter] for letter in columns]
+        marks: list[Any] = []
+        if isinstance(value, dict):  # as ARC has them, or by their letters
+            marks = value.get("label", []) if "text" in value else list(value)
+            value = value["text"] if "text" in value else list(value.values())
+        is_listed = isinstance(value, list) and 1 < len(value) <= len(ascii_uppercase)
+        if not (is_listed and all(isinstance(item, str | int | float) for item in value)):
+            return ""  # it is named as unused
+        for column in columns:
+            self.use(column, "user turn")
+        choices = [text_of({"choice": str(item)}, "choice") or "" for item in value]
+        if all(choice in question for choice in choices):
+            return ""
+        self.choices, self.choice_marks = choices, marks
+        self._texts += choices
+        return "\n".join(map("{}. {}".format, ascii_uppercase, choices))
 
     def plain_or_chat(self, prompt: str) -> Turns:
         """A prompt that is plain text, unless the dataset's other records are chats."""
         if self._form != "chat":
             return prompt
-        self.is_revised = True
         return [text_message("user", prompt)]
 
     def prompt(self, named: str | None) -> Prompt | None:
@@ -292,19 +310,22 @@ class ChatRecord:
         if not (turns := self.turns(column, role)) and not more:
             return None
         self.form_name = column
-        self.is_revised |= not named and column not in _QUESTIONS
         used = [*columns, *(name for name in ("system", "tools") if name in self.fields)]
         if isinstance(turns, list):
             if more:
                 raise RecordError(f"its {column!r} holds messages, so --text-column takes no more")
             return Prompt(self._with_system(turns), used)
+        self._prompt_text = turns
         if is_bare:
             return Prompt(self.plain_or_chat(turns), used)
-        if column == "instruction" or not (named or column == "prompt"):
-            contexts = ("input", "context", *["article"] * (column != "instruction"))
+        is_usual = column == "instruction" or not (named or column == "prompt")
+        if is_usual:
+            contexts = ("input", "context") if named else ("input", *PASSAGE_COLUMNS)
             more += [name for name in contexts if name in self.fields and name not in columns]
         if not (text := self._question(turns, columns, more)):
             return None
+        if is_usual and not named and (choices := self._listed_choices(text)):
+            text += f"\n{choices}"
         earlier = _history(self.fields["history"]) if self.first(["history"]) else []
         if earlier:
             self.use("history", "earlier turns")
@@ -317,7 +338,27 @@ class ChatRecord:
         # Beside a finished chat, such a column only repeats or grades it.
         if column is None or (is_answered and not named and prompt.columns[0] != "prompt"):
             return ""
-        return self.turns(column, "answer")
+        if self.choices and not named and column == "answer":
+            self._answer = self._chosen_answer()
+        elif has_column(self.fields, column) or "," not in column:
+            self._answer = self.turns(column, "answer")
+        else:
+            pieces = (self.turns(name, "answer") for name in split_commas([column]))
+            self._answer = "\n\n".join(filter(None, map(as_text, pieces)))
+        return self._answer
+
+    def _chosen_answer(self) -> Turns:
+        """A choice that is given by its place is written as the prompt lists it."""
+        written = self.turns("answer", "answer")
+        value = self.fields["answer"]
+        if not isinstance(written, str):
+            return written
+        is_mark = written in self.choice_marks and not written.isalpha()
+        is_place = written.isdecimal() and value not in self.choices
+        if not (is_place or is_mark):
+            return written
+        place = place_of_answer(value, self.choices, self.choice_marks or self.answer_marks)
+        return f"{ascii_uppercase[place]}. {self.choices[place]}"
 
     def chat(self, messages: list[Message]) -> Chat:
         """The messages with the record's tools and template variables."""
@@ -367,7 +408,7 @@ class ChatRecord:
         prompt = self.prompt(named)
         if isinstance(chosen, str) and isinstance(rejected, str):
             if prompt is None:
-                return _split_texts(chosen, rejected)
+                return split_texts(chosen, rejected)
             if isinstance(prompt.turns, str):
                 return Pair(prompt.turns, chosen, rejected)
         chosen, rejected = as_messages(chosen, "assistant"), as_messages(rejected, "assistant")
@@ -380,6 +421,7 @@ class ChatRecord:
             return Pair(earlier[: len(earlier) - repeated], chosen, rejected)
         if prompt:  # whole chats bring their own, so that column is unused, if it says more
             self.roles = {n: role for n, role in self.roles.items() if role in PAIR_COLUMNS}
-            self._texts, self.form_name, self.is_revised = [chosen, rejected], "", False
-        shared, *sides = _split_chats(chosen, rejected)
+            self._texts = [chosen, rejected]
+            self.form_name = ""
+        shared, *sides = split_chats(chosen, rejected)
         return Pair(shared and self._with_system(as_messages(shared, "user")), *sides)

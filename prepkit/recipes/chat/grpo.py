@@ -14,9 +14,8 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.recipes.base import TOO_LONG
-from prepkit.recipes.chat import forms
+from prepkit.recipes.chat import column_names, forms
 from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe
-from prepkit.recipes.chat.completions import prompt_key
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import SYSTEM_ROLES, Chat, content_text, half_a_pair, is_answer
@@ -62,7 +61,6 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
     layout: ClassVar[Layout] = "prompts"
     summary: ClassVar = "Prompts, with the other columns kept for reward functions"
     options: ClassVar = (*CHAT_OPTIONS, PROMPT_LEN)
-    has_groups: ClassVar = True
     trains_answers: ClassVar = False
 
     prompt_len: int | None = None
@@ -92,18 +90,15 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
 
     def _prompt(self, record: ChatRecord) -> forms.Prompt | None:
         prompt = record.prompt(self.text_column)
-        if not all(record.first([name]) for name in forms.PAIR_COLUMNS):
+        if not all(record.first([name]) for name in column_names.PAIR_COLUMNS):
             if prompt is None and not self.text_column:
-                record.require_any((*forms.PROMPT_COLUMNS, "chosen"), "--text-column")
+                record.require_any((*column_names.PROMPT_COLUMNS, "chosen"), "--text-column")
             return prompt
         turns = record.pair(self.text_column).prompt
         return forms.Prompt(turns, prompt.columns if prompt else ["system"])
 
-    def group(self, fields: Fields) -> object:
-        found = self.parse(record := ChatRecord(fields, self.form or None))
-        prompt = found.prompt if found else ""
-        turns = prompt.messages if isinstance(prompt, Chat) else prompt
-        return prompt_key(turns, is_shared_start=not record.form_name)
+    def for_held_out(self, limit: int) -> Self:
+        return replace(super().for_held_out(limit), prompt_len=None)
 
     def parse(self, record: ChatRecord) -> Question | None:
         if (prompt := self._prompt(record)) is None:
@@ -126,7 +121,7 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
         asking = turns if isinstance(turns, str) else record.chat(turns)
         record.keep(kept)
         if isinstance(asking, Chat) and (asking.tools or asking.variables) and not self.as_text:
-            what = "tools" if asking.tools else forms.VARIABLES
+            what = "tools" if asking.tools else column_names.VARIABLES
             raise RecordError(
                 f"it has {what}, and the first records have none, so the prompts are stored as "
                 f"messages, which cannot hold them. Put a record with {what} first"
@@ -142,9 +137,6 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
             parsed, self.passage(prompt) if isinstance(prompt, Chat) else Passage.plain(prompt)
         )
 
-    def _tokenize(self, passages: list[Passage], encoder: Encoder) -> list[Tokens]:
-        return tokenize(passages, encoder, as_text=self.control_tokens == "text")
-
     def _shortened(self, question: Question, encoder: Encoder, limit: int) -> Example | None:
         """The longest ending of a prompt that fits."""
         prompt = question.prompt
@@ -158,7 +150,7 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
         def fitting(start: int) -> Example | None:
             with suppress(TemplateError):
                 example = self.render(question._replace(prompt=_ending(prompt, start)))
-                if len(self._tokenize([example.passage], encoder)[0].ids) <= limit:
+                if len(self.tokenized([example.passage], encoder)[0].ids) <= limit:
                     return example
             return None
 
@@ -175,23 +167,24 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
         text = example.passage.text
         if len(encoder.staged.single.prefix):  # the trainer's tokenizer will add it again
             text = text.removeprefix(encoder.staged.named_tokens.get("bos_token", ""))
-        if tokens.typed and self.control_tokens == "text":  # only `prepkit.trainer` honours that
+        if tokens.typed and self.control_tokens != "keep":  # only `prepkit.trainer` honours that
             return text
-        (again,) = tokenize([Passage.plain(text)], encoder)
-        return text if np.array_equal(again.ids, tokens.ids) else None
+        (again,) = tokenize([Passage.plain(text)], encoder, "keep")
+        return text if np.array_equal(again.ids, tokens.ids) or self.is_held_out else None
 
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
         result, limit = Encoded(), self.prompt_len or self.seq_len
-        for index, tokens in enumerate(self._tokenize([e.passage for e in examples], encoder)):
+        for index, tokens in enumerate(self.tokenized([e.passage for e in examples], encoder)):
             example, length = examples[index], len(tokens.ids)
             if length > limit:
-                shorter = self.overlong == "cut" and self._shortened(
+                shorter = self.overlong != "drop" and self._shortened(
                     example.question, encoder, limit
                 )
-                if not shorter:
+                if shorter:
+                    example, (tokens,) = shorter, self.tokenized([shorter.passage], encoder)
+                elif not self.is_held_out:
                     result.dropped[index] = TOO_LONG
                     continue
-                example, (tokens,) = shorter, self._tokenize([shorter.passage], encoder)
             if (prompt := self._stored(example, tokens, encoder)) is None:
                 result.dropped[index] = NOT_AS_TEXT
                 continue

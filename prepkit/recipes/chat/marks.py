@@ -60,6 +60,7 @@ TOOL_LIST = -1  # as the owner of a text
 # ASCII, because a template may write a text as JSON, or as Python's repr.
 _MARK = re.compile(r"~pk(\d+[ab])~")
 _THINK_TAG = re.compile("(</?think>)")
+_TOKEN_START = re.compile(r"[<\[]")
 # Templates sort keys and branch on words such as "string". These cannot hide a special token.
 _HARMLESS = re.compile(r"[\w .,-]*")
 
@@ -116,7 +117,12 @@ class _Marker:
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
         function = {key: self.data(value, "call") for key, value in call["function"].items()}
-        return call | {"function": function}
+        return {key: self._name(value) for key, value in call.items()} | {"function": function}
+
+    def _name(self, value: Any) -> Any:
+        """Templates look ids up, so one is marked only if it could hold a special token."""
+        is_suspect = isinstance(value, str) and _TOKEN_START.search(value)
+        return self.wrap(value, "detail") if is_suspect else value
 
     def _field(self, key: str, value: Any, message: Message) -> Any:
         if key == "content" and isinstance(value, str):
@@ -125,8 +131,8 @@ class _Marker:
             return [part | {"text": self._text(part["text"], message)} for part in value]
         if key == "tool_calls":
             return list(map(self._call, value))
-        if key in ("role", "tool_call_id"):  # templates look these up
-            return value
+        if key in ("role", "tool_call_id"):
+            return self._name(value)
         reasoning = next((name for name in REASONING_KEYS if name in message), None)
         return self.data(value, "reasoning" if key == reasoning else "detail")
 

@@ -6,12 +6,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import RecordError
-from prepkit.recipes.base import require_room
-from prepkit.recipes.chat import forms
-from prepkit.recipes.chat.completions import Completions
-from prepkit.recipes.chat.forms import ChatRecord, Turns
+from prepkit.recipes.base import TOO_LONG, require_room
+from prepkit.recipes.chat.completions import Answered, Completions, Side
+from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, content_text, truth_of
-from prepkit.recipes.chat.template import Passage, tokenize
+from prepkit.recipes.chat.pairs import Turns, as_messages
+from prepkit.recipes.chat.template import Passage, Tokens
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs
 from prepkit.recipes.prompted import shared_length
 from prepkit.sources.records import Fields
@@ -59,7 +59,7 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
 
     @property
     def splits_special_tokens(self) -> bool:
-        return self.as_pairs and self.control_tokens == "text"
+        return self.as_pairs and self.control_tokens != "keep"
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         has_types = self.as_pairs and tokenizer.token_types
@@ -95,26 +95,32 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
             return Comparison(_as_text(prompt), list(map(_as_text, pair[1:])), margin)
         if isinstance(prompt, str) and isinstance(pair.chosen, str):
             return Comparison("", [Passage.plain(prompt, _as_text(s)) for s in pair[1:]], margin)
-        asked = forms.as_messages(prompt, "user")
-        chats = [record.chat(asked + forms.as_messages(side, "assistant")) for side in pair[1:]]
-        return Comparison("", chats, margin)
+        asked = as_messages(prompt, "user")
+        chats = [record.chat(asked + as_messages(side, "assistant")) for side in pair[1:]]
+        return Comparison("", [Answered(chat, len(asked)) for chat in chats], margin)
+
+    def rendered(self, side: Answered | Passage) -> Side:
+        if isinstance(side, Passage):
+            return Side(side, None)
+        return Side(self.passage(side.chat), side)
 
     def render(self, parsed: Comparison) -> Comparison:
-        return parsed._replace(
-            sides=[self.passage(s) if isinstance(s, Chat) else s for s in parsed.sides]
-        )
+        if self.as_pairs:
+            return parsed
+        return parsed._replace(sides=list(map(self.rendered, parsed.sides)))
+
+    def seam(self, tokens: list[Tokens]) -> int:
+        chosen, rejected = (side.ids for side in tokens)
+        return min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
 
     def _whole_chats(self, example: Comparison, encoder: Encoder) -> tuple[list[Row], int]:
-        """Each side's row, and the tokens that they lost."""
-        chosen, rejected = tokenize(example.sides, encoder, as_text=self.control_tokens == "text")
-        seam = min(
-            shared_length(chosen.ids, rejected.ids), len(chosen.ids) - 1, len(rejected.ids) - 1
-        )
-        whole, start = [chosen.ids[seam:], rejected.ids[seam:]], encoder.staged.single.prefix
-        prompt, *sides = self.shortened(chosen.ids[:seam], whole, start, self.seq_len)
-        self.count(encoder, [prompt, *sides], len(chosen.typed), *example.sides)
-        lost = seam + sum(map(len, whole)) - len(prompt) - sum(map(len, sides))
-        return [[prompt, side] for side in sides], lost
+        """Return each side's row, or none if they cannot fit; and the tokens that they lost."""
+        tokens = self.tokenized([side.passage for side in example.sides], encoder)
+        if (fitted := self.fitted(example.sides, tokens, encoder)) is None:
+            return [], 0
+        ids = [fitted.prompt, *fitted.completions]
+        self.count(encoder, ids, len(fitted.tokens[0].typed), *fitted.passages)
+        return [[fitted.prompt, side] for side in fitted.completions], fitted.lost
 
     def _pairs(self, example: Comparison, encoder: Encoder) -> tuple[list[Row], int]:
         staged = encoder.staged
@@ -135,7 +141,7 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
         has_types = "token_type_ids" in self.columns(staged.info)
         for index, example in enumerate(examples):
             rows, lost = (self._pairs if self.as_pairs else self._whole_chats)(example, encoder)
-            if fault := self.fault(list(map(np.concatenate, rows)), lost):
+            if fault := self.fault(list(map(np.concatenate, rows)), lost) if rows else TOO_LONG:
                 result.dropped[index] = fault
                 continue
             encoder.tally.shorten(lost)

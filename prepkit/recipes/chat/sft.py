@@ -5,22 +5,27 @@ A long chat keeps its start. Nothing is added where it is cut, so it never teach
 
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate, pairwise, permutations
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from msgspec import UNSET, UnsetType
+from msgspec.structs import replace
 
-from prepkit.errors import RecordError
+from prepkit.errors import InputError, RecordError
+from prepkit.recipes.answer_marks import require_known_start
 from prepkit.recipes.base import TOO_LONG
-from prepkit.recipes.chat import forms
-from prepkit.recipes.chat.base import CHAT_OPTIONS, ChatRecipe
+from prepkit.recipes.chat import column_names
+from prepkit.recipes.chat.base import CHAT_OPTIONS, OMIT_REASONING, ChatRecipe
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, Message, content_text, is_answer, truth_of
-from prepkit.recipes.chat.template import Passage, tokenize
+from prepkit.recipes.chat.pairs import as_messages, last_turn
+from prepkit.recipes.chat.template import Passage
 from prepkit.recipes.encoded import Encoded, written_labels
-from prepkit.recipes.options import TARGET_COLUMN, Option
-from prepkit.sources.fields import fold, text_of
+from prepkit.recipes.options import LABELS, TARGET_COLUMN, Option
+from prepkit.sources.fields import fold, optional_value, split_commas, strings_in, text_of
+from prepkit.sources.ledger import flag_in
 from prepkit.sources.records import Fields
 from prepkit.store.columns import IGNORE
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Reading, TokenizerInfo
@@ -28,6 +33,8 @@ from prepkit.tokenize.encoder import Encoder
 
 NOTHING_TO_LEARN = "no answer within the length limit"
 NOT_TO_BE_TRAINED = "every answer is marked as not to be trained"
+_REASONING_COLUMNS = ("reasoning", "rationale", "explanation", "thinking", "cot", "complex_cot")
+_FLAG_OF_ANSWER = {"true": True, "yes": True, "false": False, "no": False}
 TRAIN_ON = Option(
     "train_on",
     Literal["all", "last"],
@@ -56,8 +63,35 @@ def _weight(message: Message) -> float:
             raise RecordError(
                 f"a message's {key!r} is {message[key]!r}, not true, false or a number"
             )
-        weight *= float(not value) if key == "masked" else value
-    return weight
+        weight *= float(not value) if key == "masked" else max(value, 0)
+    return 0.0 if flag_in(message.get("label")) is False else weight
+
+
+def _label_repeats_answer(fields: Fields) -> bool:
+    """Return whether a record's `label` is the true or false that its answer says."""
+    label = flag_in(optional_value(fields, "label"))
+    texts = strings_in([value for name, value in fields.items() if fold(name) != "label"])
+    said = (_FLAG_OF_ANSWER.get(text.strip(" .\n").casefold()) for text in texts if len(text) < 9)
+    return label is not None and label in said
+
+
+def _is_rejected(record: ChatRecord, *, label_is_class: bool) -> bool:
+    """Return whether a record's own columns say that it is not to be trained on."""
+    verdicts = []
+    for column in ("label", "train", "weight"):
+        if (value := record.fields.get(column)) is None:
+            continue
+        verdict = truth_of(value)
+        # A number in `label` is a class. So is true or false, where that is the answer itself.
+        if column == "label" and fold(record.as_written(column)) == "label":
+            is_class = flag_in(value) is None or label_is_class
+            if flag_in(value) is not None and is_class:
+                record.use(column, "class")
+            verdict = None if is_class else verdict
+        if verdict is not None:
+            record.use(column, "verdict")
+            verdicts.append(verdict > 0)
+    return not all(verdicts)
 
 
 def _segments(record: ChatRecord) -> Passage:
@@ -75,104 +109,138 @@ def _segments(record: ChatRecord) -> Passage:
 
 class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
     summary: ClassVar = "Chats or instructions, with the loss on the answers"
-    options: ClassVar = (*CHAT_OPTIONS, TARGET_COLUMN, TRAIN_ON)
+    options: ClassVar = (*CHAT_OPTIONS, TARGET_COLUMN, TRAIN_ON, LABELS, OMIT_REASONING)
     heeds_verdicts: ClassVar = True
     counted: ClassVar = ChatRecipe.counted | {
         "odd_weights": (
-            True,
-            "turn(s) have a weight other than 0 or 1, which labels cannot express: those below 1 "
-            "are not trained, and those above are trained once. Set them with --map",
+            False,
+            "turn(s) have a weight other than 0 or 1, which labels cannot express, and are "
+            "trained as if it were 1",
         )
     }
 
     target_column: str | None = None
     train_on: Literal["last"] | UnsetType = UNSET
+    labels: tuple[str, ...] = ()  # what the answers call a question's choices
+    label_is_class: bool = False  # it is true or false, as the answer itself says
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
-        return super().from_options(
-            {n: v for n, v in given.items() if (n, v) != ("train_on", "all")}
-        )
+        options = {n: v for n, v in given.items() if (n, v) != ("train_on", "all")}
+        return super().from_options(options | {"labels": tuple(split_commas(given.get("labels")))})
+
+    def with_sample(self, sample: list[Fields]) -> Self:
+        answers = []
+        for fields in sample:
+            with suppress(RecordError):
+                record = ChatRecord(fields)
+                has_choices = record.prompt(self.text_column) and record.choices
+                if has_choices and not (record.choice_marks or self.target_column):
+                    answers.append((record.fields.get("answer"), record.choices))
+        if not self.labels:
+            require_known_start(
+                [(a, choices) for a, choices in answers if isinstance(a, str | int)]
+            )
+        elif not answers:
+            raise InputError("Here --labels names a question's choices, and the data lists none.")
+        is_class = len(sample) > 1 and all(map(_label_repeats_answer, sample))
+        return replace(super().with_sample(sample), label_is_class=is_class)
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
         yield from (
-            {"target_column": column} for column in texts if fold(column) not in forms.KNOWN_COLUMNS
+            {"target_column": column}
+            for column in texts
+            if fold(column) not in column_names.KNOWN_COLUMNS
         )
         yield from super().remedies(record, texts)
         for prompt, answer in permutations(texts, 2):
             yield {"text_column": prompt, "target_column": answer}
 
-    @property
-    def text_fields(self) -> list[str]:
-        return [*super().text_fields, *filter(None, [self.target_column])]
-
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         return INPUT_IDS | written_labels(tokenizer)
 
     def obeys(self, message: Message, key: str) -> bool:
+        if key == "label":
+            return is_answer(message) and flag_in(message[key]) is not None
         return key in _WEIGHTS and (
             is_answer(message) or truth_of(message[key]) == (key == "masked")
         )
 
     def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
-        if fold(name) in ("label", "kto_tag") and kind in ("flag", "verdict"):
-            return "an answer that it marks as bad is trained like any other. See --recipe kto"
+        if fold(name) == "label":  # a class: a verdict would have been obeyed
+            return None
         if "rejected" in fold(name) and kind == "prose":
             return "only one answer is trained. To learn the preference, see --recipe dpo"
         return super().advice(name, kind, reading)
 
     def flag_for(self, name: str, reading: Reading) -> str:
+        if fold(name) in _REASONING_COLUMNS:
+            answers = [column for column, role in reading.used.items() if role == "answer"]
+            return f"--target-column {shlex.quote(','.join([name, *answers[:1]]))}"
         as_answer = f"--target-column {shlex.quote(name)}"
-        return as_answer if fold(name) in forms.ANSWER_COLUMNS else super().flag_for(name, reading)
+        return (
+            as_answer
+            if fold(name) in column_names.ANSWER_COLUMNS
+            else super().flag_for(name, reading)
+        )
 
     def parse(self, record: ChatRecord) -> AnsweredChat | Passage | None:
         if (prompt := record.prompt(self.text_column)) is None:
             if isinstance(record.fields.get("segments"), list) and not self.text_column:
                 return _segments(record)
             if not self.text_column:
-                record.require_any(forms.PROMPT_COLUMNS, "--text-column")
+                record.require_any(column_names.PROMPT_COLUMNS, "--text-column")
             return None
+        record.answer_marks = self.labels
         answer = record.answer(prompt, self.target_column)
         if isinstance(prompt.turns, str) and isinstance(answer, str) and answer.strip():
-            return Passage.plain(prompt.turns, answer)
-        asked = forms.as_messages(prompt.turns, "user")
-        messages = asked + (forms.as_messages(answer, "assistant") if answer else [])
+            passage = Passage.plain(prompt.turns, answer)
+            return (
+                passage._replace(answers=[])
+                if _is_rejected(record, label_is_class=self.label_is_class)
+                else passage
+            )
+        asked = as_messages(prompt.turns, "user")
+        messages = asked + (as_messages(answer, "assistant") if answer else [])
         # A column of prompt messages is context; Alpaca's history is trained, as any chat is.
         first = len(asked) if answer and prompt.columns[0] == "prompt" else 0
-        first = max(first, forms.last_turn(messages)) if self.train_on else first
+        first = max(first, last_turn(messages)) if self.train_on else first
         answers = {at: turn for at, turn in enumerate(messages) if at >= first and is_answer(turn)}
         if not any("tool_calls" in turn or content_text(turn).strip() for turn in answers.values()):
+            usual = ", ".join(column_names.ANSWER_COLUMNS[:4])
             raise RecordError(
                 "it has no answer to learn: no assistant message with text, and nothing in "
-                f"{self.target_column or ', '.join(forms.ANSWER_COLUMNS[:4])}. Name the answer's "
+                f"{self.target_column or usual}. Name the answer's "
                 "column with --target-column, or use --recipe grpo for prompts alone"
             )
         weights = {at: _weight(turn) for at, turn in answers.items()}
-        muted = {at for at, weight in weights.items() if weight < 1}
-        record.is_revised |= any(answers[at].get("weight") != 0 for at in muted)
+        muted = {at for at, weight in weights.items() if not weight}
+        if _is_rejected(record, label_is_class=self.label_is_class):
+            muted = set(weights)
         odd = sum(weight not in (0, 1) for weight in weights.values())
         return AnsweredChat(record.chat(messages), first, muted, odd)
 
     def render(self, parsed: AnsweredChat | Passage) -> Example:
         if isinstance(parsed, Passage):
             return Example(parsed)
-        return Example(self.template.answered(*parsed[:3]), parsed.odd_weights)
+        return Example(self.answered(*parsed[:3]), parsed.odd_weights)
 
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
         result, passages = Encoded(), [example.passage for example in examples]
         encoder.tally.counts["odd_weights"] += sum(example.odd_weights for example in examples)
-        tokenized = tokenize(passages, encoder, as_text=self.control_tokens == "text")
+        tokenized = self.tokenized(passages, encoder)
         for index, (whole, answers, typed) in enumerate(tokenized):
             ids = whole[: self.seq_len]
             labels = np.full(len(ids), IGNORE, np.int32)
             for start, stop in answers:
                 labels[start:stop] = ids[start:stop]
-            if not answers:
+            if not (answers or self.is_held_out):
                 result.dropped[index] = NOT_TO_BE_TRAINED
             elif len(ids) < len(whole) and self.overlong == "drop":
                 result.dropped[index] = TOO_LONG
-            elif not (labels[1:] != IGNORE).any():  # nothing predicts a row's first token
+            # Nothing predicts a row's first token.
+            elif not ((labels[1:] != IGNORE).any() or self.is_held_out):
                 result.dropped[index] = NOTHING_TO_LEARN
             else:
                 encoder.tally.shorten(len(whole) - len(ids))

@@ -1,9 +1,11 @@
 """A chat template: choosing it, turning chats into passages with it, and those into ids."""
 
+import difflib
 import json
 import re
 import shlex
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from importlib import resources
 from itertools import compress, islice
@@ -24,7 +26,7 @@ from prepkit.recipes.chat.marks import (
     compile_template,
     render_marked,
 )
-from prepkit.recipes.chat.messages import Chat, Message, tool_name
+from prepkit.recipes.chat.messages import Chat, Message, content_text, is_answer, tool_name
 from prepkit.recipes.chat.probes import Dialect
 from prepkit.recipes.chat.skeletons import Skeletons, Turns
 from prepkit.recipes.chat.turns import TAG, TurnFinder
@@ -49,6 +51,7 @@ class Passage(NamedTuple):
     is_plain: bool  # no template has framed it
     omits_reasoning: bool = False
     omits_last_reasoning: bool = False
+    absorbed: int = 0  # end tokens that were typed at the end of an answer, and taken off
 
     @classmethod
     def plain(cls, prompt: str, answer: str | None = None) -> Self:
@@ -94,23 +97,30 @@ def _answer_tokens(passages: list[Passage], offsets: Ragged) -> Iterator[list[Sp
     return (list(islice(found, count)) for count in counts)
 
 
-def tokenize(passages: list[Passage], encoder: Encoder, *, as_text: bool = False) -> list[Tokens]:
-    """With `as_text`, the special tokens that were typed in a record stay ordinary text."""
+def tokenize(passages: list[Passage], encoder: Encoder, policy: str | None) -> list[Tokens]:
+    """Encode passages. `policy` is that of --control-tokens.
+
+    With none, the special tokens that were typed in a message stay ordinary text. Those in plain
+    text stay tokens, as nothing else could put them there.
+    """
     if not passages:
         return []
     ids, offsets = encoder.locate([p.text for p in passages], exactly=False, count=False)
     rows, literals = ids.rows(), encoder.literals
     typed = [literals.within(passage.text, passage.written) for passage in passages]
-    if as_text and any(typed):
+    as_text = [policy == "text" or not (policy or passage.is_plain) for passage in passages]
+    if changed := [at for at in compress(range(len(typed)), typed) if as_text[at]]:
         spans = offsets.rows()
-        for at in compress(range(len(typed)), typed):
+        for at in changed:
             rows[at], spans[at] = literals.locate_as_text(passages[at].text, typed[at])
         offsets = Ragged.of(spans, np.int32)
-    found = zip(passages, rows, _answer_tokens(passages, offsets), typed, strict=True)
-    return [
-        Tokens(*_framed(row, answers, encoder), own) if p.is_plain else Tokens(row, answers, own)
-        for p, row, answers, own in found
-    ]
+    tokens = []
+    for at, answers in enumerate(_answer_tokens(passages, offsets)):
+        row = rows[at]
+        if passages[at].is_plain:
+            row, answers = _framed(row, answers, encoder)
+        tokens.append(Tokens(row, answers, typed[at]))
+    return tokens
 
 
 def _borrowed(name: str, data: SlicedData) -> dict[str, str]:
@@ -201,6 +211,7 @@ class ChatTemplate(Struct, frozen=True, omit_defaults=True):
     tokens: tuple[tuple[str, str], ...] = ()
     variables: str = ""  # of --template-var, as a JSON object
     shortcuts: bool = True  # see skeletons.py
+    end_tokens: tuple[str, ...] = ()  # one that ends an answer's text is taken off it
 
     def for_tokenizer(self, staged: Staged) -> Self:
         """The template of --chat-template, or else those that transformers would choose."""
@@ -230,24 +241,64 @@ class ChatTemplate(Struct, frozen=True, omit_defaults=True):
             re.search(rf"\b{re.escape(variable)}\b", f"{self.source} {self.source_for_tools}")
         )
 
+    def misspelled(self, variable: str) -> str | None:
+        """Return the name in the template that a variable which it lacks may be a slip for."""
+        names = set(re.findall(r"[A-Za-z_]\w+", f"{self.source} {self.source_for_tools}"))
+        return next(iter(difflib.get_close_matches(variable, names, n=1, cutoff=0.85)), None)
+
+    def framing_text(self) -> str:
+        """Return a chat as far as the template writes it alike around every kind of turn."""
+        texts = []
+        plain = [probes.USER, probes.ANSWER, probes.USER]
+        with_call = [probes.USER, probes.CALL, probes.RESULT, probes.ANSWER, probes.USER]
+        for messages in (plain, [probes.SYSTEM, *plain], with_call):
+            with suppress(TemplateError):
+                texts.append(self._renderer(Chat(messages)).text(Chat(messages)))
+        return "".join(texts)
+
+    def absorbing(self, staged: Staged) -> Self:
+        """Return the template with its `end_tokens`."""
+        ends = {staged.named_tokens.get("eos_token", "")}
+        with suppress(TemplateError):
+            ends.update(TAG.findall(self._renderer(Chat([])).turns.ending)[-1:])
+        return replace(self, end_tokens=tuple(sorted(ends & staged.special_tokens_by_text.keys())))
+
+    def without_typed_ends(self, chat: Chat) -> tuple[Chat, int]:
+        """Take a typed end token off each answer, as the template adds one. Count them."""
+        absorbed = 0
+        for at, message in enumerate(chat.messages if self.end_tokens else ()):
+            if is_answer(message) and (text := content_text(message).rstrip()).endswith(
+                self.end_tokens
+            ):
+                end = max((end for end in self.end_tokens if text.endswith(end)), key=len)
+                shorter = message | {"content": text.removesuffix(end)}
+                chat = chat._replace(
+                    messages=[*chat.messages[:at], shorter, *chat.messages[at + 1 :]]
+                )
+                absorbed += 1
+        return chat, absorbed
+
     def adapt(self, chat: Chat) -> Chat:
-        return self._renderer(chat).dialect.adapt(chat)
+        return self._renderer(chat).dialect.adapt(self.without_typed_ends(chat)[0])
 
     def answered(self, chat: Chat, first: int = 0, muted: Container[int] = ()) -> Passage:
         """A whole chat, with the assistant's turns from message `first` on, but the `muted`."""
+        chat, absorbed = self.without_typed_ends(chat)
         marked, turns = self._renderer(chat).render("answered", chat, self.shortcuts)
         answers = [span for index, span in turns.items() if index >= first and index not in muted]
         omitted = marked.omitted_reasoning
         last = omitted & {len(chat.messages) - 1}
         return Passage(
-            marked.text, answers, marked.written, False, bool(omitted - last), bool(last)
+            marked.text, answers, marked.written, False, bool(omitted - last), bool(last), absorbed
         )
 
     def prompted(self, chat: Chat, *, generation_prompt: bool = True) -> Passage:
         """A chat in which nothing is trained."""
         way: Way = "asking" if generation_prompt else "whole"
+        chat, absorbed = self.without_typed_ends(chat)
         marked, _ = self._renderer(chat).render(way, chat, self.shortcuts)
-        return Passage(marked.text, [], marked.written, False, bool(marked.omitted_reasoning))
+        is_omitted = bool(marked.omitted_reasoning)
+        return Passage(marked.text, [], marked.written, False, is_omitted, absorbed=absorbed)
 
     def shows(self, chat: Chat, index: int, key: str) -> bool:
         """Whether a message's key makes any difference to the text."""

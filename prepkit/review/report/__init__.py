@@ -28,6 +28,13 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.{1 + (seconds < 1)}f} s"
 
 
+def is_report(path: Path) -> bool:
+    """Return whether a file may be written over: it is a report, or is empty."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or b": a prepkit report</title>" in start
+
+
 def write_report(to: Path, title: str, outputs: list[OutputDir], mixtures: list[Outlook]) -> None:
     pages = Environment(
         loader=PackageLoader(__name__, "."),

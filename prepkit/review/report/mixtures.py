@@ -8,6 +8,7 @@ import numpy as np
 
 from prepkit.errors import SyntheticDataWarning
 from prepkit.job.job_file import MixTable
+from prepkit.loading.model_types import NO_MODEL
 from prepkit.loading.opening import load, mix
 from prepkit.review.facts import BATCH_SIZE
 from prepkit.store.index import brief_manifest
@@ -42,7 +43,10 @@ def outlook_of(table: MixTable, folder: Path, steps: int | None, batch_size: int
         action="ignore", category=SyntheticDataWarning
     ):  # the page says it
         shape = table.seq_len, None if is_estimated else table.pack
-        sources = {name: load(folder / name, "train", *shape, numpy=True) for name in table.names}
+        sources = {
+            name: load(folder / name, "train", *shape, numpy=True, model_type=NO_MODEL)
+            for name in table.names
+        }
     batch_size = batch_size or table.batch_size or BATCH_SIZE
     feed = mix(sources, **table.arguments()).feed.for_steps_of(batch_size)
     if is_estimated:

@@ -92,7 +92,8 @@ class Screen(CuratingStage):
     def _screened(self, share: Share) -> Iterator[Array]:
         source = self.curation.sources[share.source]
         filters, recipe = source.filters, source.recipe
-        checks = source.dedup and source.selection.skip_bad  # a bad record is nobody's original
+        is_compared = source.dedup or source.is_held_out
+        checks = is_compared and source.selection.skip_bad  # a bad record is nobody's original
 
         def read(fields: Fields) -> tuple[str, Fields]:
             return recipe.text(fields) if not checks or recipe.read(fields) else "", fields

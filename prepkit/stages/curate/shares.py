@@ -39,10 +39,9 @@ def read_share(
     """In batches, each record with what `read` made of its samples."""
     selection, recipe = replace(source.selection, kept=(), tested=tuple(also)), source.recipe
     columns = selection.columns(["input_ids"] if source.decoder else recipe.fields)
-    is_grouped = selection.holdout and selection.holdout.version > 1
-    identify = recipe.group if is_grouped else recipe.identity
+
     for _, records in SliceReader(share.slice, columns, plan.save_dir.cuts).batches():
-        yield records, list(outcomes(records, selection, read, identify))
+        yield records, list(outcomes(records, selection, read, recipe.shared))
 
 
 class CuratingStage(Stage):

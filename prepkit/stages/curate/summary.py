@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from prepkit.curation.rules import AMOUNTS, CONTAMINATED, REASONS, TOKEN_BUDGET
+from prepkit.errors import InputError
 from prepkit.plan.plan import OutputPlan, Plan
 from prepkit.store.manifest import BenchmarkInfo, SplitInfo, added_up
 from prepkit.store.parts import Receipt
@@ -67,7 +68,15 @@ def curation_remarks(
         )
     if "decontaminate" in options and not (found.benchmarks or dropped[CONTAMINATED]):
         found.warnings.append("--decontaminate leaves held-out splits whole, and there is no other")
-    if (foreign := counts["foreign_records"]) > _MANY_FOREIGN * records:
+    foreign = counts["foreign_records"]
+    judged = sum(info.records for info in splits.values() if not info.held_out)
+    if 2 * foreign > judged:
+        raise InputError(
+            f"--quality is made for English prose, and {foreign:,} of {judged:,} records seem to "
+            "be other text, which it would drop whatever its quality. Leave --quality out, or "
+            "choose the English records with --language en or --where."
+        )
+    if foreign > _MANY_FOREIGN * records:
         found.warnings.append(
             f"--quality is made for English prose, and {foreign:,} of {records:,} records seem to "
             "be other text. To keep those, make a dataset of them, by --language or --where"

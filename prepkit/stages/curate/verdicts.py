@@ -41,6 +41,7 @@ class Verdicts:
 
     def __init__(self, plan: Plan, unit: Unit, *, with_budget: bool = True) -> None:
         self.drops, self.counts = Drops(), Counter[str]()
+        self._for_their_text = np.empty(0, np.int64)
         self.found_items: dict[str, list[int]] = defaultdict(list)
         self.draws, self._gone, self._plan = np.empty(0, np.int64), np.empty(0, np.int64), plan
         if plan.curation is None or unit.part.share is None:
@@ -69,6 +70,8 @@ class Verdicts:
     def _drop(self, positions: Array, reason: str, because: str | list[str], *more: Array) -> None:
         self.drops.add(positions, reason, because, *more)
         self._gone = np.sort(np.append(self._gone, positions))
+        if reason not in (WHERE, SAMPLE, TOKEN_BUDGET, SKIPPED):
+            self._for_their_text = np.sort(np.append(self._for_their_text, positions))
 
     def _items(self, screening: Array, name: str) -> list[Item]:
         path = kept_file(self._plan.save_dir, name)
@@ -114,12 +117,19 @@ class Verdicts:
         for rank, share in enumerate(islice(compared, max(ranks, default=-1) + 1)):
             if rank in wanted:
                 source, slice_ = curation.sources[share.source], share.slice.identity()
-                cause = Cause(source.name, source.split, msgspec.to_builtins(slice_))
+                is_as_in_file = not (source.selection.mapper or source.decoder)
+                recipe = msgspec.to_builtins(source.recipe) if is_as_in_file else None
+                cause = Cause(source.name, source.split, msgspec.to_builtins(slice_), recipe)
                 causes[rank] = msgspec.json.encode(cause).decode()
         for reason, is_exact in ((DUPLICATE, True), (NEAR_DUPLICATE, False)):
             own = copies[(copies["likeness"] == 1) == is_exact]
             told = [causes[rank] for rank in (own["other"] >> POSITION_BITS).tolist()]
             self._drop(own["record"], reason, told, own["likeness"], own["other"] & 0xFFFFFFFF)
+
+    def dropped_for_their_text(self, start: int, count: int) -> Array:
+        """Return the positions of a batch's records that an excerpt helps to understand."""
+        first, last = self._for_their_text.searchsorted([start, start + count])
+        return self._for_their_text[first:last]
 
     def staying(self, start: int, count: int) -> Array:
         """The positions of a batch's records that are not dropped."""

@@ -1,0 +1,58 @@
+"""How a record says which of its choices is right: by a place, a letter or the choice's text."""
+
+from collections.abc import Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from prepkit.errors import InputError, RecordError
+from prepkit.recipes.labels import label_key
+
+_MIN_ANSWERS = 10
+_MAX_CHANCE = 0.05  # that answers which count from 0 show no 0
+
+
+def place_of_answer(answer: object, choices: list[str], marks: Sequence[Any]) -> int:
+    """Return the right choice's place. `marks` are what the data calls the choices, if it says."""
+    key = label_key(answer)
+    keys = [label_key(mark) for mark in marks[: len(choices)]]
+    if key in keys:
+        return keys.index(key)
+    letters = ascii_uppercase[: len(choices)]
+    is_numbered = any(mark and mark.isdecimal() for mark in keys)
+    meant = {at for at in range(len(choices)) if key == str(at) and not is_numbered}
+    if isinstance(answer, str):
+        meant |= {at for at, letter in enumerate(letters) if answer.strip().upper() == letter}
+        if answer in choices:
+            meant.add(choices.index(answer))
+    if len(meant) > 1:
+        raise RecordError(
+            f"its answer {answer!r} is one choice's place and another's text. Give it as a "
+            "number that is no text, with --map for instance"
+        )
+    if not meant:
+        first, last = (keys[0], keys[-1]) if is_numbered else (0, len(choices) - 1)
+        raise RecordError(
+            f"its answer {answer!r} is not from {first} to {last}, from A to {letters[-1]}, or "
+            "one of its choices"
+        )
+    return meant.pop()
+
+
+def require_known_start(answers: list[tuple[object, list[str]]]) -> None:
+    """Ask where numbered answers start if a sample has no 0. Each comes with its choices."""
+    numbered = [
+        (key, len(choices))
+        for answer, choices in answers
+        if (key := label_key(answer)) and key.isdecimal() and answer not in choices
+    ]
+    if not numbered or any(key == "0" for key, _ in numbered):
+        return
+    count = max(count for _, count in numbered)
+    is_unlikely = len(numbered) >= _MIN_ANSWERS and (1 - 1 / count) ** len(numbered) < _MAX_CHANCE
+    has_last = any(key == str(count) for key, count in numbered)
+    if is_unlikely or has_last:
+        from_one, from_zero = (",".join(map(str, range(at, at + count))) for at in (1, 0))
+        raise InputError(
+            f"None of the first {len(numbered)} answers is 0, so they may count from 1. If they "
+            f"do, give --labels {from_one}; if they count from 0, --labels {from_zero}."
+        )
