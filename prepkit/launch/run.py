@@ -332,7 +332,7 @@ class Run:
         return self._read("launch.json", Launch)
 
     def save_launch(self, launch: Launch) -> None:
-        write_json(self.folder / "launch.json", launch)
+        write_json(self.folder / "launch.json", launch, mode=OWNER_WRITES)
 
     def attempts(self, known: dict[str, Attempt]) -> dict[str, Attempt]:
         """By element. Those that `known` shows as completed are not read again."""

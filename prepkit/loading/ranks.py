@@ -71,10 +71,16 @@ def _place_in_accelerate() -> Place | None:
     return _place_in_mesh(mesh, names)
 
 
+def _has_joined() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return bool(distributed and distributed.is_available() and distributed.is_initialized())
+
+
 def found_place() -> Place:
     """Return the place that the frameworks in this process, or else its launcher, give it."""
-    distributed, env = sys.modules.get("torch.distributed"), os.environ
-    if distributed and distributed.is_available() and distributed.is_initialized():
+    env = os.environ
+    if _has_joined():
+        distributed = sys.modules["torch.distributed"]
         whole_world = distributed.get_rank(), distributed.get_world_size()
         return _place_in_megatron() or _place_in_accelerate() or whole_world
     if "RANK" in env and "WORLD_SIZE" in env:
@@ -113,7 +119,7 @@ def place(rank: int | None, world_size: int | None, group: Any = None) -> Place:
 
 def require_same_place(earlier: Place) -> None:
     """A loader that was made before its process joined the others would read the wrong share."""
-    if (now := found_place()) != earlier:
+    if _has_joined() and (now := found_place()) != earlier:
         raise InputError(
             f"This loader was made as rank {earlier[0]} of {earlier[1]}, and its process is now "
             f"data-parallel rank {now[0]} of {now[1]}. Make it after the process groups, or give "

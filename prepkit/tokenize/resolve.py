@@ -81,7 +81,8 @@ def _with_true_mistral_ids(tokenizer: Any, origin: str, config: Facts, options: 
     """
     from transformers import AutoTokenizer
 
-    is_suspected = getattr(tokenizer, "fix_mistral_regex", None) is False
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_suspected = getattr(backend, "fix_mistral_regex", None) is False
     if not (is_suspected and config.get("model_type") in _MISTRAL_MODELS):
         return tokenizer
     return AutoTokenizer.from_pretrained(origin, fix_mistral_regex=True, **_LOADING, **options)

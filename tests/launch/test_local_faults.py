@@ -161,7 +161,7 @@ def test_files_honour_the_umask_and_setgid_and_are_few(gated):
     assert start(gated, "--format", "pt", umask=0o002).wait() == 0
     made = [*gated.save_dir.glob("bert/**/*"), *gated.save_dir.glob(".prepkit/runs/**/*")]
     for path in made:
-        file_mode = 0o644 if path.name in ("plan.json", "launch.json") else 0o664
+        file_mode = 0o644 if path.name in ("plan.json", "launch.json", "asked.json") else 0o664
         assert path.stat().st_mode & 0o777 == (0o775 if path.is_dir() else file_mode), path
     assert all(
         path.stat().st_mode & stat.S_ISGID for path in gated.output.rglob("*") if path.is_dir()

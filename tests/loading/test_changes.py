@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import manifest, write_jsonl
+from support import manifest, prose, write_jsonl
 
 import prepkit
 
@@ -207,3 +207,30 @@ def test_an_earlier_version_opens_until_its_removal_is_asked_for(versions, cli, 
     with pytest.raises(prepkit.InputError, match=manifest(output)["fingerprint"][:16]):
         prepkit.load(output, version=versions["a"][1][0])
     assert len(prepkit.load(output)) == 27
+
+
+def test_a_source_whose_records_were_replaced_has_not_grown(build, tmp_path):
+    def batches(texts):
+        made = build("lm", write_jsonl(tmp_path / "a.jsonl", texts), "gpt2", name="replaced")
+        return prepkit.loader(prepkit.load(made.path, pack="greedy", numpy=True), 2)
+
+    first = batches(prose(100))
+    next(iter(first))
+    second = batches([*prose(10), *prose(90, 500)])
+    with pytest.raises(prepkit.InputError):
+        second.load_state_dict(first.state_dict(), allow_changes=True)
+
+
+def test_no_token_is_skipped_when_blocks_have_grown(build, tmp_path):
+    def batches(shard):
+        ids = range(1000 * shard, 1000 * shard + 29)
+        write_jsonl(tmp_path / f"{shard}.jsonl", [{"input_ids": [*ids, 50256]}])
+        made = build("pretokenized", tmp_path, "gpt2", name="grown-blocks", seq_len=8)
+        return prepkit.loader(prepkit.load(made.path, numpy=True), 1, seed=1)
+
+    first = batches(1)
+    before = list(islice(first, 3))
+    second = batches(2)
+    second.load_state_dict(first.state_dict(), allow_changes=True)
+    seen = [n for batch in (*before, *second) for n in batch["input_ids"][0].tolist() if n != 50256]
+    assert sorted(seen) == [*range(1000, 1029), *range(2000, 2029)]

@@ -7,7 +7,7 @@ import datasets
 import pandas as pd
 import pytest
 from support import ROOT, gpt2_documents, prose, write_jsonl
-from support.chats import TOOL, chat, tool_chat
+from support.chats import TOOL, chat, tool_chat, user
 
 TEXTS = ["Ein Tor; dann Pause", "Fog, then sun"]
 ROWS = [{"text": text, "label": label} for text, label in zip(TEXTS, "ba", strict=True)]
@@ -126,3 +126,39 @@ def test_the_save_folder_is_never_input(cli, save_dir, monkeypatch, pattern, sav
     results = [cli("run", *flags, "--models", "gpt2", "--save-dir", save_dir) for _ in range(2)]
     assert "1 cached" in results[1].stdout, results
     assert results[1].stderr == ""
+
+
+WET = "".join(
+    f"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: {len(text)}\r\n\r\n{text}\r\n\r\n"
+    for text in TEXTS
+)
+UNSOUND = {
+    "prompts with no answer": ("sft", {"d.jsonl": lines({"prompt": t, "id": 1} for t in TEXTS)}),
+    "documents with no prompt": ("sft", {"d.jsonl": lines({"text": text} for text in TEXTS)}),
+    "a chat of one turn": (
+        "sft",
+        {"d.jsonl": lines({"prompt": t, "messages": [user(t)]} for t in TEXTS)},
+    ),
+    "paired files": ("seq2seq", {"d.en.txt": "\n".join(TEXTS), "d.de.txt": "\n".join(TEXTS[::-1])}),
+    "paired files by suffix": ("seq2seq", {"d.en": "\n".join(TEXTS), "d.de": "Nebel\n" * 9}),
+    "a crawl with its headers": ("lm", {"d.warc.wet": WET}),
+}
+
+
+@pytest.mark.parametrize("case", UNSOUND)
+def test_no_advice_is_given_that_would_train_an_echo_or_headers(build, tmp_path, case):
+    recipe, files = UNSOUND[case]
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    message = build.refusal(recipe, str(tmp_path / "d.*"))
+    assert "It can be read with" not in message and "--input-format" not in message, message
+
+
+@pytest.mark.parametrize("name", ["b.jsonl.1", "part-00002"])
+def test_no_file_of_a_folder_is_left_out_unlisted(build, tmp_path, name):
+    write_jsonl(tmp_path / "a.jsonl", TEXTS[:1])
+    write_jsonl(tmp_path / name, TEXTS[1:])
+    (tmp_path / "logo.png").write_bytes(b"\x89PNG\0")
+    made = build("lm", tmp_path, "gpt2")
+    assert made.columns["input_ids"] == gpt2_documents(TEXTS)
+    assert [Path(path).name for path in made.manifest.source.left_out] == ["logo.png"]

@@ -74,5 +74,5 @@ def test_a_failed_spot_check_builds_the_part_again_by_rendering(build, tmp_path,
     (tmp_path / "t.jinja").write_text(CHATML % "m.content ~ ('!' if 'gale' in m.content else '')")
     records = [{"messages": chat(text, "Yes")} for text in ("Fog", *["A gale"] * 3)]
     made = build("sft", records, chat_template=tmp_path / "t.jinja")
-    assert "skeleton gave another text" in made.warnings
+    assert "skeleton gave another text" in made.manifest.notices[0]
     assert "A gale!" in auto_tokenizer("smollm2").decode(made.columns["input_ids"][1])

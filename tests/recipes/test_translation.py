@@ -65,6 +65,12 @@ def saved(tmp_path_factory):
     return cache(make)
 
 
+@pytest.mark.parametrize("languages", [{}, {"source_lang": "en_XX"}])
+def test_a_tokenizer_that_tags_languages_needs_both(build, saved, languages):
+    records = [{"source": "Fog", "target": "Sương mù"}]
+    assert "--target-lang" in build.refusal("seq2seq", records, saved("mbart"), **languages)
+
+
 @pytest.mark.parametrize("kind", CODES)
 def test_targets_are_tokenized_as_targets(build, saved, pairs, kind):
     source, target = CODES[kind]

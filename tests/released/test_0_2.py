@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from functools import partial
 from itertools import islice
 
 import pytest
 from support import ROOT, manifest, stored
-from support.second_release import all_rows, as_lists, mixture
+from support.second_release import PLACE, all_rows, as_lists, mixture
 
 import prepkit
 from prepkit.loading import packed_rows
@@ -61,6 +62,30 @@ def test_its_run_record_opens(cli):
     assert {f"{o['model']}/{o['task']}" for o in status["outputs"]} == set(RECORD["rows"])
     assert "8/8" in cli("runs", "--save-dir", OUTPUTS).stdout
     assert "Built gpt2/logbook" in cli("logs", "--save-dir", OUTPUTS).stdout
+
+
+@pytest.fixture
+def run_again(run, save_dir):
+    """Its command for the output `drawn`, on the same file, beside a copy of that output."""
+    shutil.copytree(OUTPUTS / "gpt2/drawn", save_dir / "gpt2/drawn")
+    data = PLACE / "sample/logbook.jsonl"
+    if not data.exists():
+        data.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / "jobs/sample/logbook.jsonl", data)
+    usual = ("--data", data, "--recipe", "lm", "--name", "drawn", "--models", "gpt2")
+    return partial(run, *usual, "--seq-len", 96, "--validation-fraction", 0.3)
+
+
+def test_its_validation_split_is_drawn_again_only_when_asked(run_again, save_dir):
+    assert "--overwrite" in run_again(expect=2).stderr
+    assert all_rows(save_dir / "gpt2/drawn") == RECORD["rows"]["gpt2/drawn"]
+
+
+def test_its_parts_are_built_again_once_and_the_run_says_why(run_again, save_dir):
+    version = manifest(save_dir / "gpt2/drawn")["fingerprint"]
+    assert "its rows may be wrong (see CHANGELOG.md); 2 of 2" in run_again("--overwrite").stdout
+    assert "1 cached" in run_again().stdout
+    assert all_rows(save_dir / "gpt2/drawn", version=version) == RECORD["rows"]["gpt2/drawn"]
 
 
 def test_its_job_file_runs(tmp_path, save_dir):

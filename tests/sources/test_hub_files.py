@@ -4,10 +4,9 @@ import random
 import time
 
 import pytest
-from huggingface_hub import constants
 from support import gpt2_documents, manifest, part_stamps, prose, stored
 from support.mirrors import write_split
-from support.servers import Hub, serve
+from support.servers import Hub, reach_hub, serve
 
 from prepkit.store import hub as client
 
@@ -31,10 +30,7 @@ def hub_root(tmp_path_factory):
 @pytest.fixture
 def hub(hub_root, save_dir, monkeypatch):
     with serve(Hub, root=hub_root, faults=[]) as server:
-        pattern = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", pattern)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        reach_hub(server, monkeypatch)
         yield server
 
 

@@ -158,3 +158,13 @@ def serve(handler, **settings):
             yield server
         finally:
             server.shutdown()
+
+
+def reach_hub(server, monkeypatch):
+    """Send this process's Hub requests, and those of its children, to a stand-in."""
+    from huggingface_hub import constants
+
+    pattern = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", pattern)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setenv("HF_ENDPOINT", server.url)

@@ -1,7 +1,10 @@
 """A tokenizer is staged once for a user."""
 
+import json
+
 import pytest
 from support import TOKENIZERS, command, prose, write_jsonl
+from support.kinds import saved_kind
 
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize import staging
@@ -47,3 +50,18 @@ def test_a_home_that_cannot_be_written_costs_only_time(stage, tmp_path, monkeypa
     (tmp_path / "file").touch()
     monkeypatch.setenv("PREPKIT_CACHE", str(tmp_path / "file/cache"))
     assert stage("a")[0].engine == "fastokens"
+
+
+def test_a_mistral_tokenizer_gets_the_pattern_that_its_model_was_trained_with(build, tmp_path):
+    from transformers import AutoTokenizer
+
+    folder = saved_kind("llama3-kind", tmp_path)
+    # transformers suspects only a vocabulary as large as Mistral's.
+    content = json.loads((tmp_path / "tokenizer.json").read_bytes())
+    content["model"]["vocab"] |= {f"unused{n}": n for n in range(50257, 100_300)}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    (tmp_path / "config.json").write_text('{"model_type":"mistral","transformers_version":"4.50"}')
+    texts = ["'The' keeper's 1907 lampRoom", *prose(5)]
+    true_ids = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True)(texts).input_ids
+    assert true_ids != AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    assert [ids[:-1] for ids in build("lm", texts, folder).columns["input_ids"]] == true_ids
