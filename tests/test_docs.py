@@ -146,7 +146,7 @@ def test_troubleshooting_quotes_real_messages():
     assert [message for message in quoted if message not in said] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -154,7 +154,7 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
             assert anchor in [re.sub(r"[^\w ]", "", h).replace(" ", "-") for h in headings]
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
 def test_the_reference_has_not_drifted():
