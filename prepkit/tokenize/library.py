@@ -152,6 +152,12 @@ def word_bpe(symbols: list[str], merges: list[list[str]], unknown: str) -> Calla
     return tokenize
 
 
+def has_suspect_pattern(tokenizer: Any) -> bool:
+    """Return whether transformers takes it for a Mistral tokenizer that splits words wrongly."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return getattr(backend, "fix_mistral_regex", None) is False
+
+
 def whole_pipeline(tokenizer: Any) -> str:
     """That of a fast transformers tokenizer, which from now on neither cuts nor pads."""
     backend = tokenizer.backend_tokenizer

@@ -24,7 +24,7 @@ from prepkit.store.hub import HubFault, hub_commit
 from prepkit.tokenize.aliases import ALIASES, Changes
 from prepkit.tokenize.changes import apply_changes, languages_of
 from prepkit.tokenize.facts import read_facts
-from prepkit.tokenize.library import whole_pipeline
+from prepkit.tokenize.library import has_suspect_pattern, whole_pipeline
 from prepkit.tokenize.references import Transformers, hide_torch
 from prepkit.tokenize.staged import (
     FACTS_FILE,
@@ -81,9 +81,7 @@ def _with_true_mistral_ids(tokenizer: Any, origin: str, config: Facts, options: 
     """
     from transformers import AutoTokenizer
 
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    is_suspected = getattr(backend, "fix_mistral_regex", None) is False
-    if not (is_suspected and config.get("model_type") in _MISTRAL_MODELS):
+    if not (has_suspect_pattern(tokenizer) and config.get("model_type") in _MISTRAL_MODELS):
         return tokenizer
     return AutoTokenizer.from_pretrained(origin, fix_mistral_regex=True, **_LOADING, **options)
 

@@ -99,7 +99,9 @@ def test_with_a_closed_check_partition_the_check_runs_on_a_cpu(cli, save_dir):
 
 
 def test_a_check_that_cannot_be_queued_does_not_end_the_work(cli, save_dir, tmp_path, monkeypatch):
-    wrap_tool(tmp_path, monkeypatch, "sbatch", f"[[ $* != *check.sbatch ]] || {{ {NO_ANSWER}; }}")
+    reading = '[[ $* != */dev/stdin* ]] || { script=$(cat); exec <<<"$script"; }'
+    refusal = f"[[ $script != *prepkit-check* ]] || {{ {NO_ANSWER}; }}"
+    wrap_tool(tmp_path, monkeypatch, "sbatch", f"{reading}\n{refusal}")
     result = cli("submit", *SMALL, "--wait", "--save-dir", save_dir)
     assert (result.returncode, list(job_ids(result))) == (0, ["tokenize", "seal"]), result
     assert "the check was not run. sbatch failed: Socket timed out" in result.stdout

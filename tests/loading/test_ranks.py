@@ -32,7 +32,11 @@ def test_a_command_typed_into_the_shell_of_four_tasks_is_alone(tmp_path):
     assert places(tmp_path, "-n4", "--pty", "bash", "--norc", typed=typed)[0] == ["0 1"]
 
 
-def test_four_tasks_with_a_terminal_share_the_rows_and_say_so(tmp_path):
-    found, printed = places(tmp_path, "-n4", "--pty", sys.executable, "place.py", "found")
+def test_independent_tasks_each_get_all_the_rows(tmp_path):
+    assert places(tmp_path, "-n4", sys.executable, "place.py", "found")[0] == ["0 1"] * 4
+
+
+def test_four_tasks_that_train_together_share_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    found, _ = places(tmp_path, "-n4", "--pty", sys.executable, "place.py", "found")
     assert found == ["0 4", "1 4", "2 4", "3 4"]
-    assert "gives it 1/4 of the rows" in printed

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import ROOT, recording
 
-from prepkit.store.manifest import read_manifest
+from prepkit.store.manifest import BUILD_VERSION, read_manifest
 from prepkit.store.paths import OutputDir
 
 RUN = ".prepkit/runs/run-1"
@@ -31,4 +31,9 @@ def test_it_can_be_watched_and_retried(queued, cli, save_dir):
     assert retried.returncode == 0, retried
     (planned,) = queued["outputs"]
     sealed = read_manifest(OutputDir(save_dir / planned["path"]))
-    assert sealed.fingerprint == planned["description"]["fingerprint"]
+    assert (sealed.task, sealed.build_version) == (planned["description"]["task"], BUILD_VERSION)
+
+
+def test_its_jobs_stop_and_say_to_submit_it_again(queued, cli, save_dir):
+    result = cli("work", save_dir / RUN)
+    assert result.returncode and "Submit it again: prepkit retry" in result.stderr

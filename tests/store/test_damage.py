@@ -185,7 +185,7 @@ def test_with_no_inode_left_the_disk_is_blamed_and_clean_frees_some(small_disk, 
             cli(*(shlex.split(failures[0]["remedy"])[1:] if failures else command)).returncode == 0
         )
         fill(0)
-        assert cli("clean", "--older-than", 0, "--save-dir", root).returncode == 0
+        assert cli("clean", "--older-than", 0, "--versions", "--save-dir", root).returncode == 0
         assert os.statvfs(root).f_ffree
     assert causes == {"disk full"}
 
