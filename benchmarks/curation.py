@@ -20,9 +20,9 @@ import numpy as np
 import speed_inputs
 from measure import measure
 
-from prepkit.curation import quality
 from prepkit.curation.plan import kept_file
 from prepkit.job.options import Job
+from prepkit.kernels import quality
 from prepkit.launch.start import plan_job
 from prepkit.stages import run_before_parts
 

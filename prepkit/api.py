@@ -23,17 +23,17 @@ from prepkit.job.job_file import (
 from prepkit.job.options import Job, Slurm, check_ranges, given_options
 from prepkit.launch.run import Run
 from prepkit.launch.start import plan_job
+from prepkit.launch.status.monitor import Monitor, Status
 from prepkit.loading.opening import load, mix
-from prepkit.plan.inputs import Places
-from prepkit.plan.own_files import own_files, with_reading
+from prepkit.plan.inputs import PlanContext
 from prepkit.plan.splits import settle_splits
-from prepkit.sources import remote
-from prepkit.sources.examples import Selection, outcomes
-from prepkit.sources.hub_datasets import save_object
-from prepkit.sources.mapping import find_mapper, name_of
+from prepkit.plan.user_files import user_files, with_reading
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, File, Piece, Slice
-from prepkit.status.monitor import Monitor, Status
+from prepkit.sources.sampling import Selection, outcomes
+from prepkit.sources.storage import remote
+from prepkit.sources.storage.hub_datasets import save_object
+from prepkit.steps.map_function import find_mapper, name_of
 from prepkit.store.paths import SaveDir
 
 log = logging.getLogger("prepkit")
@@ -195,8 +195,8 @@ def source(data: Any = None, split: str = "train", **options: Any) -> Source:
         raise InputError("Give source() paths, a datasets object or dataset=.")
     secrets = remote.Secrets(job.storage_options or {})
     with remote.using(secrets):
-        places = Places.of(job)
-        pinned, _, data_options = own_files(job, places, download=bool(job.download))
+        places = PlanContext.of(job)
+        pinned, _, data_options = user_files(job, places, download=bool(job.download))
         files = with_reading(settle_splits(pinned, data_options, places), data_options)
     if split not in files:
         raise unknown("split", split, files)

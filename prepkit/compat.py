@@ -16,14 +16,14 @@ from prepkit.api import PathLike, finished
 from prepkit.errors import InputError, UnreachableError, unknown
 from prepkit.job.choices import catalogue
 from prepkit.job.options import Job
+from prepkit.kernels.columns import IGNORE
 from prepkit.launch.start import plan_job
+from prepkit.launch.status.monitor import Monitor
 from prepkit.loading.dataset import Indexed
 from prepkit.loading.devices import Tensors, as_device, as_tensors
 from prepkit.loading.opening import open_output
 from prepkit.loading.torch_data import TorchRows
 from prepkit.loading.views import open_view
-from prepkit.status.monitor import Monitor
-from prepkit.store.columns import IGNORE
 from prepkit.store.digest import digest
 from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir

@@ -7,7 +7,7 @@ from pathlib import Path
 from prepkit.errors import UnreachableError
 from prepkit.job import choices
 from prepkit.job.options import Job, check_ranges
-from prepkit.sources.mirror import from_hub
+from prepkit.sources.benchmarks.mirror import from_hub
 from prepkit.store.commit import new_file, require_writable, temporary_folder
 from prepkit.store.hub import download, hub_errors, hub_fault, mirrored_model
 

@@ -22,7 +22,7 @@ from prepkit.job.urls import refuse_urls
 from prepkit.launch.run import EVERY_STAGE, Run
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import check_options, kind_of
-from prepkit.launch.start import Planned, plan_job
+from prepkit.launch.start import PlannedJob, plan_job
 from prepkit.launch.steps import element_id, perform
 from prepkit.launch.worker import logging_to
 from prepkit.recipes import OFFERED
@@ -113,7 +113,7 @@ def doctor(*, save_dir: str | None = None, slurm: Where = None, wait: float = 30
     return int(problems > 0)
 
 
-def _planned(job: Job, slurm: Slurm, job_file: Path | None) -> Planned:
+def _planned(job: Job, slurm: Slurm, job_file: Path | None) -> PlannedJob:
     """Whatever a --map function's own programs print goes to stderr: scripts read our stdout."""
     sys.stdout.flush()
     stdout = os.dup(1)

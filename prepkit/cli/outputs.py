@@ -24,8 +24,8 @@ from prepkit.review.dropped import chosen_reasons, dropped_records
 from prepkit.review.facts import facts_of, main_split
 from prepkit.review.preview import preview_job
 from prepkit.review.samples import find_tokenizer, samples_of
-from prepkit.sources import remote
-from prepkit.sources.fields import split_commas
+from prepkit.sources.fields.lookup import split_commas
+from prepkit.sources.storage import remote
 from prepkit.store.index import brief_manifest
 from prepkit.store.integrity import find_damage
 from prepkit.store.manifest import added_up, read_manifest

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from prepkit.cli.terminal import Cell, columns, line, say, warn
+from prepkit.launch.status.monitor import Status
 from prepkit.loading.origins import Origin
 from prepkit.review.dropped import Dropped
 from prepkit.review.facts import (
@@ -19,7 +20,6 @@ from prepkit.review.facts import (
     SplitFacts,
     cut_off_effect,
 )
-from prepkit.status.monitor import Status
 from prepkit.store.index import kept_version, sealed_version
 from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir

@@ -17,8 +17,8 @@ from prepkit.cli.terminal import INTERRUPTED, say, show, table
 from prepkit.errors import DamagedError
 from prepkit.launch.lookup import find_run
 from prepkit.launch.run import Run
+from prepkit.launch.status.monitor import Monitor, Status
 from prepkit.launch.survey import Queue, cancel_run
-from prepkit.status.monitor import Monitor, Status
 from prepkit.store.paths import SaveDir
 
 Details = Callable[[Status], list[Text]]

@@ -17,10 +17,10 @@ from prepkit.job.job_file import combine
 from prepkit.job.options import JSON_OBJECT, Job, Slurm
 from prepkit.launch.lookup import find_run
 from prepkit.launch.run import Run
-from prepkit.launch.start import Planned, plan_again, plan_job
+from prepkit.launch.start import PlannedJob, plan_again, plan_job
+from prepkit.launch.status.monitor import Monitor
 from prepkit.plan.costs import costs_of
 from prepkit.plan.plan import Plan
-from prepkit.status.monitor import Monitor
 from prepkit.store.paths import SaveDir
 from prepkit.store.scratch import scratch_caches
 
@@ -47,7 +47,7 @@ def _show_plan(plan: Plan, *, in_full: bool) -> None:
         warn("Warning: SYNTHETIC rows are made up. They test a pipeline, and train nothing.")
 
 
-def _show_costs(planned: Planned) -> None:
+def _show_costs(planned: PlannedJob) -> None:
     downloaded, written, inodes = costs_of(planned.plan)
     hours = sum(item.seconds for stage in planned.stages for item in stage.items) / 3600
     say(
@@ -62,7 +62,7 @@ def show_refused(plan: Plan) -> int:
     return 2 if plan.refused else 0
 
 
-def _show_scripts(planned: Planned) -> None:
+def _show_scripts(planned: PlannedJob) -> None:
     from prepkit.launch.slurm.submit import Submission
 
     assert planned.site
@@ -90,7 +90,7 @@ def _finish(run: Run, plan: Plan, test: bool) -> int:
     return status.exit_status or int(not report.passed)
 
 
-def _run_here(planned: Planned, workers: int | None, check: bool) -> Run:
+def _run_here(planned: PlannedJob, workers: int | None, check: bool) -> Run:
 
     with progress() as show_progress:
         return planned.run_here(
@@ -98,7 +98,7 @@ def _run_here(planned: Planned, workers: int | None, check: bool) -> Run:
         )
 
 
-def _queue(planned: Planned) -> Run:
+def _queue(planned: PlannedJob) -> Run:
     run, is_new = planned.queue()
     if not is_new:
         say(f"Nothing to queue{f': {run.name} is doing this work' * bool(planned.plan.stale)}.")
@@ -108,7 +108,7 @@ def _queue(planned: Planned) -> Run:
     return run
 
 
-def _start(planned: Planned, workers: int | None, *, dry_run: bool, wait: bool) -> int:
+def _start(planned: PlannedJob, workers: int | None, *, dry_run: bool, wait: bool) -> int:
 
     plan, test = planned.plan, bool(planned.asked.job.get("test"))
     _show_plan(plan, in_full=dry_run)

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from prepkit.cli.terminal import Cell, columns, line, warn
 from prepkit.launch.run import LOCAL, short_path
-from prepkit.status.elements import ElementStatus
-from prepkit.status.monitor import OutputStatus, Status
+from prepkit.launch.status.elements import ElementStatus
+from prepkit.launch.status.monitor import OutputStatus, Status
 
 WIDTH = 80
 _MOST_NOTICES, _MOST_STALLED = 10, 3

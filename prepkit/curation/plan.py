@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from prepkit.curation.rules import Filters
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.examples import Selection
 from prepkit.sources.records import Slice
+from prepkit.sources.sampling import Selection
 from prepkit.store.paths import SaveDir
 
 

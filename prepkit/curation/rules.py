@@ -5,9 +5,9 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from prepkit.curation import quality
 from prepkit.curation.where import Condition
 from prepkit.errors import InputError, unknown
+from prepkit.kernels import quality
 
 WHERE, LANGUAGE, CONTAMINATED = "where", "language", "contaminated"
 DUPLICATE, NEAR_DUPLICATE = "duplicate", "near_duplicate"

@@ -17,9 +17,9 @@ import pyarrow as pa
 from msgspec import Struct
 
 from prepkit.errors import InputError, RecordError, suggest
-from prepkit.sources.fields import has_column, is_null, names_in, optional_value
+from prepkit.kernels.columns import Array
+from prepkit.sources.fields.lookup import has_column, is_null, names_in, optional_value
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array
 
 Node = dict[str, Any]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prepkit.errors import InputError
-from prepkit.sources import remote
+from prepkit.sources.storage import remote
 from prepkit.store.commit import require_writable
 
 

@@ -10,10 +10,10 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from prepkit.kernels.columns import Array, offsets_of
 from prepkit.loading.order import permute
 from prepkit.loading.stored import Column
 from prepkit.loading.views import View
-from prepkit.store.columns import Array, offsets_of
 from prepkit.store.commit import new_file
 
 _MAGIC = b"MMIDIDX\0\0"

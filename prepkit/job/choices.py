@@ -23,10 +23,10 @@ from prepkit.job.options import (
 )
 from prepkit.recipes import OFFERED, OPTIONS, AnyRecipe, takers
 from prepkit.recipes.base import Recipe
-from prepkit.sources.fields import split_commas
-from prepkit.sources.files import COMPRESSIONS, normalise
-from prepkit.sources.mirror import HubFolder, Original
+from prepkit.sources.benchmarks.mirror import HubFolder, Original
+from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.records import Shape, Synthetic
+from prepkit.sources.storage.files import COMPRESSIONS, normalise
 from prepkit.store.paths import EXPORT_SUFFIXES, folder_name
 from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL, Changes, Model, parse_model
 
@@ -97,7 +97,7 @@ def output_name(data: Data) -> str:
     return folder_name("--name", path.name if data.dataset or path.is_dir() else path.stem)
 
 
-def own_recipe(data: Data) -> Recipe:
+def recipe_from_options(data: Data) -> Recipe:
     """The recipe that the options describe, or InputError if they do not fit together."""
     if data.data and data.dataset:
         raise InputError("Give --data or --dataset, not both.")
@@ -129,7 +129,7 @@ def changes_of(data: Data) -> Changes:
     return Changes(**named)
 
 
-def own_datasets(job: Job) -> list[Data]:
+def user_datasets(job: Job) -> list[Data]:
     """The user's datasets. The job's own options are the defaults of those that it lists."""
     shared = overlay(Data(), job)
     defaults = Data(**(vars(shared) | {"data": None, "dataset": None, "name": None}))
@@ -145,7 +145,7 @@ def own_datasets(job: Job) -> list[Data]:
         if (data.config or data.revision) and not data.dataset:
             raise InputError("--config and --revision go with --dataset.")
         check_ranges(data)
-        own_recipe(data)
+        recipe_from_options(data)
     if datasets and job.synthetic:
         raise InputError("--synthetic makes up rows for catalogue tasks, not for your own data.")
     for field in fields(Data):

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from prepkit.errors import InputError
 from prepkit.job.options import Data, Job, Slurm, flag, split_and_path
 from prepkit.recipes import OPTIONS
-from prepkit.sources.remote import public_url
+from prepkit.sources.storage.remote import public_url
 
 T = TypeVar("T", Data, Job)
 

@@ -48,7 +48,7 @@ class SlurmJob(Struct, frozen=True):
     most_megabytes: int | None = None
 
 
-class Asked(Struct, frozen=True):
+class RunOptions(Struct, frozen=True):
     """The options of a run, for `retry`. They hold no credentials for its data."""
 
     job: dict[str, Any]
@@ -170,7 +170,7 @@ class Run:
         return cls(save_dir.runs / f"run-{last + 1}")
 
     @classmethod
-    def create(cls, plan: Plan, bundles: Contents, asked: Asked, launch: Launch) -> "Run":
+    def create(cls, plan: Plan, bundles: Contents, asked: RunOptions, launch: Launch) -> "Run":
         """mkdir gives runs one order that every user and host agrees on, with no lock or clock."""
         while True:
             run = cls.next(plan.save_dir)
@@ -298,7 +298,7 @@ class Run:
         with open_trusted(path) as file:  # it names the --map function
             vars(self)["plan"] = decode_versioned(file.read(), path, Plan)
 
-    def _save_asked(self, asked: Asked) -> None:
+    def _save_asked(self, asked: RunOptions) -> None:
         slurm = dict(asked.slurm or {})
         private = {name: slurm.pop(name) for name in _PRIVATE_OPTIONS if name in slurm}
         if private:
@@ -318,11 +318,11 @@ class Run:
                 "the command that prepares the data yourself: it keeps the finished parts."
             ) from None
 
-    def asked(self) -> Asked:
+    def asked(self) -> RunOptions:
         """Return the options, if it is safe for this user to run them."""
-        asked = read_json(self.folder / "asked.json", Asked)
+        asked = read_json(self.folder / "asked.json", RunOptions)
         if asked is None or asked.runs_code:
-            asked = self._read_trusted("asked.json", Asked)
+            asked = self._read_trusted("asked.json", RunOptions)
         if asked.has_private:
             private = self._read_trusted("private.json", dict[str, Any])
             asked = replace(asked, slurm=(asked.slurm or {}) | private, has_private=False)

@@ -21,15 +21,15 @@ from prepkit.launch.overlap import (
     same_work,
     surveyed,
 )
-from prepkit.launch.run import Asked, Launch, Run
+from prepkit.launch.run import Launch, Run, RunOptions
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import Site, check_options
 from prepkit.plan.bundles import Contents, in_bundles
 from prepkit.plan.costs import fetch_inputs
-from prepkit.plan.inputs import Places
+from prepkit.plan.inputs import PlanContext
 from prepkit.plan.plan import Plan
 from prepkit.plan.planner import make_plan
-from prepkit.sources import remote
+from prepkit.sources.storage import remote
 from prepkit.stages import STAGES, stages_of
 from prepkit.stages.base import Stage
 from prepkit.store.commit import discard, require_writable, write_json
@@ -49,9 +49,9 @@ def _given(options: Data | Slurm) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedJob:
     plan: Plan
-    asked: Asked
+    asked: RunOptions
     credentials: remote.Secrets = field(repr=False)
     slurm: Slurm
     site: Site | None  # None: on this machine
@@ -167,7 +167,7 @@ def plan_job(
     model_folders: bool = True,
     scratch: Path | None = None,
     is_dry_run: bool = False,
-) -> Planned:
+) -> PlannedJob:
     """Plan a job. With `slurm`, a bad partition or option is refused before any download.
 
     Args:
@@ -188,14 +188,14 @@ def plan_job(
     secrets = remote.Secrets(job.storage_options or {})
     with remote.using(secrets):
         job = with_public_urls(job)
-        places = Places.of(job, scratch, is_dry_run=is_dry_run)
+        places = PlanContext.of(job, scratch, is_dry_run=is_dry_run)
         plan = make_plan(job, places, tuple(STAGES), job_file, model_folders=model_folders)
     asked_of_slurm = None if slurm is None else _given(slurm)
-    asked = Asked(_given(job), asked_of_slurm, str(Path.cwd()), model_folders)
-    return Planned(plan, asked, secrets, settings, site)
+    asked = RunOptions(_given(job), asked_of_slurm, str(Path.cwd()), model_folders)
+    return PlannedJob(plan, asked, secrets, settings, site)
 
 
-def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **options: Any) -> Planned:
+def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **options: Any) -> PlannedJob:
     """Plan a run's job anew, so that a file mended since then is read as it is now."""
     asked = run.asked()
     job = from_mapping(Job, asked.job, run.name)

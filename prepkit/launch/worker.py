@@ -162,7 +162,7 @@ class Worker:
     def do(self, stage: Stage, element: int = 0, elements: int = 1) -> bool:
         """Do a share of a stage, and say whether all of it is now done."""
         mine = share(stage, element, elements)
-        stage.note_progress = partial(setattr, self.finished, "value", True)
+        stage.on_progress = partial(setattr, self.finished, "value", True)
         with closing(_Reporter(self._run, self._element, stage)) as reporter:
 
             def watch(positions: list[int]) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from prepkit.errors import InputError
+from prepkit.kernels.columns import Array
 from prepkit.loading.padding import HOST_COLUMNS, Batch, is_widened, may_teach_nothing, widen
-from prepkit.store.columns import Array
 
 Tensors = dict[str, Any]  # but for the HOST_COLUMNS
 

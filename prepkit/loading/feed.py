@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from prepkit.kernels.columns import Array
 from prepkit.loading.order import Shuffle, draw, key_of, permute
 from prepkit.loading.padding import Batch
 from prepkit.loading.progress import Content, Order, Progress, Since
 from prepkit.loading.views import View
 from prepkit.loading.views.base import noise_keys
-from prepkit.store.columns import Array
 
 
 class Picks(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from prepkit.errors import InputError, require_at_least, unknown
+from prepkit.kernels.columns import Array
 from prepkit.loading.dataset import Indexed, Rows
 from prepkit.loading.feed import Feed, Picks
 from prepkit.loading.order import Shuffle, key_of, permute_within
 from prepkit.loading.progress import Order, Since
 from prepkit.loading.schedule import Interleaving, Schedule
-from prepkit.store.columns import Array
 from prepkit.store.digest import digest
 
 MAX_BLOCK_SIZE = 1 << 16  # a block is ordered whole

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prepkit.kernels.columns import IGNORE, Array
 from prepkit.loading.order import below, draw
 from prepkit.loading.padding import Batch
-from prepkit.store.columns import IGNORE, Array
 from prepkit.store.manifest import SpecialTokens
 
 DEFAULT_RATE = 0.15

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from prepkit.store.columns import Array
+from prepkit.kernels.columns import Array
 from prepkit.store.digest import digest
 
 _ROUNDS = 8

@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import InputError
+from prepkit.kernels.columns import Array, offsets_of, touch
 from prepkit.loading.packing import PACKERS, pieces_of
 from prepkit.loading.stored import StoredSplit
 from prepkit.store.arrays import write_array
-from prepkit.store.columns import Array, offsets_of, touch
 from prepkit.store.commit import lock, temporary_folder
 from prepkit.store.digest import array_bytes, digest, is_whole_array
 from prepkit.store.paths import users_cache

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from prepkit.store.columns import Array, offsets_of
-from prepkit.store.ragged import spread
+from prepkit.kernels.columns import Array, offsets_of
+from prepkit.kernels.ragged import spread
 
 POOL_ROWS = 256
 Runs = Callable[[], Iterable[Array]]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from prepkit.store.columns import IGNORE, Array
+from prepkit.kernels.columns import IGNORE, Array
 from prepkit.store.manifest import LABEL_MEANINGS, NUMBER, Columns, Meaning
 
 Batch = dict[str, Array]

@@ -16,10 +16,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
+from prepkit.kernels.columns import Array, as_numpy
 from prepkit.loading.order import permute
 from prepkit.loading.stored import Column
 from prepkit.loading.views import View
-from prepkit.store.columns import Array, as_numpy
 from prepkit.store.digest import digest
 from prepkit.store.index import brief_manifest
 

@@ -10,6 +10,7 @@ import transformers
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, PrepkitError
+from prepkit.kernels.columns import IGNORE
 from prepkit.loading.architecture import miniature, parameter_count
 from prepkit.loading.devices import DeviceTransfer, Tensors, as_tensors
 from prepkit.loading.leaks import TOLERANCE, full_precision, leaks
@@ -17,7 +18,6 @@ from prepkit.loading.model_types import NEEDING_FLAT_ROWS
 from prepkit.loading.padding import Batch, keep_documents_apart
 from prepkit.loading.views import View, open_view
 from prepkit.loading.views.base import highest_id
-from prepkit.store.columns import IGNORE
 from prepkit.store.digest import vocabulary_digest
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, LABEL_MEANINGS, NOISY_LAYOUTS, Manifest
 from prepkit.store.paths import OutputDir

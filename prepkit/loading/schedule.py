@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from prepkit.errors import InputError, unknown
+from prepkit.kernels.columns import Array
 from prepkit.loading.order import permute
-from prepkit.store.columns import Array
 
 Weights = Mapping[str, float]
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import DamagedError
-from prepkit.store.columns import Array, as_numpy, offsets_of, touch
+from prepkit.kernels.columns import Array, as_numpy, offsets_of, touch
 from prepkit.store.index import MANY_PARTS, chunks_of
 from prepkit.store.manifest import SplitInfo
 from prepkit.store.parts import map_part

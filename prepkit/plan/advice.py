@@ -11,14 +11,14 @@ from typing import Any
 
 from prepkit.errors import InputError, RecordError
 from prepkit.job.options import Data, flag
-from prepkit.plan.own_files import with_reading
+from prepkit.plan.user_files import with_reading
 from prepkit.recipes import OFFERED
-from prepkit.sources.examples import SKIP_ADVICE
-from prepkit.sources.json_document import MEMBERS, WHOLE, record_places
-from prepkit.sources.ledger import holds_prose
-from prepkit.sources.parsing import fields_of
+from prepkit.sources.fields.parsing import fields_of
+from prepkit.sources.fields.usage import holds_prose
+from prepkit.sources.formats.json_document import MEMBERS, WHOLE, record_places
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, File, Piece, Slice
+from prepkit.sources.sampling import SKIP_ADVICE
 from prepkit.sources.split_names import held_out_splits
 
 log = logging.getLogger("prepkit")

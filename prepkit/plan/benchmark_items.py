@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prepkit.curation.benchmarks import Item
 from prepkit.errors import InputError, RecordError, UnreachableError, suggest
 from prepkit.job.choices import catalogue, find_task
 from prepkit.job.options import Data, Job
-from prepkit.plan.inputs import Places
-from prepkit.plan.own_files import own_files, with_reading
+from prepkit.kernels.benchmark_index import Item
+from prepkit.plan.inputs import PlanContext
 from prepkit.plan.task_inputs import task_input
-from prepkit.sources.fields import fold, optional_value, strings_in
-from prepkit.sources.ledger import holds_prose
-from prepkit.sources.parsing import fields_of
+from prepkit.plan.user_files import user_files, with_reading
+from prepkit.sources.fields.lookup import fold, optional_value, strings_in
+from prepkit.sources.fields.parsing import fields_of
+from prepkit.sources.fields.usage import holds_prose
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Slice
 from prepkit.sources.slicing import uncut
@@ -53,7 +53,7 @@ def _parts(fields: Fields, columns: list[str]) -> tuple[str, list[str], list[str
     return question, answers or ([] if is_passage else more), others
 
 
-def _slices(name: str, job: Job, places: Places) -> tuple[list[Slice], list[str]]:
+def _slices(name: str, job: Job, places: PlanContext) -> tuple[list[Slice], list[str]]:
     names = {known for key, task in catalogue().items() for known in (key, task.output)}
     if name.lower() not in names:
         if not (Path(name).expanduser().exists() or set(name) & set("/*?.")):
@@ -61,7 +61,7 @@ def _slices(name: str, job: Job, places: Places) -> tuple[list[Slice], list[str]
                 f"--decontaminate {name}: that is no task and no file. {suggest(name, catalogue())}"
             )
         data = Data(data=[name])
-        files = with_reading(own_files(data, places).files, data)
+        files = with_reading(user_files(data, places).files, data)
         held = [split for split in files if split in held_out_splits(files)] or list(files)
         return uncut([own for s in held for own in places.slice(files[s], None, "line")]), []
     try:
@@ -73,7 +73,7 @@ def _slices(name: str, job: Job, places: Places) -> tuple[list[Slice], list[str]
     return uncut(held_out), found.recipe.text_fields
 
 
-def _items(name: str, job: Job, places: Places) -> Iterator[Item]:
+def _items(name: str, job: Job, places: PlanContext) -> Iterator[Item]:
     slices, columns = _slices(name, job, places)
     for slice_ in slices:
         for record in SliceReader(slice_, None, places.save_dir.cuts):
@@ -84,7 +84,7 @@ def _items(name: str, job: Job, places: Places) -> Iterator[Item]:
                 raise InputError(f"--decontaminate: {origin}: {error}.") from None
 
 
-def benchmark_items(names: list[str], job: Job, places: Places) -> list[Item]:
+def benchmark_items(names: list[str], job: Job, places: PlanContext) -> list[Item]:
     items, size = list[Item](), 0
     for name in names:
         before = len(items)

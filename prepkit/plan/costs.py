@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from prepkit.plan.plan import Plan
-from prepkit.sources.hub_files import download_all, to_download
 from prepkit.sources.pieces import weight_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Slice
+from prepkit.sources.storage.downloads import download_all, to_download
 
 _BYTES_A_TOKEN = 4  # of English text
 _INODES_A_PART = 3

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prepkit.curation import benchmarks, quality, signatures
 from prepkit.curation.language import require_languages
 from prepkit.curation.plan import Benchmark, Curation, Share, Source, kept_file
 from prepkit.curation.rules import (
@@ -26,15 +25,18 @@ from prepkit.curation.where import Condition, compile_condition, folder_columns
 from prepkit.errors import InputError, RecordError, unknown
 from prepkit.job.options import Curating, Job, flag
 from prepkit.job.urls import split_places
+from prepkit.kernels import benchmark_index as benchmarks
+from prepkit.kernels import minhash as signatures
+from prepkit.kernels import quality
 from prepkit.plan.benchmark_items import benchmark_items
 from prepkit.plan.earlier_outputs import earlier_sources
 from prepkit.plan.edits import Edits
-from prepkit.plan.inputs import Input, Places
+from prepkit.plan.inputs import Input, PlanContext
 from prepkit.plan.plan import OutputPlan
-from prepkit.sources.examples import PEEKED_RECORDS, Selection, outcomes, skipping
-from prepkit.sources.fields import split_commas
+from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.read import SliceReader
-from prepkit.sources.records import Fields, Record, Slice, WeighedSlice
+from prepkit.sources.records import Fields, Record, SizedSlice, Slice
+from prepkit.sources.sampling import PEEKED_RECORDS, Selection, outcomes, skipping
 from prepkit.sources.slicing import uncut
 from prepkit.store.digest import digest, is_whole_array
 from prepkit.store.manifest import BUILD_VERSION
@@ -73,7 +75,7 @@ def check_curating(options: Curating) -> None:
             raise unknown("--quality", name, quality.FAMILIES)
 
 
-def _first_records(given: Input, places: Places) -> Iterator[tuple[Record, Fields]]:
+def _first_records(given: Input, places: PlanContext) -> Iterator[tuple[Record, Fields]]:
     """Each with all the columns that --where can see."""
     for split, weighed in given.splits.items():
         mapper = given.selections.get(split, Selection()).mapper
@@ -89,7 +91,7 @@ def _first_records(given: Input, places: Places) -> Iterator[tuple[Record, Field
                     yield record, folder_columns(record.origin.path) | own
 
 
-def _condition(written: str, given: Input, places: Places, skip_bad: bool) -> Condition:
+def _condition(written: str, given: Input, places: PlanContext, skip_bad: bool) -> Condition:
     sample = list(_first_records(given, places))
     condition, rows = compile_condition(written, [fields for _, fields in sample]), []
     for record, own in sample:
@@ -117,7 +119,7 @@ class Curator:
         self,
         asked: list[tuple[Input, Curating]],
         job: Job,
-        places: Places,
+        places: PlanContext,
         edits: Edits,
         rebuild_salts: dict[str, list[str]],
     ) -> None:
@@ -293,7 +295,7 @@ def _is_drawn(given: Input, split: str) -> bool:
     return holdout is not None and holdout.side == "validation"
 
 
-def _record_bytes(slice_: Slice, places: Places) -> float:
-    (first,) = uncut([WeighedSlice(slice_, 0)])
+def _record_bytes(slice_: Slice, places: PlanContext) -> float:
+    (first,) = uncut([SizedSlice(slice_, 0)])
     records = list(islice(SliceReader(first, None, places.save_dir.cuts), PEEKED_RECORDS))
     return max(sum(len(str(record.payload)) for record in records) / max(len(records), 1), 1)

@@ -11,12 +11,12 @@ import msgspec
 
 from prepkit.curation.plan import Source
 from prepkit.errors import InputError
-from prepkit.plan.inputs import Places
+from prepkit.plan.inputs import PlanContext
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.examples import Selection
-from prepkit.sources.files import pin_local
 from prepkit.sources.pieces import require_unchanged
 from prepkit.sources.records import Piece, Slice
+from prepkit.sources.sampling import Selection
+from prepkit.sources.storage.files import pin_local
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, read_manifest
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import OutputDir, PartDir
@@ -50,7 +50,7 @@ def _keeps_text(staged: Staged) -> bool:
 
 
 def earlier_sources(
-    path: str, places: Places, *, is_near: bool
+    path: str, places: PlanContext, *, is_near: bool
 ) -> Iterator[tuple[Source, list[EarlierPart]]]:
     output = OutputDir(Path(path).expanduser().resolve())
     manifest = read_manifest(output)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from prepkit.sources.mapping import Mapper
-from prepkit.sources.opened_files import version_of
 from prepkit.sources.read import content_hash
-from prepkit.sources.records import Slice, WeighedSlice
+from prepkit.sources.records import SizedSlice, Slice
+from prepkit.steps.map_function import Mapper
+from prepkit.steps.opened_files import version_of
 from prepkit.store.commit import read_json, write_json
 from prepkit.store.digest import digest
 from prepkit.store.parts import Receipt
@@ -89,7 +89,7 @@ class Edits:
         self._scratch.cleanup()
 
     def _input_is_edited(
-        self, sized: WeighedSlice, columns: list[str] | None, receipt: Receipt
+        self, sized: SizedSlice, columns: list[str] | None, receipt: Receipt
     ) -> bool:
         slice_, weight = sized
         times = slice_.change_times()
@@ -134,7 +134,7 @@ class Edits:
     def outdates(
         self,
         receipt: Receipt,
-        sized: WeighedSlice,
+        sized: SizedSlice,
         columns: list[str] | None,
         mapper: Mapper | None,
     ) -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 from prepkit.errors import InputError
 from prepkit.job.options import Job
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.examples import Selection
 from prepkit.sources.pieces import weight_of
-from prepkit.sources.records import Fields, File, Piece, Slice, WeighedSlice
+from prepkit.sources.records import Fields, File, Piece, SizedSlice, Slice
+from prepkit.sources.sampling import Selection
 from prepkit.sources.slicing import DEFAULT_SLICE_BYTES, slice_files
 from prepkit.store.manifest import Reading, SourceInfo
 from prepkit.store.paths import SaveDir
@@ -23,7 +23,7 @@ class Input:
     source: SourceInfo
     recipe: AnyRecipe
     seq_len: int | None  # None: the recipe's own for each tokenizer
-    splits: dict[str, list[WeighedSlice]]
+    splits: dict[str, list[SizedSlice]]
     selections: dict[str, Selection] = field(default_factory=dict)
     document: str = "line"
     is_task: bool = True
@@ -36,7 +36,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Places:
+class PlanContext:
     """Where a job reads and writes, and how finely it slices."""
 
     save_dir: SaveDir
@@ -47,7 +47,9 @@ class Places:
     is_dry_run: bool = False  # then nothing is written under the save folder
 
     @classmethod
-    def of(cls, job: Job, scratch: Path | None = None, *, is_dry_run: bool = False) -> "Places":
+    def of(
+        cls, job: Job, scratch: Path | None = None, *, is_dry_run: bool = False
+    ) -> "PlanContext":
         mirror = Path(job.data_root).expanduser().resolve() if job.data_root else None
         if mirror and not mirror.is_dir() and not (job.synthetic or job.synthetic_fallback):
             raise InputError(
@@ -58,9 +60,9 @@ class Places:
         save_dir = SaveDir(SaveDir.at(job.save_dir).root, scratch)
         return cls(save_dir, mirror, size, bool(job.rebuild), bool(job.stream), is_dry_run)
 
-    def slice(self, files: list[File], limit: int | None, document: str) -> list[WeighedSlice]:
+    def slice(self, files: list[File], limit: int | None, document: str) -> list[SizedSlice]:
         if limit:  # the first N records can be found only by reading from the start
             whole = Slice(tuple(map(Piece, files)), document=document, limit=limit)
             weight = min(sum(map(weight_of, files)), limit * _TYPICAL_RECORD_BYTES)
-            return [WeighedSlice(whole, weight)]
+            return [SizedSlice(whole, weight)]
         return slice_files(files, document, self.slice_bytes)

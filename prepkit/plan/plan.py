@@ -10,8 +10,8 @@ from prepkit.curation.plan import Curation
 from prepkit.curation.rules import Amounts
 from prepkit.errors import DamagedError, InputError, explain, is_disk_full
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.examples import Selection
 from prepkit.sources.records import File, Slice
+from prepkit.sources.sampling import Selection
 from prepkit.store import older
 from prepkit.store.manifest import FORMAT_VERSION, Description, Manifest, Reading
 from prepkit.store.paths import OutputDir, PartDir, SaveDir
@@ -126,7 +126,7 @@ class Refused(Struct, frozen=True):
     failure: Failure
 
 
-class Unit(NamedTuple):
+class PartTask(NamedTuple):
     """One part to build."""
 
     output: OutputPlan
@@ -162,11 +162,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     def output_dir(self, output: OutputPlan) -> OutputDir:
         return OutputDir(Path(self.root, output.path))
 
-    def part_dir(self, unit: Unit) -> PartDir:
+    def part_dir(self, unit: PartTask) -> PartDir:
         return self.output_dir(unit.output).part(unit.split, unit.part.name)
 
-    def units(self) -> Iterator[Unit]:
+    def units(self) -> Iterator[PartTask]:
         """The parts that were missing when the plan was made."""
         for output in self.stale:
             for split, planned in output.splits.items():
-                yield from (Unit(output, split, part) for part in planned.parts if part.missing)
+                yield from (PartTask(output, split, part) for part in planned.parts if part.missing)

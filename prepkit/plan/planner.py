@@ -18,16 +18,16 @@ from prepkit.job.job_file import naming
 from prepkit.job.options import Curating, Job, check_ranges, flag
 from prepkit.plan.curating import Curator, cache_name, check_curating, curation_options
 from prepkit.plan.edits import Edits, Salts
-from prepkit.plan.inputs import Input, Places
-from prepkit.plan.own_inputs import own_input
+from prepkit.plan.inputs import Input, PlanContext
 from prepkit.plan.plan import Failure, OutputPlan, PartPlan, Plan, Refused, SplitPlan
 from prepkit.plan.replacement import refuse_loss, why_build
 from prepkit.plan.task_inputs import task_input
+from prepkit.plan.user_datasets import user_dataset
 from prepkit.recipes import AnyRecipe
 from prepkit.recipes.control_tokens import refuse_rendered_text, with_live_tokens
-from prepkit.sources.examples import Selection
-from prepkit.sources.fields import fold, split_commas
-from prepkit.sources.mapping import refuse_reentry
+from prepkit.sources.fields.lookup import fold, split_commas
+from prepkit.sources.sampling import Selection
+from prepkit.steps.map_function import refuse_reentry
 from prepkit.store.commit import names_in, read_json, require_access, require_writable
 from prepkit.store.digest import digest
 from prepkit.store.manifest import (
@@ -124,7 +124,7 @@ class _Planner:
     def __init__(
         self,
         job: Job,
-        places: Places,
+        places: PlanContext,
         asked: list[tuple[Input, Curating]],
         targets: list[_Target],
         edits: Edits,
@@ -297,7 +297,7 @@ def _gather(makers: dict[str, Callable[[], Input]]) -> tuple[list[Input], dict[s
 
 def make_plan(
     job: Job,
-    places: Places,
+    places: PlanContext,
     stages: tuple[str, ...],
     job_file: Path | None = None,
     *,
@@ -307,7 +307,7 @@ def make_plan(
     refuse_reentry()
     with naming(job_file):
         check_ranges(job)
-        datasets = choices.own_datasets(job)
+        datasets = choices.user_datasets(job)
         tasks, models = choices.chosen_tasks(job, datasets), choices.chosen_models(job)
         choices.require_distinct_names(tasks, datasets)
         choices.exports(job, is_task=True)
@@ -322,7 +322,7 @@ def make_plan(
 
     makers = {task.output: partial(task_input, task, job, places) for task in tasks}
     for data in datasets:
-        makers[output_name(data)] = partial(own_input, data, places, download=bool(job.download))
+        makers[output_name(data)] = partial(user_dataset, data, places, download=bool(job.download))
     inputs, faults = _gather(dict(makers))
 
     def changed(model: Model, given: Input) -> Model:

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, UnreachableError, suggest
 from prepkit.job.options import Data, split_and_path
-from prepkit.plan.inputs import Places
-from prepkit.plan.own_files import with_reading
-from prepkit.sources.examples import PEEKED_RECORDS
-from prepkit.sources.fields import optional_value, split_commas
-from prepkit.sources.parsing import fields_of
+from prepkit.plan.inputs import PlanContext
+from prepkit.plan.user_files import with_reading
+from prepkit.sources.fields.lookup import optional_value, split_commas
+from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Piece, Slice, SplitFilter
+from prepkit.sources.sampling import PEEKED_RECORDS
 from prepkit.sources.split_column import SPLIT_COLUMN, split_of
 from prepkit.sources.split_names import TRAIN, in_usual_order, is_usual
 from prepkit.store.commit import read_json, write_json
@@ -70,7 +70,7 @@ def choose_splits(splits: dict[str, list[T]], written: list[str] | None) -> dict
     return {name: chosen[name] for name in in_usual_order(chosen)}
 
 
-def _has_split_column(file: File, places: Places) -> bool:
+def _has_split_column(file: File, places: PlanContext) -> bool:
     if file.format in ("text", "conll"):
         return False
     try:
@@ -89,7 +89,7 @@ def _has_split_column(file: File, places: Places) -> bool:
     return False
 
 
-def _splits_in(file: File, limit: int | None, places: Places) -> list[str]:
+def _splits_in(file: File, limit: int | None, places: PlanContext) -> list[str]:
     name = digest("splits", file.identity(), file.change_time, limit)
     cached = places.save_dir.scans / f"{name[:32]}.json"
     if not places.rebuild and (splits := read_json(cached, list[str])) is not None:
@@ -106,7 +106,7 @@ def _splits_in(file: File, limit: int | None, places: Places) -> list[str]:
     return sorted(names)
 
 
-def _by_column(pinned: list[File], data: Data, places: Places) -> Files | None:
+def _by_column(pinned: list[File], data: Data, places: PlanContext) -> Files | None:
     """Return the files of each split that their `split` column names, if they have one."""
     if not _has_split_column(with_reading({TRAIN: pinned[:1]}, data)[TRAIN][0], places):
         return None
@@ -140,7 +140,7 @@ def _by_column(pinned: list[File], data: Data, places: Places) -> Files | None:
     return splits
 
 
-def settle_splits(pinned: Files, data: Data, places: Places) -> Files:
+def settle_splits(pinned: Files, data: Data, places: PlanContext) -> Files:
     is_named = any(split_and_path(entry)[0] for entry in data.data or [])
     if list(pinned) == [TRAIN] and not is_named:
         pinned = _by_column(pinned[TRAIN], data, places) or pinned

@@ -10,20 +10,20 @@ from msgspec.structs import replace
 from prepkit.errors import UnreachableError, unknown
 from prepkit.job.choices import Task, changes_of
 from prepkit.job.options import Job, given_options
-from prepkit.plan.inputs import Input, Places
+from prepkit.plan.inputs import Input, PlanContext
 from prepkit.plan.splits import choose_splits, parse_splits
-from prepkit.sources.articles import slice_articles
-from prepkit.sources.examples import PEEKED_RECORDS, Selection
-from prepkit.sources.fields import split_commas
-from prepkit.sources.files import pin_local
-from prepkit.sources.kept import kept_columns
-from prepkit.sources.mirror import find_original, from_hub, from_mirror
-from prepkit.sources.parsing import fields_of
+from prepkit.sources.benchmarks.articles import slice_articles
+from prepkit.sources.benchmarks.mirror import find_original, from_hub, from_mirror
+from prepkit.sources.fields.kept import kept_columns
+from prepkit.sources.fields.lookup import split_commas
+from prepkit.sources.fields.parsing import fields_of
+from prepkit.sources.formats.tables import count_rows, read_parquet
 from prepkit.sources.read import SliceReader
-from prepkit.sources.records import File, Piece, Slice, WeighedSlice
+from prepkit.sources.records import File, Piece, SizedSlice, Slice
+from prepkit.sources.sampling import PEEKED_RECORDS, Selection
 from prepkit.sources.slicing import uncut
 from prepkit.sources.split_names import held_out_splits, in_usual_order
-from prepkit.sources.tables import count_rows, read_parquet
+from prepkit.sources.storage.files import pin_local
 from prepkit.store.manifest import SourceInfo
 
 log = logging.getLogger("prepkit")
@@ -31,7 +31,7 @@ log = logging.getLogger("prepkit")
 ORIGINAL = "original"  # the revision of an output that was made from its publisher's files
 
 Files = dict[str, list[File]]
-Slices = dict[str, list[WeighedSlice]]
+Slices = dict[str, list[SizedSlice]]
 
 
 def _pinned(paths: dict[str, list[Path]]) -> Files:
@@ -66,7 +66,7 @@ def _check_records(task: Task, files: Files) -> None:
             )
 
 
-def _task_files(task: Task, places: Places, shards: int | None) -> tuple[Files, str | None]:
+def _task_files(task: Task, places: PlanContext, shards: int | None) -> tuple[Files, str | None]:
     """Each split's files, and their revision."""
     if places.mirror:
         files, revision = _from_data_root(task, places.mirror, shards)
@@ -98,23 +98,23 @@ def _by_subject(files: Files, job: Job) -> Slices:
         known.update(subject for subject, _, _ in runs)
         if kept := [(piece, weight) for subject, piece, weight in runs if subject in chosen]:
             pieces, weights = zip(*kept, strict=True)
-            splits[split] = [WeighedSlice(Slice(pieces, limit=job.limit), sum(weights))]
+            splits[split] = [SizedSlice(Slice(pieces, limit=job.limit), sum(weights))]
     for subject in chosen:
         if subject not in known:
             raise unknown("subject", subject, sorted(known - {""}))
     return splits
 
 
-def _sliced(task: Task, files: list[File], job: Job, places: Places) -> list[WeighedSlice]:
+def _sliced(task: Task, files: list[File], job: Job, places: PlanContext) -> list[SizedSlice]:
     weight = sum(file.weight for file in files)
     if files[0].form and len(files) > 1 and weight <= places.slice_bytes and not job.limit:
-        return [WeighedSlice(Slice(tuple(map(Piece, files))), weight)]  # not one for each subject
+        return [SizedSlice(Slice(tuple(map(Piece, files))), weight)]  # not one for each subject
     if task.articles and not job.limit:
         return slice_articles(files, places.slice_bytes)
     return places.slice(files, job.limit, "article" if task.articles else "line")
 
 
-def _real(task: Task, job: Job, places: Places) -> tuple[SourceInfo, Slices]:
+def _real(task: Task, job: Job, places: PlanContext) -> tuple[SourceInfo, Slices]:
     shards = task.shards and (job.c4_shards or task.shards)
     files, revision = _task_files(task, places, shards)
     source = SourceInfo(name=task.source.name, revision=revision, limit=job.limit, shards=shards)
@@ -123,7 +123,7 @@ def _real(task: Task, job: Job, places: Places) -> tuple[SourceInfo, Slices]:
     return source, {split: _sliced(task, files[split], job, places) for split in files}
 
 
-def _keeping(job: Job, splits: Slices, places: Places) -> dict[str, Selection]:
+def _keeping(job: Job, splits: Slices, places: PlanContext) -> dict[str, Selection]:
     if not job.keep_columns:
         return {}
     sample = [
@@ -137,7 +137,7 @@ def _keeping(job: Job, splits: Slices, places: Places) -> dict[str, Selection]:
     return dict.fromkeys(splits, Selection(skip_bad=bool(job.skip_bad), kept=kept))
 
 
-def task_input(task: Task, job: Job, places: Places) -> Input:
+def task_input(task: Task, job: Job, places: PlanContext) -> Input:
     given = given_options(job)
     shared = {o.name: given[o.name] for o in task.recipe.options if o.is_shared and o.name in given}
     recipe = task.recipe.with_shared(shared)
@@ -168,7 +168,6 @@ def task_input(task: Task, job: Job, places: Places) -> Input:
             log.warning("%s gets SYNTHETIC rows, not real data. %s", task.output, error)
     specs = {split: task.synthetic(split, job.limit) for split in task.splits}
     splits = {
-        split: [WeighedSlice(Slice(synthetic=spec), spec.rows * 512)]
-        for split, spec in specs.items()
+        split: [SizedSlice(Slice(synthetic=spec), spec.rows * 512)] for split, spec in specs.items()
     }
     return as_input(SourceInfo(name=task.source.name, limit=job.limit), splits, is_synthetic=True)

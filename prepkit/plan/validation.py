@@ -8,15 +8,15 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.job.options import Data
+from prepkit.kernels.columns import Array
 from prepkit.recipes.base import Recipe
-from prepkit.sources.examples import PEEKED_RECORDS, SlicedData, holdout_key, outcomes
-from prepkit.sources.fields import require_column
+from prepkit.sources.fields.lookup import require_column
 from prepkit.sources.holdout import Holdout, Shared, common_keys, keys_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Slice
+from prepkit.sources.sampling import PEEKED_RECORDS, SlicedData, holdout_key, outcomes
 from prepkit.sources.slicing import uncut
 from prepkit.store.arrays import write_array
-from prepkit.store.columns import Array
 from prepkit.store.digest import digest, is_whole_array
 from prepkit.store.manifest import BUILD_VERSION
 from prepkit.store.waiting import still_working

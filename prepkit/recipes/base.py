@@ -11,14 +11,14 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
 from prepkit.errors import InputError
+from prepkit.kernels.columns import Array, longest_list
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.options import POLICIES, Option
-from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import fold, optional_value, strings_in
+from prepkit.sources.fields.lookup import fold, optional_value, strings_in
+from prepkit.sources.fields.usage import FieldTracker, Roles, good_records
 from prepkit.sources.holdout import Shared
-from prepkit.sources.ledger import Ledger, Roles, good_records
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array, longest_list
+from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Layout, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Frame, Framer
@@ -34,7 +34,7 @@ _ABOUT_A_RECORD = re.compile(
 )
 
 
-class Learned(NamedTuple):
+class FittedRecipe(NamedTuple):
     """A recipe that has met its data, and what the data says of itself."""
 
     recipe: "Recipe"
@@ -80,9 +80,9 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
         own = {name: value for name, value in given.items() if name not in policies}
         return cls.from_options(own).with_shared(policies)
 
-    def learn(self, data: SlicedData) -> Learned:
+    def learn(self, data: SlicedData) -> FittedRecipe:
         """Find out, before the run, what must be the same in every part."""
-        return Learned(self.with_sample(data.first_records()))
+        return FittedRecipe(self.with_sample(data.first_records()))
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
@@ -155,7 +155,7 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
         """Without what only `for_tokenizer` needs."""
         return self
 
-    def accounted(self, ledger: Ledger) -> Callable[[Fields], Any]:
+    def accounted(self, ledger: FieldTracker) -> Callable[[Fields], Any]:
         """`read`, which also tells the ledger what became of each field."""
         roles = self.roles
 
@@ -166,7 +166,7 @@ class Recipe(Struct, frozen=True, kw_only=True, tag_field="name"):
 
         return read
 
-    def read_all(self, records: list[Fields], ledger: Ledger | None) -> list[Any]:
+    def read_all(self, records: list[Fields], ledger: FieldTracker | None) -> list[Any]:
         """As `accounted`, for records whose texts are known to be valid Unicode."""
         examples = self.read_columns(records) or list(map(self.read, records))
         if ledger:

@@ -24,7 +24,7 @@ from prepkit.recipes.options import (
     present,
 )
 from prepkit.recipes.prompted import Prompting, paired_rows
-from prepkit.sources.fields import (
+from prepkit.sources.fields.lookup import (
     has_column,
     optional_value,
     split_commas,
@@ -32,8 +32,8 @@ from prepkit.sources.fields import (
     text_of,
     value_of,
 )
+from prepkit.sources.fields.usage import KEPT, Roles
 from prepkit.sources.holdout import Shared, folded
-from prepkit.sources.ledger import KEPT, Roles
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder

@@ -11,10 +11,11 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, suggest
+from prepkit.kernels.columns import UNLABELLED
 from prepkit.recipes.base import (
     MAX_DEFAULT_SEQ_LEN,
     TOO_LONG,
-    Learned,
+    FittedRecipe,
     RowRecipe,
     joining_flag,
     models_limit,
@@ -33,12 +34,11 @@ from prepkit.recipes.options import (
     column_names,
     present,
 )
-from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import column_of, fold, optional_value, text_of
+from prepkit.sources.fields.lookup import column_of, fold, optional_value, text_of
+from prepkit.sources.fields.usage import Roles
 from prepkit.sources.holdout import Shared, folded
-from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields
-from prepkit.store.columns import UNLABELLED
+from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import ColumnInfo, Columns, Meaning, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Frame, Framer
@@ -100,12 +100,12 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
             yield from ({"multi_label": True}, {"recipe": "ner"})
         yield from super().remedies(record, texts)
 
-    def learn(self, data: SlicedData) -> Learned:
+    def learn(self, data: SlicedData) -> FittedRecipe:
         columns = self.text_columns
         if "text_column" not in data.options:
             columns = (*columns, *present(data.first_records(), _SECOND_TEXTS)[:1])
         labels = find_labels(data, columns, self.label_column)
-        return Learned(replace(self, text_columns=columns, **labels))
+        return FittedRecipe(replace(self, text_columns=columns, **labels))
 
     def seq_len_for(self, staged: Staged) -> int:
         return models_limit(staged)

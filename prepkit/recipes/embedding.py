@@ -8,7 +8,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
-from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, Learned, RowRecipe, joining_flag, models_limit
+from prepkit.recipes.base import (
+    MAX_DEFAULT_SEQ_LEN,
+    FittedRecipe,
+    RowRecipe,
+    joining_flag,
+    models_limit,
+)
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.labels import label_key, score_of
 from prepkit.recipes.options import (
@@ -19,11 +25,18 @@ from prepkit.recipes.options import (
     column_names,
     present,
 )
-from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import fold, names_in, optional_value, require_column, text_of, value_of
+from prepkit.sources.fields.lookup import (
+    fold,
+    names_in,
+    optional_value,
+    require_column,
+    text_of,
+    value_of,
+)
+from prepkit.sources.fields.usage import Roles, flag_in, holds_prose
 from prepkit.sources.holdout import Shared, folded
-from prepkit.sources.ledger import Roles, flag_in, holds_prose
 from prepkit.sources.records import Fields
+from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Frame
@@ -89,7 +102,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         negatives = (name for name in names if fold(name).rstrip("_0123456789") in _NEGATIVES)
         return *(pair or _USUAL_PAIRS[0]), *negatives
 
-    def learn(self, data: SlicedData) -> Learned:
+    def learn(self, data: SlicedData) -> FittedRecipe:
         sample = data.first_records(everywhere=True)
         columns, label = self.text_columns or self._usual_columns(sample), self.label_column
         if label:
@@ -97,7 +110,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         elif len(columns) == 2:
             label = next(iter(present(sample, _SCORES)), "")
         recipe = replace(self, text_columns=columns, label_column=label)
-        return Learned(replace(recipe, has_usual_columns=not self.text_columns))
+        return FittedRecipe(replace(recipe, has_usual_columns=not self.text_columns))
 
     def seq_len_for(self, staged: Staged) -> int:
         return models_limit(staged)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from prepkit.store import columns
+from prepkit.kernels import columns
+from prepkit.kernels.ragged import Ragged
 from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
-from prepkit.store.ragged import Ragged
 from prepkit.tokenize.framing import Framer
 
 Row = list[columns.Array]  # a row's segments, joined only when the column is made

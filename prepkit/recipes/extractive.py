@@ -16,6 +16,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
+from prepkit.kernels.columns import Array
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.options import (
@@ -27,11 +28,10 @@ from prepkit.recipes.options import (
     present,
 )
 from prepkit.recipes.prompted import ANSWER_TOO_LONG
-from prepkit.sources.fields import is_null, optional_value, text_of, value_of
+from prepkit.sources.fields.lookup import is_null, optional_value, text_of, value_of
+from prepkit.sources.fields.usage import Roles
 from prepkit.sources.holdout import Shared, folded
-from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array
 from prepkit.store.digest import digest
 from prepkit.store.manifest import (
     INPUT_IDS,

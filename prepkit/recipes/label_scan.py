@@ -19,8 +19,7 @@ from prepkit.recipes.labels import (
     judge_labels,
     label_key,
 )
-from prepkit.sources.examples import SlicedData, outcomes
-from prepkit.sources.fields import (
+from prepkit.sources.fields.lookup import (
     has_column,
     names_in,
     optional_value,
@@ -28,10 +27,11 @@ from prepkit.sources.fields import (
     split_commas,
     text_of,
 )
+from prepkit.sources.formats.tables import class_names
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Record, Slice
+from prepkit.sources.sampling import SlicedData, outcomes
 from prepkit.sources.slicing import uncut
-from prepkit.sources.tables import class_names
 from prepkit.store.commit import read_json, write_json
 from prepkit.store.digest import digest
 from prepkit.store.waiting import still_working

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import UNSET
 
 from prepkit.errors import InputError, RecordError
-from prepkit.sources.fields import (
+from prepkit.sources.fields.lookup import (
     is_null,
 )
 

@@ -5,13 +5,13 @@ from typing import ClassVar, Self
 from msgspec.structs import asdict
 
 from prepkit.errors import InputError
+from prepkit.kernels.ragged import Ragged
 from prepkit.recipes.base import Recipe, end_token, joining_flag, require_mask, require_room
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.options import CONTROL_TOKENS, TEXT_COLUMN
-from prepkit.sources.fields import column_of, each_column, joined_text
+from prepkit.sources.fields.lookup import column_of, each_column, joined_text
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import Layout, Reading
-from prepkit.store.ragged import Ragged
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import Staged
 

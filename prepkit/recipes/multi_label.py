@@ -8,18 +8,24 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, suggest
-from prepkit.recipes.base import Learned
+from prepkit.kernels.columns import Array
+from prepkit.recipes.base import FittedRecipe
 from prepkit.recipes.classify import Classify, label_ids
 from prepkit.recipes.encoded import Encoded, framed_inputs
 from prepkit.recipes.label_scan import classes_found, declared_classes, given_classes, texts_of
 from prepkit.recipes.labels import as_number, label_key, numbered_classes, numbering, several_labels
 from prepkit.recipes.options import only_column
-from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import has_column, is_null, optional_value, require_column, split_commas
-from prepkit.sources.files import natural
-from prepkit.sources.ledger import Roles
+from prepkit.sources.fields.lookup import (
+    has_column,
+    is_null,
+    optional_value,
+    require_column,
+    split_commas,
+)
+from prepkit.sources.fields.usage import Roles
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array
+from prepkit.sources.sampling import SlicedData
+from prepkit.sources.storage.files import natural
 from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Frame
@@ -67,7 +73,7 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
     flag_columns: tuple[str, ...] = ()  # if each class has a column
     is_vector: bool = False  # if the label is a list with a flag for each class
 
-    def learn(self, data: SlicedData) -> Learned:
+    def learn(self, data: SlicedData) -> FittedRecipe:
         sample, given = data.first_records(everywhere=True), given_classes(data)
         column = self.label_column
         if "label_column" not in data.options:
@@ -76,7 +82,9 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
             columns = tuple(split_commas([column]))
             for name in columns:
                 require_column("--label-column", name, sample)
-            return Learned(replace(self, flag_columns=columns, labels=self._named(given, columns)))
+            return FittedRecipe(
+                replace(self, flag_columns=columns, labels=self._named(given, columns))
+            )
         require_column("--label-column", column, sample)
         recipe, declared = replace(self, label_column=column), declared_classes(data, column)
         lists = [_items(v) for fields in sample if not is_null(v := optional_value(fields, column))]
@@ -85,13 +93,13 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
                 "Each list in %r is taken to hold a flag for each of %d classes.", column, width
             )
             names = self._named(given, tuple(map(str, range(width))))
-            return Learned(replace(recipe, is_vector=True, labels=names))
+            return FittedRecipe(replace(recipe, is_vector=True, labels=names))
         if not (given or declared):
             found = classes_found(data, [*self.text_columns, column], partial(_names, column))
             given = numbered_classes(found) or tuple(sorted(found, key=natural))
             log.info("Labels: %s", ", ".join(f"{i} = {name}" for i, name in enumerate(given[:20])))
         labels = given or declared
-        return Learned(replace(recipe, labels=labels, declared=numbering(labels, declared)))
+        return FittedRecipe(replace(recipe, labels=labels, declared=numbering(labels, declared)))
 
     @staticmethod
     def _named(given: tuple[str, ...], own: tuple[str, ...]) -> tuple[str, ...]:

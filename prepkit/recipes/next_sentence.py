@@ -11,12 +11,12 @@ from typing import ClassVar, Self
 import numpy as np
 
 from prepkit.errors import InputError
+from prepkit.kernels.columns import Array
 from prepkit.recipes.base import RowRecipe, require_mask
 from prepkit.recipes.encoded import Encoded, framed_inputs
 from prepkit.recipes.options import CONTROL_TOKENS, TEXT_COLUMN
-from prepkit.sources.fields import text_of
+from prepkit.sources.fields.lookup import text_of
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array
 from prepkit.store.manifest import NUMBER, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Frame

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 from prepkit.errors import InputError
-from prepkit.sources.fields import fold, names_in
+from prepkit.sources.fields.lookup import fold, names_in
 from prepkit.sources.records import Fields
 
 

@@ -12,17 +12,17 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
 from prepkit.errors import InputError, RecordError
-from prepkit.recipes.base import Learned, Recipe, end_token
+from prepkit.kernels.columns import IGNORE, Array
+from prepkit.recipes.base import FittedRecipe, Recipe, end_token
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.lm import usual_objective
 from prepkit.recipes.options import TEXT_COLUMN
-from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import optional_value, value_of
+from prepkit.sources.fields.lookup import optional_value, value_of
+from prepkit.sources.fields.usage import Roles
+from prepkit.sources.formats.tables import open_parquet
 from prepkit.sources.holdout import Shared
-from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields, File
-from prepkit.sources.tables import open_parquet
-from prepkit.store.columns import IGNORE, Array
+from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     INPUT_IDS,
@@ -98,12 +98,12 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     inner_ids: tuple[int, ...] = ()
     are_blocks: bool = False  # documents have been joined already, and cut to one length
 
-    def learn(self, data: SlicedData) -> Learned:
+    def learn(self, data: SlicedData) -> FittedRecipe:
         recipe = self.with_sample(data.first_records())
         if not (note := _export_note(chain(*data.files.values()))):
-            return Learned(recipe)
+            return FittedRecipe(recipe)
         made_with = note.tokenizer.name, note.tokenizer.digest
-        return Learned(replace(recipe, made_with=made_with), note.seq_len, note.synthetic)
+        return FittedRecipe(replace(recipe, made_with=made_with), note.seq_len, note.synthetic)
 
     def with_sample(self, sample: list[Fields]) -> "Pretokenized":
         def has(name: str) -> bool:

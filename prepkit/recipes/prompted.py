@@ -9,12 +9,12 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from msgspec.structs import asdict
 
+from prepkit.kernels.columns import IGNORE, Array
 from prepkit.recipes.base import RowRecipe, end_token
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.options import POLICIES
-from prepkit.sources.fields import text_of
+from prepkit.sources.fields.lookup import text_of
 from prepkit.sources.records import Fields
-from prepkit.store.columns import IGNORE, Array
 from prepkit.store.manifest import INPUT_IDS, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Framer

@@ -24,9 +24,9 @@ from prepkit.recipes.options import (
     present,
 )
 from prepkit.recipes.prompted import Prompting
-from prepkit.sources.fields import names_in, optional_value, strings_in, text_of
+from prepkit.sources.fields.lookup import names_in, optional_value, strings_in, text_of
+from prepkit.sources.fields.usage import Roles
 from prepkit.sources.holdout import Shared, folded
-from prepkit.sources.ledger import Roles
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder

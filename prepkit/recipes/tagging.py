@@ -15,17 +15,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, suggest
-from prepkit.recipes.base import Learned, RowRecipe
+from prepkit.kernels.columns import IGNORE, Array
+from prepkit.recipes.base import FittedRecipe, RowRecipe
 from prepkit.recipes.classify import label_ids
 from prepkit.recipes.encoded import Encoded, framed_inputs
 from prepkit.recipes.label_scan import classes_found, declared_classes, given_classes
 from prepkit.recipes.labels import label_key, numbered_classes, numbering
 from prepkit.recipes.options import LABEL_COLUMN, LABELS, POLICIES, STRIDE, TEXT_COLUMN, present
-from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import is_null, optional_value, require_column, text_of, value_of
-from prepkit.sources.ledger import Roles
+from prepkit.sources.fields.lookup import is_null, optional_value, require_column, text_of, value_of
+from prepkit.sources.fields.usage import Roles
 from prepkit.sources.records import Fields
-from prepkit.store.columns import IGNORE, Array
+from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import NUMBER, ColumnInfo, Columns, FieldKind, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Frame
@@ -157,7 +157,7 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         words = first(self.text_column, usual, "--text-column")
         return replace(self, text_column=words, label_column=tags, has_spans=has_spans)
 
-    def learn(self, data: SlicedData) -> Learned:
+    def learn(self, data: SlicedData) -> FittedRecipe:
         recipe = self._with_columns(data.first_records(everywhere=True))
         for files in data.files.values():
             data.peek(files, recipe._parse)
@@ -175,7 +175,7 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
             labels = labels if set(labels) == set(whole) else whole
         labels = labels or declared
         log.info("Labels: %s", ", ".join(f"{i} = {name}" for i, name in enumerate(labels[:20])))
-        return Learned(replace(recipe, labels=labels, numbered=numbering(labels, declared)))
+        return FittedRecipe(replace(recipe, labels=labels, numbered=numbering(labels, declared)))
 
     @property
     def roles(self) -> Roles:

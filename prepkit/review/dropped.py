@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from prepkit.curation.quality import FAMILIES
 from prepkit.curation.rules import REASONS
 from prepkit.errors import DamagedError, unknown
+from prepkit.kernels.quality import FAMILIES
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.origins import Found, UsedText, find_records, is_near
 from prepkit.store import older

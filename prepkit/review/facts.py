@@ -8,9 +8,9 @@ import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from prepkit.kernels.columns import Array
 from prepkit.loading.order import permute
 from prepkit.loading.stored import Column, StoredSplit
-from prepkit.store.columns import Array
 from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     BenchmarkInfo,

@@ -15,7 +15,7 @@ from prepkit.loading.views import open_view
 from prepkit.plan.curating import curation_options
 from prepkit.review.facts import Facts, facts_of, main_split
 from prepkit.review.samples import samples_of
-from prepkit.sources import remote
+from prepkit.sources.storage import remote
 from prepkit.stages import run_before_parts
 from prepkit.stages.part import build_part
 from prepkit.stages.seal import seal_output

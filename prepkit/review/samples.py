@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from prepkit.errors import InputError
+from prepkit.kernels.columns import IGNORE, Array
 from prepkit.loading.feed import Feed
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import origins_of
 from prepkit.loading.padding import Batch
 from prepkit.loading.views import View
 from prepkit.review.facts import Sample, Text
-from prepkit.store.columns import IGNORE, Array
 from prepkit.store.manifest import Manifest, Meaning
 from prepkit.store.paths import OutputDir, SaveDir
 from prepkit.tokenize.references import Reference, load_reference

@@ -12,6 +12,8 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from prepkit.kernels.columns import offsets_of
+from prepkit.sources.formats.tables import parquet_batches, parquet_records
 from prepkit.sources.pieces import read_piece, require_unchanged
 from prepkit.sources.records import (
     File,
@@ -19,8 +21,6 @@ from prepkit.sources.records import (
     Piece,
     Record,
 )
-from prepkit.sources.tables import parquet_batches, parquet_records
-from prepkit.store.columns import offsets_of
 from prepkit.store.commit import new_file
 from prepkit.store.digest import digest
 

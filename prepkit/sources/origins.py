@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import PrepkitError
-from prepkit.sources.parsing import fields_of
+from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.pieces import read_piece, require_unchanged
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, File, Piece, Record, Slice

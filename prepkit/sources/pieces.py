@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from prepkit.errors import DamagedError, InputError
-from prepkit.sources import remote
-from prepkit.sources.conll import read_conll
-from prepkit.sources.delimited import read_delimited
-from prepkit.sources.files import local_version
-from prepkit.sources.json_document import is_array, read_json_array, read_json_document
-from prepkit.sources.lines import read_json_lines, read_text
-from prepkit.sources.publishers import PUBLISHERS
+from prepkit.sources.benchmarks.publishers import PUBLISHERS
+from prepkit.sources.formats.conll import read_conll
+from prepkit.sources.formats.delimited import read_delimited
+from prepkit.sources.formats.json_document import is_array, read_json_array, read_json_document
+from prepkit.sources.formats.lines import read_json_lines, read_text
+from prepkit.sources.formats.tables import read_arrow, read_parquet
 from prepkit.sources.records import (
     File,
     Piece,
     Record,
 )
-from prepkit.sources.tables import read_arrow, read_parquet
+from prepkit.sources.storage import remote
+from prepkit.sources.storage.files import local_version
 from prepkit.store.digest import has_size
 
 

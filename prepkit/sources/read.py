@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from prepkit.sources.benchmarks.publishers import JOINERS
+from prepkit.sources.benchmarks.synthetic import read_synthetic
 from prepkit.sources.cuts import read_share
-from prepkit.sources.json_document import is_array
+from prepkit.sources.formats.json_document import is_array
 from prepkit.sources.pieces import read_piece, require_unchanged
-from prepkit.sources.publishers import JOINERS
 from prepkit.sources.records import (
     MAX_RECORD_BYTES,
     Piece,
@@ -22,7 +23,6 @@ from prepkit.sources.records import (
     too_long,
 )
 from prepkit.sources.split_column import SPLIT_COLUMN, of_split
-from prepkit.sources.synthetic import read_synthetic
 
 _BATCH_BYTES, _BATCH_RECORDS = 1 << 20, 4096
 

@@ -123,7 +123,7 @@ class Slice(Struct, frozen=True, omit_defaults=True):
         return replace(self, pieces=tuple(pieces))
 
 
-class WeighedSlice(NamedTuple):
+class SizedSlice(NamedTuple):
     slice: Slice
     weight: int  # about how many bytes of text
 

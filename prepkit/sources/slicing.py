@@ -12,11 +12,11 @@ from math import ceil, inf
 
 from msgspec.structs import replace
 
-from prepkit.sources.json_document import is_array
+from prepkit.sources.benchmarks.publishers import PUBLISHERS
+from prepkit.sources.formats.json_document import is_array
+from prepkit.sources.formats.tables import open_parquet, row_groups
 from prepkit.sources.pieces import weight_of
-from prepkit.sources.publishers import PUBLISHERS
-from prepkit.sources.records import File, Piece, Slice, WeighedSlice
-from prepkit.sources.tables import open_parquet, row_groups
+from prepkit.sources.records import File, Piece, SizedSlice, Slice
 from prepkit.store.digest import digest
 
 DEFAULT_SLICE_BYTES = 32 << 20
@@ -85,7 +85,7 @@ def _groups(files: Iterator[File], slice_bytes: int, *, evenly: bool) -> Iterato
         yield group
 
 
-def slice_files(files: list[File], document: str, slice_bytes: int) -> list[WeighedSlice]:
+def slice_files(files: list[File], document: str, slice_bytes: int) -> list[SizedSlice]:
     def those_under(share: int) -> set[File]:
         found = {file for file in files if weight_of(file) * share < slice_bytes}
         return found if len(found) > FEW_FILES else set()
@@ -100,17 +100,17 @@ def slice_files(files: list[File], document: str, slice_bytes: int) -> list[Weig
             for group in _groups(run, slice_bytes, evenly=small != tiny) if grouped else ():
                 weight = sum(weight_of(file) + 4096 for file in group)  # opening a file is work too
                 slices.append(
-                    WeighedSlice(Slice(tuple(map(Piece, group)), document=document), weight)
+                    SizedSlice(Slice(tuple(map(Piece, group)), document=document), weight)
                 )
             found = () if grouped else (pool.map if files[0].is_remote else map)(pieces, run)
             slices += [
-                WeighedSlice(Slice((piece,), document=document), weight)
+                SizedSlice(Slice((piece,), document=document), weight)
                 for piece, weight in chain.from_iterable(found)
             ]
     return slices
 
 
-def uncut(slices: list[WeighedSlice]) -> list[Slice]:
+def uncut(slices: list[SizedSlice]) -> list[Slice]:
     """The slices, with each file that the cut stage would take read whole, once."""
 
     def whole(slice_: Slice) -> Slice:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from prepkit.errors import RecordError
-from prepkit.sources.fields import is_null, optional_value
-from prepkit.sources.parsing import fields_of
+from prepkit.sources.fields.lookup import is_null, optional_value
+from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.records import Fields, Record, SplitFilter
 from prepkit.sources.split_names import TRAIN, usual_name
 

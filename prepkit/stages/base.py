@@ -33,7 +33,7 @@ def outputs_of(items: list[Item]) -> set[str]:
     return {output for item in items for output in item.outputs}
 
 
-class Remarks(Struct, frozen=True):
+class Messages(Struct, frozen=True):
     warnings: list[str] = []
     notices: list[str] = []
 
@@ -54,7 +54,7 @@ class Stage(ABC):
 
     def __init__(self, plan: Plan, folder: Path, no_gpu: str | None = None) -> None:
         self.plan, self.folder, self.no_gpu = plan, folder, no_gpu  # `folder` is the run's
-        self.note_progress: Callable[[], object] = int  # within an item that commits in steps
+        self.on_progress: Callable[[], object] = int  # within an item that commits in steps
 
     @abstractmethod
     def list_items(self) -> list[Item]: ...
@@ -78,7 +78,7 @@ class Stage(ABC):
     def scratch_file(self, item: Item) -> Path:
         return self.plan.save_dir.private / self.scratch / item.name
 
-    def remarks(self) -> dict[str, Remarks]:
+    def remarks(self) -> dict[str, Messages]:
         """What the makers of each output should be told."""
         return {}
 

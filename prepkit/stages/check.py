@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from prepkit.plan.plan import Failure
-from prepkit.stages.base import Item, NotReadyError, Remarks, Stage, outputs_of
+from prepkit.stages.base import Item, Messages, NotReadyError, Stage, outputs_of
 from prepkit.stages.seal import Seal, output_items
 from prepkit.stages.verify import Verify
 from prepkit.store.commit import read_json, write_json
@@ -25,11 +25,11 @@ class Check(Stage):
         stage = Verify(self.plan, self.folder)
         return stage if stage.name in self.plan.stages and stage.items else None
 
-    def remarks(self) -> dict[str, Remarks]:
+    def remarks(self) -> dict[str, Messages]:
         left = self._verify.unfinished(self._verify.items) if self._verify else []
         passed = {path for path, problem in self._problems().items() if not problem}
         notice = "its checksums were not verified: see `prepkit check`"
-        return dict.fromkeys(passed & outputs_of(left), Remarks(notices=[notice]))
+        return dict.fromkeys(passed & outputs_of(left), Messages(notices=[notice]))
 
     def report(self) -> CheckReport | None:
         return read_json(self.folder / "check.json", CheckReport)

@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from prepkit.plan.plan import Plan, Unit
-from prepkit.sources.examples import SKIPPED
-from prepkit.sources.ledger import merged
-from prepkit.sources.opened_files import Versions
+from prepkit.kernels.columns import Array
+from prepkit.plan.plan import PartTask, Plan
+from prepkit.sources.fields.usage import merged
 from prepkit.sources.read import SliceReader, content_hash
+from prepkit.sources.sampling import SKIPPED
 from prepkit.stages.curate.verdicts import Verdicts
 from prepkit.stages.helpers import shared_map
 from prepkit.stages.rows import (
@@ -25,11 +25,11 @@ from prepkit.stages.rows import (
     PartBuilder,
     tokens_by_record,
 )
-from prepkit.store.columns import Array
+from prepkit.steps.opened_files import Versions
 from prepkit.store.commit import commit_draft, discard, sync, temporary_folder
 from prepkit.store.drops import Drops
 from prepkit.store.manifest import DOCUMENT_LAYOUTS
-from prepkit.store.parts import PartWriter, Receipt, Tally, read_receipt
+from prepkit.store.parts import PartCounts, PartWriter, Receipt, read_receipt
 from prepkit.store.paths import PartDir
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.engines import EngineError
@@ -40,11 +40,11 @@ _PLACE = re.compile(r".*?, (line|row) \d+( after byte \d+)?: ")
 T = TypeVar("T")
 
 
-def _columns(unit: Unit) -> list[str] | None:
+def _columns(unit: PartTask) -> list[str] | None:
     return unit.output.splits[unit.split].selection.columns(unit.output.recipe.fields)
 
 
-def _reader(plan: Plan, unit: Unit) -> SliceReader:
+def _reader(plan: Plan, unit: PartTask) -> SliceReader:
     return SliceReader(unit.part.slice, _columns(unit), plan.save_dir.cuts)
 
 
@@ -58,7 +58,7 @@ def _note(losses: list[DroppedRecord], drops: Drops) -> None:
 
 def _write(
     plan: Plan,
-    unit: Unit,
+    unit: PartTask,
     encoder: Encoder,
     draft: Callable[[], PartDir],
     processes: int,
@@ -67,7 +67,7 @@ def _write(
     verdicts, reader = Verdicts(plan, unit), _reader(plan, unit)
     maker, tally = (
         PartBuilder(unit, encoder, verdicts, bool(warnings)),
-        Tally(counts=verdicts.counts),
+        PartCounts(counts=verdicts.counts),
     )
     writer, readings = PartWriter(lambda: draft().data, maker.one_by_one([])[0].schema), []
     origins, drops, skipped = [np.empty(0, np.int64)], verdicts.drops, list[str]()
@@ -120,7 +120,7 @@ def _write(
 
 
 def _with_fallback(
-    work: Callable[[list[str]], T], unit: Unit, encoder: Encoder, use_engine: bool = True
+    work: Callable[[list[str]], T], unit: PartTask, encoder: Encoder, use_engine: bool = True
 ) -> T:
     """`work` gets the warnings so far, and is done again on the reference if an engine fails."""
     recipe, usual = unit.recipe, gc.get_threshold()
@@ -132,17 +132,19 @@ def _with_fallback(
     )
     gc.set_threshold(100_000)  # or it would visit a batch's thousands of objects many times
     try:
-        start_part(Tally(), use_engine=use_engine)
+        start_part(PartCounts(), use_engine=use_engine)
         return work([])
     except EngineError as error:
         why = f"A part was rebuilt on the reference, because {encoder.name} failed: {error}."
-        start_part(Tally(), use_engine=False)
+        start_part(PartCounts(), use_engine=False)
         return work([why])
     finally:
         gc.set_threshold(*usual)
 
 
-def weigh_part(plan: Plan, unit: Unit, encoder: Encoder, verdicts: Verdicts) -> tuple[Array, Array]:
+def weigh_part(
+    plan: Plan, unit: PartTask, encoder: Encoder, verdicts: Verdicts
+) -> tuple[Array, Array]:
     """The records that would give rows, and the tokens of each. Nothing is written."""
 
     def weigh(warnings: list[str]) -> tuple[Array, Array]:
@@ -156,7 +158,7 @@ def weigh_part(plan: Plan, unit: Unit, encoder: Encoder, verdicts: Verdicts) -> 
     return _with_fallback(weigh, unit, encoder)
 
 
-def _keep_earlier(plan: Plan, unit: Unit, draft: Callable[[], PartDir]) -> bool:
+def _keep_earlier(plan: Plan, unit: PartTask, draft: Callable[[], PartDir]) -> bool:
     """Link an earlier part's files into the draft, if its input has not been edited after all."""
     if unit.part.earlier is None:
         return False
@@ -178,7 +180,7 @@ def _keep_earlier(plan: Plan, unit: Unit, draft: Callable[[], PartDir]) -> bool:
 
 
 def build_part(
-    plan: Plan, unit: Unit, encoder: Encoder, *, processes: int = 1, use_engine: bool = True
+    plan: Plan, unit: PartTask, encoder: Encoder, *, processes: int = 1, use_engine: bool = True
 ) -> None:
     target = plan.part_dir(unit)
     with ExitStack() as stack:

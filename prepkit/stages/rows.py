@@ -10,21 +10,21 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.curation.rules import MAX_TOKENS, MIN_TOKENS
-from prepkit.curation.signatures import utf8
 from prepkit.errors import RecordError
-from prepkit.plan.plan import Unit
-from prepkit.sources.examples import SKIPPED, Outcome, Selection, outcomes
-from prepkit.sources.ledger import Ledger
-from prepkit.sources.mapping import load_mapper
-from prepkit.sources.opened_files import Versions
+from prepkit.kernels.columns import Array, as_numpy
+from prepkit.kernels.minhash import utf8
+from prepkit.plan.plan import PartTask
+from prepkit.sources.fields.parsing import fields_of, parsed
+from prepkit.sources.fields.usage import FieldTracker
 from prepkit.sources.origins import EXCERPT_LENGTH
-from prepkit.sources.parsing import fields_of, parsed
 from prepkit.sources.read import Batch, SliceReader
 from prepkit.sources.records import Record, Slice
+from prepkit.sources.sampling import SKIPPED, Outcome, Selection, outcomes
 from prepkit.stages.curate.verdicts import Verdicts
-from prepkit.store.columns import Array, as_numpy
+from prepkit.steps.map_function import load_mapper
+from prepkit.steps.opened_files import Versions
 from prepkit.store.manifest import Reading
-from prepkit.store.parts import Tally
+from prepkit.store.parts import PartCounts
 from prepkit.tokenize.encoder import Encoder
 
 _EXAMPLES_A_CALL = 4096  # --map may make many of one record
@@ -45,7 +45,7 @@ class BatchResult(NamedTuple):
 
     rows: list[Rows]
     losses: list[DroppedRecord]
-    tally: Tally
+    tally: PartCounts
     reading: Reading | None
     opened_files: Versions
     excerpts: dict[int, str]
@@ -75,12 +75,12 @@ def tokens_by_record(rows: Rows) -> tuple[Array, Array]:
 class PartBuilder:
     """Turns batches of records into rows. Every record is kept, or is a DroppedRecord."""
 
-    def __init__(self, unit: Unit, encoder: Encoder, verdicts: Verdicts, careful: bool) -> None:
+    def __init__(self, unit: PartTask, encoder: Encoder, verdicts: Verdicts, careful: bool) -> None:
         split, recipe = unit.output.splits[unit.split], unit.recipe
         self._encoder, self._verdicts = encoder, verdicts
         self._selection, self._amounts = split.selection, split.amounts
         self._recipe = recipe.without_shortcuts() if careful else recipe
-        self._ledger = Ledger(self._selection.roles) if unit.output.reading else None
+        self._ledger = FieldTracker(self._selection.roles) if unit.output.reading else None
         self._read = self._recipe.accounted(self._ledger) if self._ledger else self._recipe.read
         self._losses: list[DroppedRecord] = []
 
@@ -95,7 +95,7 @@ class PartBuilder:
 
     def _encode(self, examples: list[Any], owners: Array) -> _Encoded:
         encoder, info = self._encoder, self._encoder.staged.info
-        tally, encoder.tally = encoder.tally, Tally()
+        tally, encoder.tally = encoder.tally, PartCounts()
         encoded = self._recipe.encode(examples, encoder)
         sources = np.array(encoded.origins, np.int64)
         rows = encoded.batch(self._recipe.columns(info), info), owners[sources]
@@ -174,7 +174,7 @@ class PartBuilder:
         }
 
     def make(self, batch: Batch) -> BatchResult:
-        self._encoder.tally, self._losses = Tally(), []
+        self._encoder.tally, self._losses = PartCounts(), []
         records, positions = batch.records, self._verdicts.staying(batch.start, len(batch.records))
         if len(positions) < len(records):
             records = [records[at] for at in (positions - batch.start).tolist()]

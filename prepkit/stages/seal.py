@@ -13,7 +13,7 @@ from prepkit.errors import InputError
 from prepkit.plan.bundles import receipts_of, with_parts
 from prepkit.plan.plan import OutputPlan, Plan
 from prepkit.plan.replacement import MENDING, refuse_loss
-from prepkit.stages.base import Item, NotReadyError, Remarks, Stage
+from prepkit.stages.base import Item, Messages, NotReadyError, Stage
 from prepkit.stages.summary import summarise
 from prepkit.store.commit import (
     copy_files,
@@ -85,16 +85,16 @@ def _add_words(staged: Staged, folder: OutputDir) -> None:
 
 def _add_tokenizer(staged: Staged, output: OutputPlan, draft: OutputDir) -> dict[str, int]:
     """If flags have changed it. Gives its files' sizes."""
-    own_files, saved = output.recipe.tokenizer_files(staged), staged.file(SAVED_FOLDER)
-    if not (output.changes_tokenizer or (own_files and staged.sizes)):
+    recipe_files, saved = output.recipe.tokenizer_files(staged), staged.file(SAVED_FOLDER)
+    if not (output.changes_tokenizer or (recipe_files and staged.sizes)):
         return {}
     if draft.tokenizer.name in output.splits:
         raise InputError("A split cannot be named tokenizer here, as the tokenizer is saved so.")
     staged.require_whole()
     copy_files(saved, draft.tokenizer)
-    if own_files:
+    if recipe_files:
         shutil.rmtree(draft.tokenizer / "additional_chat_templates", ignore_errors=True)
-    for name, text in own_files.items():
+    for name, text in recipe_files.items():
         with new_file(draft.tokenizer / name) as path:
             path.write_text(text, encoding="utf-8")
     return sizes_in(draft.tokenizer)
@@ -143,18 +143,18 @@ def output_items(plan: Plan, seconds: Callable[[OutputPlan], float]) -> list[Ite
 class _Sealing(Struct):
     """What a run sealed, which stays true when a later run replaces it."""
 
-    sealed: dict[str, Remarks] = {}
+    sealed: dict[str, Messages] = {}
 
 
-def _remarks_of(manifest: Manifest) -> Remarks:
-    return Remarks(manifest.warnings, manifest.notices)
+def _remarks_of(manifest: Manifest) -> Messages:
+    return Messages(manifest.warnings, manifest.notices)
 
 
 class Seal(Stage):
     name, verb, is_array, is_final = "seal", "Sealed", False, True
 
     @cached_property
-    def _manifests(self) -> dict[tuple[str, int], Remarks | None]:
+    def _manifests(self) -> dict[tuple[str, int], Messages | None]:
         return {}
 
     def list_items(self) -> list[Item]:
@@ -166,10 +166,10 @@ class Seal(Stage):
     def worker_megabytes(self) -> int:
         return 1024 + max((o.part_count for o in self.plan.stale), default=0) // _PARTS_A_MEGABYTE
 
-    def _recorded(self) -> dict[str, Remarks]:
+    def _recorded(self) -> dict[str, Messages]:
         return (read_json(self.folder / "sealing.json", _Sealing) or _Sealing()).sealed
 
-    def _found(self, output: OutputPlan) -> Remarks | None:
+    def _found(self, output: OutputPlan) -> Messages | None:
         """From the output itself, in case the record was lost. A manifest is read once."""
         if output.reason == MENDING:  # its manifest was there all along
             return None
@@ -188,7 +188,7 @@ class Seal(Stage):
             return self._manifests[key]
         return None
 
-    def remarks(self) -> dict[str, Remarks]:
+    def remarks(self) -> dict[str, Messages]:
         sealed, number = self._recorded(), int(self.folder.name.rpartition("-")[2])
         if self.folder.with_name(f"run-{number + 1}").exists():  # it may be that run's work
             return sealed

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from prepkit.curation.rules import REASONS
 from prepkit.errors import InputError
 from prepkit.plan.plan import OutputPlan, Plan
-from prepkit.sources.ledger import merged
+from prepkit.sources.fields.usage import merged
 from prepkit.stages.curate.summary import curation_remarks
 from prepkit.store.digest import digest
 from prepkit.store.manifest import (

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prepkit.plan.bundles import files_to_cut, parts_of, receipts_of, receipts_path
-from prepkit.plan.plan import Bundle, OutputPlan, Unit
+from prepkit.plan.plan import Bundle, OutputPlan, PartTask
 from prepkit.sources.cuts import cut_path
-from prepkit.sources.streams import local_path
+from prepkit.sources.storage.streams import local_path
 from prepkit.stages.base import Item, Stage
 from prepkit.stages.part import build_part
 from prepkit.store.commit import names_in, write_json
@@ -45,7 +45,7 @@ class Tokenize(Stage):
             speed = min(speed, _REFERENCE_SPEED if recipe.needs_offsets else _SHORT_ROWS_SPEED)
         return 0.05 * parts + weight / 1e6 / speed
 
-    def item(self, unit: Unit) -> Item:
+    def item(self, unit: PartTask) -> Item:
         output, split, part = unit
         label = f"{output.path} {split} {part.name[:12]} from {part.slice.describe()}"
         seconds = self._seconds(output, 1, part.weight)
@@ -105,7 +105,7 @@ class Tokenize(Stage):
             weights[output.tokenizer] += output.weight
         return weights
 
-    def encoder_for(self, unit: Unit) -> Encoder:
+    def encoder_for(self, unit: PartTask) -> Encoder:
         staged = self.plan.tokenizers[unit.output.tokenizer]
         # Only a worker can do without torch for good, and --map may want it.
         if multiprocessing.parent_process() and not self._has_map:
@@ -116,7 +116,7 @@ class Tokenize(Stage):
             self._encoder = Encoder(staged)
         return self._encoder
 
-    def _build(self, unit: Unit) -> None:
+    def _build(self, unit: PartTask) -> None:
         encoder = self.encoder_for(unit)
         is_large = encoder.staged.info.vocab_size > _LARGE_VOCABULARY
         little = _LITTLE_FOR_A_LARGE_VOCABULARY if is_large else _LITTLE_TEXT
@@ -129,10 +129,10 @@ class Tokenize(Stage):
     def _build_bundle(self, output: OutputPlan, split: str, bundle: Bundle) -> None:
         shared, receipts = {(cut.file, cut.document) for cut in self.plan.cuts or []}, {}
         for files, parts in groupby(parts_of(self.folder, bundle), lambda p: {*files_to_cut([p])}):
-            for unit in (Unit(output, split, part) for part in parts):
+            for unit in (PartTask(output, split, part) for part in parts):
                 if not read_receipt(self.plan.part_dir(unit)):
                     self._build(unit)
-                    self.note_progress()
+                    self.on_progress()
                 receipts[unit.part.name] = read_receipt(self.plan.part_dir(unit))
             for file in files - shared:
                 cut_path(self.plan.save_dir.cuts, *file).unlink(missing_ok=True)

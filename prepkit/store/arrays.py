@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from prepkit.store.columns import Array
+from prepkit.kernels.columns import Array
 from prepkit.store.commit import new_file
 
 

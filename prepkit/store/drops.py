@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from prepkit.store.columns import Array, scalars, strings
+from prepkit.kernels.columns import Array, scalars, strings
 
 
 class Cause(Struct, frozen=True):

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.store.columns import Array
+from prepkit.kernels.columns import Array
 from prepkit.store.commit import new_file, read_json, write_json
 from prepkit.store.digest import is_whole_array
 from prepkit.store.manifest import Manifest, SplitInfo, read_manifest

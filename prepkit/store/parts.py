@@ -13,7 +13,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from prepkit.errors import DamagedError
-from prepkit.store.columns import as_numpy, count_tokens, touch
+from prepkit.kernels.columns import as_numpy, count_tokens, touch
 from prepkit.store.commit import read_json
 from prepkit.store.digest import has_size
 from prepkit.store.manifest import Reading
@@ -155,7 +155,7 @@ def read_receipt(part: PartDir) -> Receipt | None:
 
 
 @dataclass
-class Tally:
+class PartCounts:
     """The counts that a part collects while it is built."""
 
     kept: int = 0  # records that gave a row
@@ -168,7 +168,7 @@ class Tally:
             self.counts["shortened_rows"] += 1
             self.counts["cut_tokens"] += tokens
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "PartCounts") -> None:
         self.kept += other.kept
         self.counts.update(other.counts)
         self.labels.update(other.labels)

@@ -10,11 +10,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from prepkit.store.columns import Array
-from prepkit.store.parts import Tally
-from prepkit.store.ragged import Ragged
+from prepkit.kernels.columns import Array
+from prepkit.kernels.ragged import Ragged
+from prepkit.store.parts import PartCounts
 from prepkit.tokenize.engines import ENGINES, Encode, EngineError, engine_faults
-from prepkit.tokenize.guard import Screen
+from prepkit.tokenize.guard import GuardMatcher
 from prepkit.tokenize.literals import Literals, Located
 from prepkit.tokenize.references import Reference, Transformers, load_reference
 from prepkit.tokenize.spelling import Speller
@@ -56,7 +56,7 @@ class Encoder:
     """One staged tokenizer, loaded. It counts into the tally of the part that it works on."""
 
     def __init__(self, staged: Staged) -> None:
-        self.staged, self._screen = staged, Screen(staged.guard)
+        self.staged, self._screen = staged, GuardMatcher(staged.guard)
         self._cut = re.compile("|".join(staged.cuts)) if staged.cuts else None
         self._is_control = np.zeros(staged.info.vocab_size, bool)
         self._is_control[staged.control_ids] = True
@@ -65,11 +65,11 @@ class Encoder:
         edges = pairwise([-1, *np.flatnonzero(self._is_special).tolist(), staged.info.vocab_size])
         self._ordinary_range = max(edges, key=lambda gap: gap[1] - gap[0])
         self._literals: dict[tuple[str, ...], Literals] = {}
-        self.start_part(Tally(), seed="")
+        self.start_part(PartCounts(), seed="")
 
     def start_part(
         self,
-        tally: Tally,
+        tally: PartCounts,
         *,
         seed: str,
         use_engine: bool = True,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from prepkit.store.ragged import Ragged
+from prepkit.kernels.ragged import Ragged
 from prepkit.tokenize import library
 
 Encode = Callable[[list[str]], Ragged]

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.store.columns import Array
+from prepkit.kernels.columns import Array
 from prepkit.store.digest import checksum, digest, vocabulary_digest
 from prepkit.store.manifest import MAX_SEQ_LEN, Family, TokenizerInfo
 from prepkit.tokenize.changes import as_target, fim_ids, languages_of

@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from prepkit.store.columns import Array
-from prepkit.store.ragged import Ragged, lengths_of
+from prepkit.kernels.columns import Array
+from prepkit.kernels.ragged import Ragged, lengths_of
 
 FIRST, SECOND = -1, -2
 

@@ -10,7 +10,7 @@ from itertools import compress, groupby
 import numpy as np
 from msgspec import Struct
 
-from prepkit.store.columns import Array, offsets_of
+from prepkit.kernels.columns import Array, offsets_of
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, each with its end
 
@@ -60,7 +60,7 @@ def _has_long_word(text: str) -> bool:
     )
 
 
-class Screen:
+class GuardMatcher:
     """A guard, ready to judge whole batches."""
 
     def __init__(self, guard: Guard) -> None:

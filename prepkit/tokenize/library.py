@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from prepkit.store.columns import Array
-from prepkit.store.ragged import Ragged
+from prepkit.kernels.columns import Array
+from prepkit.kernels.ragged import Ragged
 
 Spec = dict[str, Any]
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from prepkit.errors import InputError
-from prepkit.store.columns import Array
+from prepkit.kernels.columns import Array
 from prepkit.tokenize.references import Reference
 from prepkit.tokenize.staged import Staged
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from prepkit.store.columns import Array
+from prepkit.kernels.columns import Array
 from prepkit.tokenize.library import Pipeline, located
 from prepkit.tokenize.staged import BACKEND_FILE, Staged
 

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from prepkit.store.columns import Array, offsets_of
-from prepkit.store.ragged import Ragged
+from prepkit.kernels.columns import Array, offsets_of
+from prepkit.kernels.ragged import Ragged
 from prepkit.tokenize.derive import MATCHING_RULES, byte_characters, kinds_of, steps_of
 from prepkit.tokenize.library import Spec
 

@@ -13,13 +13,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.store.columns import Array
-from prepkit.store.ragged import Ragged
+from prepkit.kernels.columns import Array
+from prepkit.kernels.ragged import Ragged
 from prepkit.tokenize import derive, library
 from prepkit.tokenize.derive import Derived
 from prepkit.tokenize.encoder import in_pieces
 from prepkit.tokenize.engines import ENGINES, EngineError, engine_faults
-from prepkit.tokenize.guard import Screen
+from prepkit.tokenize.guard import GuardMatcher
 from prepkit.tokenize.library import Pipeline, Spec
 from prepkit.tokenize.references import Reference, load_reference
 from prepkit.tokenize.spelling import Speller, Spelling, spelling_of
@@ -60,7 +60,7 @@ class Trial:
         self.expected = self.expected + self._reference.encode(texts)
 
     def first_difference(
-        self, encode: Callable[[list[str]], list[Array]], screen: Screen | None = None
+        self, encode: Callable[[list[str]], list[Array]], screen: GuardMatcher | None = None
     ) -> str | None:
         texts = [text for _, text in self._cases]
         tried = np.flatnonzero(~screen.risky(texts)).tolist() if screen else range(len(texts))
@@ -101,7 +101,9 @@ class Trial:
         path.write_bytes(msgspec.json.encode(derived.spec))
         with engine_faults():
             engine = ENGINES[derived.engine](path)
-            name = self.first_difference(lambda texts: engine(texts).rows(), Screen(derived.guard))
+            name = self.first_difference(
+                lambda texts: engine(texts).rows(), GuardMatcher(derived.guard)
+            )
         if name:
             raise EngineError(f"{derived.engine} differs on the hard string {name}")
 

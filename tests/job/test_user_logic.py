@@ -13,7 +13,7 @@ import prepkit
 from prepkit.job import choices
 from prepkit.job.job_file import combine, read_job_file
 from prepkit.job.options import Job, Slurm
-from prepkit.sources.mapping import find_mapper
+from prepkit.steps.map_function import find_mapper
 
 SPLITTER = """
 from helper import SEPARATOR
@@ -127,7 +127,7 @@ def test_the_demo_job(run, save_dir):
 @pytest.mark.parametrize("path", sorted((ROOT / "jobs").glob("*.toml")), ids=lambda path: path.name)
 def test_the_ready_job_files_are_valid(path):
     job, _ = read_job_file(path)
-    datasets = choices.own_datasets(job)
+    datasets = choices.user_datasets(job)
     assert len(datasets) == len(tomllib.loads(path.read_text()).get("datasets", []))
     assert choices.chosen_tasks(job, datasets) or datasets
     assert choices.chosen_models(job)

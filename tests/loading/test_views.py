@@ -16,9 +16,9 @@ from support import auto_tokenizer, gpt2_documents, output_bytes, prose, stored,
 from support.marks import slow
 
 import prepkit
+from prepkit.kernels import columns
 from prepkit.loading.order import permute
 from prepkit.loading.stored import StoredSplit
-from prepkit.store import columns
 from prepkit.store.manifest import PartInfo, read_manifest
 from prepkit.store.paths import OutputDir
 

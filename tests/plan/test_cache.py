@@ -20,7 +20,7 @@ from support.mirrors import write_glue
 import prepkit
 from prepkit.job.options import Job
 from prepkit.launch.start import plan_job
-from prepkit.status.monitor import Monitor
+from prepkit.launch.status.monitor import Monitor
 
 
 @pytest.fixture

@@ -13,10 +13,11 @@ from support.formats import write
 
 import prepkit
 from prepkit.plan import bundles
-from prepkit.sources import lines, slicing
-from prepkit.sources.files import pin_local
+from prepkit.sources import slicing
+from prepkit.sources.formats import lines
+from prepkit.sources.formats.tables import parquet_batches
 from prepkit.sources.records import Piece
-from prepkit.sources.tables import parquet_batches
+from prepkit.sources.storage.files import pin_local
 
 SMALL = ("--slice-mb", 0.002)
 

@@ -4,7 +4,7 @@ import pytest
 from support import DATA, TOKENIZERS
 
 from prepkit.recipes import OFFERED
-from prepkit.store.parts import Tally
+from prepkit.store.parts import PartCounts
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import parse_model
 from prepkit.tokenize.encoder import Encoder
@@ -29,7 +29,7 @@ def make(encoders):
         if template is not None:
             recipe_ = recipe_.with_templates({"default": template})
         recipe_ = recipe_.with_sample(records[:5]).for_tokenizer(seq_len, encoder.staged)
-        encoder.start_part(Tally(), seed="")
+        encoder.start_part(PartCounts(), seed="")
         rows = recipe_.encode(list(map(recipe_.read, records)), encoder)
         assert sorted([*rows.origins, *rows.dropped]) == list(range(len(records)))
         declared = recipe_.columns(encoder.staged.info), encoder.staged.info

@@ -12,8 +12,8 @@ from support.tiny import saved_model
 from prepkit.admin import probes
 from prepkit.job.options import Job, Slurm
 from prepkit.launch.start import plan_job
+from prepkit.launch.status.monitor import Monitor
 from prepkit.loading import proof
-from prepkit.status.monitor import Monitor
 from prepkit.store import integrity
 
 

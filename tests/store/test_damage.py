@@ -18,8 +18,8 @@ import prepkit
 from prepkit.errors import InputError
 from prepkit.job.options import Job
 from prepkit.launch.start import plan_job
+from prepkit.launch.status.monitor import Monitor
 from prepkit.launch.worker import Worker
-from prepkit.status.monitor import Monitor
 
 
 def test_the_same_command_mends_every_kind_of_file(cli, tmp_path):

@@ -5,7 +5,7 @@ from typing import ClassVar
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.options import TEXT_COLUMN, Option
-from prepkit.sources.fields import text_of
+from prepkit.sources.fields.lookup import text_of
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo
 
 

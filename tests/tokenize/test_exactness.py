@@ -28,13 +28,13 @@ from support import (
 )
 from support.kinds import saved_kind
 
-from prepkit.store.parts import Tally
+from prepkit.store.parts import PartCounts
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import parse_model, stand_in
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.engines import EngineError
 from prepkit.tokenize.framing import Framer
-from prepkit.tokenize.guard import Screen, assigned_characters
+from prepkit.tokenize.guard import GuardMatcher, assigned_characters
 from prepkit.tokenize.staging import stage_tokenizers
 from prepkit.tokenize.trial import hard_strings
 
@@ -110,7 +110,7 @@ def test_hard_and_random_strings(encoder, name):
     texts = [text[:longest] for _, text in hard_strings()] + random_strings()
     texts += beside_added_tokens(auto_tokenizer(staged.info.name))
     assert differing(encoder, name, texts) == []
-    assert Screen(staged.guard).risky(texts).mean() < 0.9
+    assert GuardMatcher(staged.guard).risky(texts).mean() < 0.9
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_hard_and_random_strings(encoder, name):
 def test_every_character_that_a_guard_passes(encoder, name):
     characters = sorted(assigned_characters())[:: 1 if EVERYTHING else 3]
     samples = [f"a{c}b {c}'s 1{c}\u0301" for c in characters]
-    safe = list(compress(samples, ~Screen(encoder(name).staged.guard).risky(samples)))
+    safe = list(compress(samples, ~GuardMatcher(encoder(name).staged.guard).risky(samples)))
     assert len(safe) > len(samples) / 4
     joined = [" ".join(safe[i : i + 20]) for i in range(0, len(safe), 20)]
     assert differing(encoder, name, joined) == []
@@ -230,7 +230,7 @@ def test_a_missing_engine_means_the_reference(encoder, monkeypatch):
     monkeypatch.setitem(sys.modules, "fastokens", None)
     with pytest.raises(EngineError, match="ModuleNotFoundError"):
         fresh.encode(["a boat"])
-    fresh.start_part(Tally(), seed="", use_engine=False)
+    fresh.start_part(PartCounts(), seed="", use_engine=False)
     assert [fresh.encode(["a boat"])[0].tolist()] == plain_ids("gpt2", ["a boat"])
 
 

@@ -6,9 +6,9 @@ from dataclasses import fields
 
 import prepkit
 from prepkit.cli import _COMMANDS, app
-from prepkit.curation.quality import RULES
 from prepkit.job.job_file import MixTable
 from prepkit.job.options import GROUPS, Data, Job, Slurm, flag
+from prepkit.kernels.quality import RULES
 
 HEAD = """# Reference
 

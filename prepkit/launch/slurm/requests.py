@@ -9,7 +9,7 @@ from math import ceil
 from prepkit.errors import InputError, unknown
 from prepkit.job.options import Slurm, check_ranges, given_options
 from prepkit.launch.slurm import scheduler
-from prepkit.sources.fields import split_commas
+from prepkit.sources.fields.lookup import split_commas
 from prepkit.stages import STAGES
 from prepkit.stages.base import Stage
 

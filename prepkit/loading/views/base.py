@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import DamagedError, InputError
+from prepkit.kernels import columns
+from prepkit.kernels.columns import IGNORE, Array
 from prepkit.loading.noise import DEFAULT_RATE, Masker
 from prepkit.loading.order import draw, key_of
 from prepkit.loading.padding import Batch, Padding
 from prepkit.loading.stored import Column, StoredSplit, spooled
-from prepkit.store import columns, older
-from prepkit.store.columns import IGNORE, Array
+from prepkit.store import older
 from prepkit.store.digest import is_whole_array
 from prepkit.store.manifest import (
     LABEL_MEANINGS,

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import InputError
+from prepkit.kernels import columns
+from prepkit.kernels.columns import IGNORE, Array, offsets_of
 from prepkit.loading.noise import Corrupter
 from prepkit.loading.order import below, draw
 from prepkit.loading.padding import Batch
 from prepkit.loading.stored import MOST_MAPPED
 from prepkit.loading.views.base import TOKEN_LABELS, View
-from prepkit.store import columns
-from prepkit.store.columns import IGNORE, Array, offsets_of
 from prepkit.store.manifest import ColumnInfo
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import InputError, unknown
+from prepkit.kernels import columns
+from prepkit.kernels.columns import IGNORE, Array, offsets_of
 from prepkit.loading.packed_rows import Packing
 from prepkit.loading.packing import PACKERS
 from prepkit.loading.padding import Batch
 from prepkit.loading.views.base import TOKEN_LABELS, View
-from prepkit.store import columns
-from prepkit.store.columns import IGNORE, Array, offsets_of
 
 
 def _counting(lengths: Array) -> Array:

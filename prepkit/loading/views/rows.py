@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from prepkit.kernels import columns
+from prepkit.kernels.columns import IGNORE, UNLABELLED, Array
 from prepkit.loading.order import below, draw
 from prepkit.loading.padding import Batch
 from prepkit.loading.views.base import TOKEN_LABELS, View
-from prepkit.store import columns
-from prepkit.store.columns import IGNORE, UNLABELLED, Array
 from prepkit.store.manifest import ColumnInfo
 
 

@@ -12,19 +12,19 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
-from prepkit.recipes.base import Learned, Recipe, end_token, joining_flag
+from prepkit.kernels.columns import Array
+from prepkit.recipes.base import FittedRecipe, Recipe, end_token, joining_flag
 from prepkit.recipes.chat import column_names, forms, probes
 from prepkit.recipes.chat.forms import ChatRecord, Form
 from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import REASONING_KEYS, Chat, Message
 from prepkit.recipes.chat.template import ChatTemplate, Passage, Tokens, find_templates, tokenize
 from prepkit.recipes.options import POLICIES, TEXT_COLUMN, Option
-from prepkit.sources.examples import SlicedData
-from prepkit.sources.fields import strings_in
+from prepkit.sources.fields.lookup import strings_in
+from prepkit.sources.fields.usage import FieldTracker
 from prepkit.sources.holdout import Shared, folded
-from prepkit.sources.ledger import Ledger
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array
+from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import FieldKind, Reading
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import Staged
@@ -120,12 +120,12 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         sources = {"source": named["default"], "source_for_tools": named.get("tool_use")}
         return replace(self, template=replace(self.template, **sources))
 
-    def learn(self, data: SlicedData) -> Learned:
+    def learn(self, data: SlicedData) -> FittedRecipe:
         name = data.options.get(CHAT_TEMPLATE.name)
         recipe = self if name is None else self.with_templates(find_templates(name, data))
         if name is not None or self.template.variables:  # so plain prompts become user turns
             recipe = replace(recipe, form="chat")
-        return Learned(recipe.with_sample(data.first_records(everywhere=True)))
+        return FittedRecipe(recipe.with_sample(data.first_records(everywhere=True)))
 
     def _parsed(self, sample: list[Fields]) -> Iterator[tuple[int, ChatRecord]]:
         for number, fields in enumerate(sample, 1):
@@ -218,7 +218,7 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         """Whether the recipe itself acts on a message's key."""
         return False
 
-    def _account_for_keys(self, chat: Chat, ledger: Ledger) -> None:
+    def _account_for_keys(self, chat: Chat, ledger: FieldTracker) -> None:
         """Whether the template uses a key is found by rendering without it, once for each role."""
         for index, message in enumerate(chat.messages):
             for key in (key for key in message if key not in _ALWAYS_USED):
@@ -233,7 +233,7 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
                     else:
                         ledger.leave(name, message[key])
 
-    def accounted(self, ledger: Ledger) -> Callable[[Fields], Any]:
+    def accounted(self, ledger: FieldTracker) -> Callable[[Fields], Any]:
         def read(fields: Fields) -> Any:
             record = ChatRecord(fields, self.form or None)
             example, roles = self._example(record), list(record.roles.items())
@@ -250,7 +250,7 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
 
         return read
 
-    def read_all(self, records: list[Fields], ledger: Ledger | None) -> list[Any]:
+    def read_all(self, records: list[Fields], ledger: FieldTracker | None) -> list[Any]:
         return list(map(self.accounted(ledger) if ledger else self.read, records))
 
     def without_shortcuts(self) -> Self:

@@ -5,7 +5,7 @@ from prepkit.recipes.chat.messages import (
     is_absent,
 )
 from prepkit.recipes.options import PASSAGE_COLUMNS
-from prepkit.sources.fields import fold
+from prepkit.sources.fields.lookup import fold
 from prepkit.sources.records import Fields
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")

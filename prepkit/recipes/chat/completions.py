@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
+from prepkit.kernels.columns import Array
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe
@@ -20,8 +21,7 @@ from prepkit.recipes.chat.shortening import shorter_prompt
 from prepkit.recipes.chat.template import Passage, Tokens
 from prepkit.recipes.options import Option
 from prepkit.recipes.prompted import shared_length
-from prepkit.sources.fields import is_null
-from prepkit.store.columns import Array
+from prepkit.sources.fields.lookup import is_null
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import Staged
 

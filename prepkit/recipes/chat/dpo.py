@@ -5,6 +5,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
+from prepkit.kernels.columns import as_numpy
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import OMIT_REASONING
@@ -13,7 +14,6 @@ from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.template import Passage
 from prepkit.recipes.encoded import Encoded
-from prepkit.store.columns import as_numpy
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 

@@ -46,8 +46,15 @@ from prepkit.recipes.chat.pairs import (
     split_texts,
 )
 from prepkit.recipes.options import PASSAGE_COLUMNS
-from prepkit.sources.fields import fold, has_column, split_commas, strings_in, text_of, value_of
-from prepkit.sources.ledger import KEPT
+from prepkit.sources.fields.lookup import (
+    fold,
+    has_column,
+    split_commas,
+    strings_in,
+    text_of,
+    value_of,
+)
+from prepkit.sources.fields.usage import KEPT
 from prepkit.sources.records import Fields
 
 _MEDIA_TAG = re.compile(r"<(image|audio|video)>")

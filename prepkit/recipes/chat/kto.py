@@ -5,6 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from prepkit.errors import RecordError
+from prepkit.kernels.columns import IGNORE
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import OMIT_REASONING
@@ -15,8 +16,7 @@ from prepkit.recipes.chat.pairs import Turns, last_turn
 from prepkit.recipes.chat.template import Passage
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABEL_COLUMN, TARGET_COLUMN
-from prepkit.sources.fields import has_column, value_of
-from prepkit.store.columns import IGNORE
+from prepkit.sources.fields.lookup import has_column, value_of
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from prepkit.errors import RecordError, suggest
-from prepkit.sources.fields import is_null
+from prepkit.sources.fields.lookup import is_null
 
 Message = dict[str, Any]
 Tool = dict[str, Any]

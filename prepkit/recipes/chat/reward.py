@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import RecordError
+from prepkit.kernels.columns import Array
 from prepkit.recipes.base import TOO_LONG, require_room
 from prepkit.recipes.chat.completions import Answered, Completions, Side
 from prepkit.recipes.chat.forms import ChatRecord
@@ -15,7 +16,6 @@ from prepkit.recipes.chat.template import Passage, Tokens
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs
 from prepkit.recipes.prompted import shared_length
 from prepkit.sources.records import Fields
-from prepkit.store.columns import Array
 from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Framer

@@ -14,6 +14,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
+from prepkit.kernels.columns import IGNORE
 from prepkit.recipes.answer_marks import require_known_start
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
@@ -24,10 +25,9 @@ from prepkit.recipes.chat.pairs import as_messages, last_turn
 from prepkit.recipes.chat.template import Passage
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABELS, TARGET_COLUMN, Option
-from prepkit.sources.fields import fold, optional_value, split_commas, strings_in, text_of
-from prepkit.sources.ledger import flag_in
+from prepkit.sources.fields.lookup import fold, optional_value, split_commas, strings_in, text_of
+from prepkit.sources.fields.usage import flag_in
 from prepkit.sources.records import Fields
-from prepkit.store.columns import IGNORE
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 

@@ -3,8 +3,8 @@
 The oldest exchanges go first. The last question and the system message go last, and only in part.
 """
 
+from prepkit.kernels.columns import Array
 from prepkit.recipes.chat.messages import SYSTEM_ROLES, Message, content_text
-from prepkit.store.columns import Array
 from prepkit.tokenize.encoder import Encoder
 
 

@@ -17,6 +17,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
+from prepkit.kernels.columns import Array, offsets_of
+from prepkit.kernels.ragged import Ragged
 from prepkit.recipes.base import end_token
 from prepkit.recipes.chat import probes
 from prepkit.recipes.chat.marks import (
@@ -31,9 +33,7 @@ from prepkit.recipes.chat.probes import Dialect
 from prepkit.recipes.chat.skeletons import Skeletons, Turns
 from prepkit.recipes.chat.turns import TAG, TurnFinder
 from prepkit.recipes.options import TEMPLATE_SUFFIXES
-from prepkit.sources.examples import SlicedData
-from prepkit.store.columns import Array, offsets_of
-from prepkit.store.ragged import Ragged
+from prepkit.sources.sampling import SlicedData
 from prepkit.tokenize.aliases import parse_model
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.literals import Span

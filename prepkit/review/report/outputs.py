@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from prepkit.curation.rules import REASONS
 from prepkit.errors import InputError, explain
+from prepkit.kernels.columns import Array
 from prepkit.loading.order import permute
 from prepkit.loading.packing import PACKERS, pieces_of
 from prepkit.loading.stored import Column, StoredSplit
@@ -20,7 +21,6 @@ from prepkit.review.dropped import Dropped, first_dropped
 from prepkit.review.facts import PARTS_MEASURED, Facts, Sample, facts_of, lengths_in, main_split
 from prepkit.review.samples import find_tokenizer, samples_of, texts_of
 from prepkit.sources.origins import is_near
-from prepkit.store.columns import Array
 from prepkit.store.index import brief_manifest
 from prepkit.store.manifest import Manifest, added_up, unknown_share
 from prepkit.store.parts import read_receipt

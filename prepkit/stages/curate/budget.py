@@ -9,14 +9,14 @@ from functools import cached_property
 
 import numpy as np
 
-from prepkit.plan.plan import Unit
+from prepkit.kernels.columns import offsets_of
+from prepkit.plan.plan import PartTask
 from prepkit.stages.base import Item
 from prepkit.stages.curate.shares import CuratingStage, read_array
 from prepkit.stages.curate.verdicts import DRAWS, Verdicts
 from prepkit.stages.part import weigh_part
 from prepkit.stages.tokenize import Tokenize
 from prepkit.store.arrays import write_array
-from prepkit.store.columns import offsets_of
 
 _STEPS = 1024  # of the summary, which gives the records and the tokens before each step
 _STEP = DRAWS // _STEPS
@@ -24,10 +24,10 @@ _STEP = DRAWS // _STEPS
 
 class _OfBudgets(CuratingStage):
     @cached_property
-    def budgets(self) -> dict[str, list[Unit]]:
+    def budgets(self) -> dict[str, list[PartTask]]:
         """All the parts of each split that has a budget and a part to build."""
         return {
-            planned.cutoff: [Unit(output, split, part) for part in planned.parts]
+            planned.cutoff: [PartTask(output, split, part) for part in planned.parts]
             for output in self.plan.stale
             for split, planned in output.splits.items()
             if planned.cutoff and any(part.missing for part in planned.parts)
@@ -75,7 +75,7 @@ class Budget(_OfBudgets):
         ]
 
     def run(self, item: Item) -> None:
-        first: Unit = item.work[0]
+        first: PartTask = item.work[0]
         budget = first.output.splits[first.split].amounts.token_budget or 0
         paths, size = [self.path(unit.part.weighing) for unit in item.work], _STEPS + 1
         totals, cutoff = np.zeros(size, np.int64), DRAWS

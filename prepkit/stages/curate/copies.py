@@ -16,12 +16,12 @@ from typing import ClassVar
 import numpy as np
 
 from prepkit.curation.plan import Share
-from prepkit.curation.signatures import keys_of, likeness
+from prepkit.kernels.columns import Array, offsets_of
+from prepkit.kernels.minhash import keys_of, likeness
 from prepkit.stages.base import Item, NotReadyError
 from prepkit.stages.curate.screen import PASSED, by_record
 from prepkit.stages.curate.shares import CuratingStage, read_array
 from prepkit.store.arrays import write_array
-from prepkit.store.columns import Array, offsets_of
 from prepkit.store.digest import digest, is_whole_array
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import PartDir

@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from prepkit.curation import quality
-from prepkit.curation.benchmarks import Index
 from prepkit.curation.language import known_languages, language_of
 from prepkit.curation.plan import Share, Source
 from prepkit.curation.rules import CONTAMINATED, LANGUAGE, REASONS, WHERE, Filters
-from prepkit.curation.signatures import utf8
 from prepkit.curation.where import Condition, folder_columns
 from prepkit.errors import RecordError
-from prepkit.sources.examples import Outcome, skipping
+from prepkit.kernels import quality
+from prepkit.kernels.benchmark_index import Index
+from prepkit.kernels.columns import Array
+from prepkit.kernels.minhash import utf8
 from prepkit.sources.records import Fields, Record
+from prepkit.sources.sampling import Outcome, skipping
 from prepkit.stages.base import Item, NotReadyError
 from prepkit.stages.curate.shares import CuratingStage, read_share
 from prepkit.store.arrays import write_array
-from prepkit.store.columns import Array
 
 # `reason` is a position in REASONS, or one of the states below. A record that holds several
 # benchmark items has an entry for each, all but the first of them FURTHER ones.

@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.curation.plan import Curation, Share, Source, kept_file
+from prepkit.kernels.columns import Array
 from prepkit.plan.plan import Plan
-from prepkit.sources.examples import Outcome, outcomes
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Record
+from prepkit.sources.sampling import Outcome, outcomes
 from prepkit.stages.base import Item, NotReadyError, Stage
-from prepkit.store.columns import Array
 from prepkit.store.commit import look_again
 from prepkit.store.digest import is_whole_array
 

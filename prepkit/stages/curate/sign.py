@@ -6,12 +6,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from prepkit.curation.plan import Share, Source
-from prepkit.curation.signatures import sign, signature_type
+from prepkit.kernels.columns import Array
+from prepkit.kernels.minhash import sign, signature_type
 from prepkit.sources.records import Fields
 from prepkit.stages.base import Item, NotReadyError
 from prepkit.stages.curate.shares import CuratingStage, read_share
 from prepkit.store.arrays import write_array
-from prepkit.store.columns import Array
 from prepkit.tokenize.references import load_reference
 from prepkit.tokenize.staged import read_staged
 

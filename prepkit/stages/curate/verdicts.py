@@ -6,8 +6,6 @@ from itertools import islice
 import msgspec
 import numpy as np
 
-from prepkit.curation import quality
-from prepkit.curation.benchmarks import Item
 from prepkit.curation.language import known_languages
 from prepkit.curation.plan import Curation, kept_file
 from prepkit.curation.rules import (
@@ -21,14 +19,16 @@ from prepkit.curation.rules import (
     WHERE,
     Filters,
 )
-from prepkit.curation.words import mixed
-from prepkit.plan.plan import Plan, Unit
-from prepkit.sources.examples import SKIPPED
+from prepkit.kernels import quality
+from prepkit.kernels.benchmark_index import Item
+from prepkit.kernels.columns import Array
+from prepkit.kernels.words import mixed
+from prepkit.plan.plan import PartTask, Plan
+from prepkit.sources.sampling import SKIPPED
 from prepkit.stages.base import NotReadyError
 from prepkit.stages.curate.copies import POSITION_BITS
 from prepkit.stages.curate.screen import FURTHER, PASSED, UNTESTABLE, by_record
 from prepkit.stages.curate.shares import read_array
-from prepkit.store.columns import Array
 from prepkit.store.commit import read_json
 from prepkit.store.drops import Cause, Drops
 
@@ -39,7 +39,7 @@ _SHOWN = 120
 class Verdicts:
     """With `with_budget` off, nothing is dropped for a token budget yet."""
 
-    def __init__(self, plan: Plan, unit: Unit, *, with_budget: bool = True) -> None:
+    def __init__(self, plan: Plan, unit: PartTask, *, with_budget: bool = True) -> None:
         self.drops, self.counts = Drops(), Counter[str]()
         self._for_their_text = np.empty(0, np.int64)
         self.found_items: dict[str, list[int]] = defaultdict(list)

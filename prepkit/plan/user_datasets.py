@@ -1,0 +1,177 @@
+"""A user's own dataset as an Input: its files, and its recipe once that has met the data."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from prepkit.errors import InputError, RecordError
+from prepkit.job.choices import changes_of, output_name, recipe_from_options
+from prepkit.job.options import Data, given_options
+from prepkit.plan.advice import Files, only_place, with_advice
+from prepkit.plan.inputs import Input, PlanContext
+from prepkit.plan.splits import choose_splits, parse_splits, settle_splits
+from prepkit.plan.user_files import user_files, with_reading
+from prepkit.plan.validation import plan_holdout
+from prepkit.recipes.base import FittedRecipe, Recipe
+from prepkit.sources.fields.kept import kept_columns
+from prepkit.sources.fields.lookup import split_commas
+from prepkit.sources.fields.usage import FieldTracker
+from prepkit.sources.formats.tables import with_one_order
+from prepkit.sources.records import Fields, File
+from prepkit.sources.sampling import PEEKED_RECORDS, Selection, SlicedData
+from prepkit.sources.split_names import held_out_splits, in_usual_order
+from prepkit.steps.map_function import find_mapper, tried_on
+from prepkit.store.manifest import Reading
+
+log = logging.getLogger("prepkit")
+
+# Of a sample. Data for correcting text has many pairs that need no change, but never so many.
+_MAX_ECHO_FRACTION = 0.95
+
+
+def _sliced(data: Data, pinned: Files, selection: Selection, places: PlanContext) -> SlicedData:
+    files = with_reading(pinned, data)
+    for column in recipe_from_options(data).class_columns:
+        files = with_one_order(files, column)
+    document = data.document or "line"
+    options = given_options(data) | {"rebuild": places.rebuild}
+    splits = {split: places.slice(files[split], data.limit, document) for split in files}
+    return SlicedData(options, files, splits, selection, places.save_dir, places.mirror)
+
+
+def _unmapped_records(sliced: SlicedData) -> list[Fields]:
+    unmapped = dataclasses.replace(sliced, selection=Selection(skip_bad=True))
+    return unmapped.first_records(everywhere=True)
+
+
+def _with_selection(sliced: SlicedData, **changes: object) -> SlicedData:
+    return dataclasses.replace(sliced, selection=replace(sliced.selection, **changes))
+
+
+def _with_tried_mapper(sliced: SlicedData) -> SlicedData:
+    if sliced.selection.mapper is None:
+        return sliced
+    sample = _unmapped_records(sliced)[:PEEKED_RECORDS]
+    return _with_selection(sliced, mapper=tried_on(sliced.selection.mapper, sample))
+
+
+def _with_kept(data: Data, sliced: SlicedData) -> SlicedData:
+    if not data.keep_columns:
+        return sliced
+    sample = [*sliced.first_records(everywhere=True), *_unmapped_records(sliced)]
+    return _with_selection(sliced, kept=kept_columns(split_commas(data.keep_columns), sample))
+
+
+def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
+    echoes = []
+    for fields in sample:
+        with suppress(RecordError):
+            if recipe.read(fields):
+                echoes.append(recipe.echoes(fields))
+    if echoes and sum(echoes) >= _MAX_ECHO_FRACTION * len(echoes):
+        raise InputError(
+            f"In the {split} split, the first records' targets are the same as their inputs, so a "
+            "model would only learn to copy. Name two different columns."
+        )
+
+
+def _met(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, Reading, list[Fields]]:
+    """Return the recipe, its reading of the first records, and those records."""
+    learned = recipe_from_options(data).learn(sliced)
+    ledger = FieldTracker(sliced.selection.roles)
+    read = learned.recipe.accounted(ledger)
+    sample = list[Fields]()
+    for split, files in sliced.files.items():
+        records = sliced.peek(files, read)
+        _refuse_echoes(learned.recipe, records, split)
+        sample += records
+    return learned, ledger.reading(), sample
+
+
+def _as_format(file: File, data: Data) -> File:
+    is_text = file.format not in ("parquet", "arrow")
+    return replace(file, format=data.input_format) if is_text and data.input_format else file
+
+
+def _trial(pinned: Files, selection: Selection, places: PlanContext) -> Callable[[Data], object]:
+    """Reads a few records under other flags, and raises InputError unless all of them are good."""
+
+    def attempt(data: Data) -> object:
+        chosen = choose_splits(pinned, data.splits)
+        firsts = {split: [_as_format(files[0], data)] for split, files in chosen.items()}
+        small = dataclasses.replace(data, limit=PEEKED_RECORDS)
+        strict = replace(selection, skip_bad=False)
+        learned, reading, _ = _met(small, _sliced(small, firsts, strict, places))
+        if not reading.used:
+            raise InputError("There are no records.")
+        return learned
+
+    return attempt
+
+
+def _settled(
+    data: Data, pinned: Files, selection: Selection, places: PlanContext
+) -> tuple[Data, Files]:
+    """Return the options with --records if one place has them, and the files of each split."""
+    all_splits = dataclasses.replace(data, splits=None)
+    if len(pinned) == 1:  # it may have a `split` column, which takes the records to find
+        records = only_place(all_splits, pinned, _trial(pinned, selection, places)).records
+        pinned = settle_splits(pinned, dataclasses.replace(data, records=records), places)
+    else:
+        pinned = settle_splits(pinned, data, places)
+        records = only_place(all_splits, pinned, _trial(pinned, selection, places)).records
+    return dataclasses.replace(all_splits, records=records), pinned
+
+
+def _announce_splits(name: str, splits: list[str], held_out: set[str]) -> None:
+    if splits != ["train"]:
+        trained = ", ".join(split for split in splits if split not in held_out) or "none"
+        others = ", ".join(split for split in splits if split in held_out) or "none"
+        log.info("%s: splits for training: %s; held out: %s", name, trained, others)
+
+
+def user_dataset(data: Data, places: PlanContext, *, download: bool) -> Input:
+    recipe_from_options(data)  # before any download
+    renamed = {source: name for name, source in parse_splits(data.splits)}
+    pinned, source, data = user_files(data, places, download=download)
+    mapper = find_mapper(data.map, data.map_file or ()) if data.map else None
+    selection = Selection(mapper, skip_bad=bool(data.skip_bad))
+    data, pinned = _settled(data, pinned, selection, places)
+    has_split_column = any(files[0].split for files in pinned.values())
+    selection = replace(selection, has_split_column=has_split_column, split_key=data.split_key)
+    try:
+        sliced = _with_kept(data, _with_tried_mapper(_sliced(data, pinned, selection, places)))
+        learned, reading, sample = _met(data, sliced)
+    except InputError as error:
+        attempt = _trial(pinned, selection, places)
+        raise with_advice(error, data, pinned, attempt, may_choose_splits=not renamed) from None
+
+    splits = dict(sliced.splits)
+    selections = dict.fromkeys(splits, sliced.selection)
+    held_out = held_out_splits(splits)
+    _announce_splits(output_name(data), list(splits), held_out)
+    draws: dict[str, str] = {}
+    if data.validation_fraction:
+        holdout, draws = plan_holdout(data, learned.recipe, sliced)
+        splits["validation"] = splits["train"]
+        for side in ("train", "validation"):
+            selections[side] = replace(sliced.selection, holdout=replace(holdout, side=side))
+    return Input(
+        output_name(data),
+        replace(source, splits=renamed),
+        learned.recipe,
+        data.seq_len or learned.seq_len,
+        {split: splits[split] for split in in_usual_order(splits)},
+        selections,
+        data.document or "line",
+        is_task=False,
+        synthetic=learned.synthetic,
+        changes=changes_of(data),
+        reading=reading,
+        held_out=held_out,
+        draws=draws,
+        sample=sample,
+    )

@@ -1,0 +1,1 @@
+"""The catalogue's datasets: mirrors, publishers' own files and made-up rows."""

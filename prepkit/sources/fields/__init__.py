@@ -1,0 +1,1 @@
+"""A record's fields: parsing them, looking them up and accounting for them."""

@@ -1,0 +1,67 @@
+"""--keep-columns: fields that are stored beside the ids, with one type in all of the parts."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+from msgspec import Struct
+
+from prepkit.errors import RecordError
+from prepkit.sources.fields.lookup import is_null, optional_value, require_column
+from prepkit.sources.records import Fields
+
+_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "text": pa.large_string()}
+
+
+def _fits(value: Any, kind: str) -> bool:
+    if is_null(value):
+        return True
+    if kind.endswith("s"):
+        return isinstance(value, list) and all(_fits(item, kind[:-1]) for item in value)
+    if type(value) is int:
+        return abs(value) < {"int": 2**63, "float": 2**53}.get(kind, 0)
+    return kind == {bool: "bool", float: "float", str: "text"}.get(type(value))
+
+
+def _as_text(value: Any) -> str:
+    is_json = isinstance(value, list | dict | bool)
+    text = json.dumps(value, ensure_ascii=False, default=str) if is_json else str(value)
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Kept(Struct, frozen=True):
+    name: str
+    kind: str  # a key of _TYPES, or its plural for a list. Anything can be kept as text.
+
+    def cell(self, fields: Fields) -> Any:
+        if is_null(value := optional_value(fields, self.name)):
+            return None
+        if self.kind == "text":
+            return _as_text(value)
+        if not _fits(value, self.kind):
+            raise RecordError(
+                f"its {self.name!r} is {str(value)[:40]!r}, and the first records' are of the type "
+                f"{self.kind}. To keep them all as text, give --keep-columns {self.name}:text"
+            )
+        if self.kind == "texts":
+            return [None if is_null(item) else _as_text(item) for item in value]
+        return value
+
+    def column(self, cells: list[Any]) -> pa.Array:
+        kind = _TYPES.get(self.kind) or pa.large_list(_TYPES[self.kind[:-1]])
+        return pa.array(cells, kind, from_pandas=True)
+
+
+def kept_columns(written: list[str], sample: list[Fields]) -> tuple[Kept, ...]:
+    """Each column with the narrowest type that holds its first values."""
+    found = []
+    for entry in written:
+        name = entry.removesuffix(":text")
+        require_column("--keep-columns", name, sample)
+        values = [v for fields in sample if not is_null(v := optional_value(fields, name))]
+        is_told = entry == name and any(value != [] for value in values)
+        kinds = [*_TYPES, *(f"{kind}s" for kind in _TYPES)] if is_told else []
+        found.append(
+            Kept(name, next((k for k in kinds if all(_fits(v, k) for v in values)), "text"))
+        )
+    return tuple(found)

@@ -1,0 +1,207 @@
+"""Accounting for fields: each one of every record is used, kept, or named as unused."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, get_args
+
+from prepkit.errors import RecordError
+from prepkit.sources.fields.lookup import fold, is_null, ways_in
+from prepkit.sources.records import Fields
+from prepkit.store.manifest import FieldKind, Reading
+
+KEPT = "kept"  # as a role
+Roles = tuple[tuple[str, str], ...]  # columns, each with what it is used as
+
+_KINDS: tuple[FieldKind, ...] = get_args(FieldKind)
+_MOST_NAMES, _MORE = 200, "(further fields)"
+_MOST_LAYOUTS = 1000
+# Three words in a row, or a run of a script that has no spaces.
+_PROSE = re.compile(r"(?:[^\W\d_]+\W{0,2}\s+\W?){2}[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
+_MASK = re.compile(
+    r"(^|_)(mask(s|ed)?|weights?|loss|train(ing|able)?|position_ids|seq_lengths)($|_)"
+)
+_VERDICT = re.compile(r"(^|_)(labels?|score|rating|reward|verdict|correct|accepted|rejected)($|_)")
+_FLAG_WORDS = {"true", "false", "True", "False", "TRUE", "FALSE"}
+# Flags that say whether a record is fit to train on, and those that say that it is not.
+_APPROVES = re.compile(
+    r"(is_|was_)?(label|correct(ness)?|accepted|approved|valid|verified|passed|success(ful)?|good|"
+    r"safe|keep|relevant|duplicate|paraphrase|train(ing|able)?|weight|kto_tag)"
+)
+_REJECTS = re.compile(r"(is_|was_)?(rejected|incorrect|wrong|bad|invalid|failed|unsafe|exclude)")
+_ROLE_NAMES = ("system", "context", "input", "instruction", "images", "image", "audios", "videos")
+
+
+def holds_prose(value: object, depth: int = 4) -> bool:
+    if isinstance(value, str):
+        return (" " in value or not value.isascii()) and bool(_PROSE.search(value, 0, 300))
+    if depth and isinstance(value, dict | list):
+        inner = list(value.values() if isinstance(value, dict) else value[:20])
+        return any(holds_prose(item, depth - 1) for item in inner)
+    return False
+
+
+def flag_in(value: object) -> bool | None:
+    """Return a value that is written as true or false, or None for any other."""
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().casefold())
+    return value if isinstance(value, bool) else None
+
+
+@lru_cache(maxsize=1024)
+def _bad_values(name: str) -> tuple[object, ...]:
+    """Return the values by which a field of this name would mark its record as bad."""
+    last = fold(name.rpartition(".")[2])
+    if last == "label":  # 0 may be a class
+        return ("false",)
+    if _APPROVES.fullmatch(last):
+        return "false", "0", "0.0"
+    return ("true", "1", "1.0") if _REJECTS.fullmatch(last) else ()
+
+
+def good_records(name: str) -> str:
+    """Return a --where condition for the records that a field of kind `rejection` approves."""
+    column = ".".join(s if s.isidentifier() else f'"{s}"' for s in name.split("."))
+    if fold(name).endswith("weight"):
+        return f"{column} > 0"
+    return f"not {column}" if "true" in _bad_values(name) else column
+
+
+def kind_of(name: str, value: object) -> FieldKind:
+    bad_values = _bad_values(name)
+    if bad_values and isinstance(value, str | int | float) and str(value).casefold() in bad_values:
+        return "rejection"
+    if not isinstance(value, list | dict | str | int | float) or is_null(value):
+        return "other"
+    if isinstance(value, bool) or (isinstance(value, str) and value in _FLAG_WORDS):
+        return "flag"
+    if holds_prose(value):
+        return "prose"
+    is_bits = isinstance(value, list) and len(value) > 1 and all(v in (0, 1) for v in value[:64])
+    return "other" if value in ("", [], {}) else "mask" if is_bits else _kind_by_name(name)
+
+
+@lru_cache(maxsize=1024)
+def _kind_by_name(name: str) -> FieldKind:
+    last = fold(name.rpartition(".")[2])
+    if last in _ROLE_NAMES:
+        return "prose"
+    return "mask" if _MASK.search(last) else "verdict" if _VERDICT.search(last) else "other"
+
+
+def _telling(values: list[Any]) -> list[Any]:
+    """Enough of a column's values to tell its kind."""
+    kinds = set(map(type, values))
+    if kinds <= {int, float}:
+        return [next((v for v in values if not is_null(v)), None), *{0, 1}.intersection(values)]
+    if kinds == {str} and (whole := "".join(values)).isascii() and " " not in whole:
+        return [max(values), *(_FLAG_WORDS | {"0", "1"}).intersection(values)]
+    return values
+
+
+def _never(_: object) -> bool:
+    return False
+
+
+class FieldTracker:
+    """For the records of one part, or of a sample."""
+
+    def __init__(self, extra: Roles = ()) -> None:
+        self.extra = extra  # what is used beside the recipe's own columns
+        self.forms: Counter[str] = Counter()
+        self.memo: dict[Any, Any] = {}  # for a recipe's findings that hold for the whole part
+        self._used: dict[str, str] = {}
+        self._kept: dict[str, None] = {}
+        self._unused: dict[str, FieldKind] = {}
+        self._layouts: dict[Any, list[tuple[Any, str, Roles]]] = {}
+
+    def use(self, name: str, role: str) -> None:
+        if role == KEPT and len(self._kept) < _MOST_NAMES:
+            self._kept[name] = None
+        elif role != KEPT:
+            self._used.setdefault(name, role)
+
+    def leave(self, name: str, value: object, repeats: Callable[[Any], bool] = _never) -> None:
+        """`repeats` tells a value that only says again what is used."""
+        if name not in self._unused and len(self._unused) >= _MOST_NAMES:
+            name = _MORE
+        if (known := self._unused.get(name)) != "prose":
+            kind = kind_of(name, value)
+            kind = "other" if kind == "prose" and repeats(value) else kind
+            if kind != known:
+                self._unused[name] = max(kind, known or kind, key=_KINDS.index)
+
+    def _left(self, names: tuple[Any, ...], roles: Roles, at: str) -> list[tuple[Any, str, Roles]]:
+        """The names that no column takes whole, each with the columns that lie inside it."""
+        whole, inside = set(), {name: list[tuple[str, str]]() for name in names}
+        for column, role in roles:
+            with suppress(RecordError):  # reading the record says so
+                for name, rest in ways_in(column, names):
+                    if rest is None:
+                        whole.add(name)
+                        self.use(printable_name(at, name), role)
+                    else:
+                        inside[name].append((rest, role))
+        return [(n, printable_name(at, n), tuple(inside[n])) for n in names if n not in whole]
+
+    def _walk(
+        self, fields: Mapping[Any, Any], roles: Roles, at: str, repeats: Callable[[Any], bool]
+    ) -> None:
+        key = tuple(fields), roles, at
+        if (left := self._layouts.get(key)) is None:  # most records have the same names
+            left = self._left(key[0], roles, at)
+            if len(self._layouts) < _MOST_LAYOUTS:
+                self._layouts[key] = left
+        for name, path, inside in left:
+            value = fields[name]
+            if inside and isinstance(value, dict | list):
+                inner = (
+                    value if isinstance(value, dict) else {str(n): v for n, v in enumerate(value)}
+                )
+                self._walk(inner, inside, f"{path}.", repeats)
+            else:
+                self.leave(path, value, repeats)
+
+    def account(
+        self, fields: Mapping[Any, Any], roles: Roles, repeats: Callable[[Any], bool] = _never
+    ) -> None:
+        self._walk(fields, roles + self.extra, "", repeats)
+
+    def account_all(self, records: list[Fields], roles: Roles) -> None:
+        """As `account` for each, but a column at a time where the records are alike."""
+        layouts = set(map(tuple, records))
+        left = self._left(layouts.pop(), roles + self.extra, "") if len(layouts) == 1 else None
+        if left is None or any(inside for *_, inside in left):
+            for fields in records:
+                self.account(fields, roles)
+            return
+        for name, path, _ in left:
+            if self._unused.get(path) != "prose":
+                for value in _telling([fields[name] for fields in records]):
+                    self.leave(path, value)
+
+    def reading(self) -> Reading:
+        return merged([Reading(self._used, list(self._kept), self._unused, dict(self.forms))])
+
+
+def printable_name(at: str, name: object) -> str:
+    return f"{at}{name}"[:100].encode(errors="backslashreplace").decode()
+
+
+def merged(readings: Iterable[Reading]) -> Reading:
+    used, kept, forms = dict[str, str](), dict[str, None](), Counter[str]()
+    unused: dict[str, FieldKind] = {}
+    for reading in readings:
+        used |= {name: role for name, role in reading.used.items() if name not in used}
+        kept |= dict.fromkeys(reading.kept)
+        forms.update(reading.forms)
+        for name, kind in reading.unused.items():
+            name = name if name in unused or len(unused) < _MOST_NAMES else _MORE
+            unused[name] = max(kind, unused.get(name, kind), key=_KINDS.index)
+    # A column that is used is also unused wherever it is null, which says nothing.
+    taken = {step for n in (*used, *kept) for step in accumulate(n.split("."), "{}.{}".format)}
+    unused = {n: kind for n, kind in unused.items() if n not in taken or kind != "other"}
+    return Reading(used, list(kept), unused, dict(forms))

@@ -1,0 +1,1 @@
+"""Where files are: on disk, in buckets, on web servers and on the Hub."""

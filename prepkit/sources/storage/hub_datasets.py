@@ -1,0 +1,180 @@
+"""Any Hub dataset, and `datasets` objects, as files that jobs can read.
+
+`datasets` decides which files make a config's splits. It does so in a process of its own
+(`python -m` on this module) with caches on local disk, where its locks cannot hang.
+"""
+
+import json
+import logging
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+from msgspec import Struct
+from msgspec.structs import replace
+
+from prepkit.errors import InputError, UnreachableError, explain
+from prepkit.sources.records import File, OnHub
+from prepkit.sources.storage.cards import Card, card_of
+from prepkit.sources.storage.downloads import hub_path
+from prepkit.sources.storage.files import Chosen, pin, pin_local
+from prepkit.starting import python_running
+from prepkit.store.commit import read_json, temporary_folder, write_json
+from prepkit.store.copies import is_kept, new_copy
+from prepkit.store.digest import checksum, digest
+from prepkit.store.hub import Entry, dataset_commit, download, list_dataset, private_caches
+
+log = logging.getLogger("prepkit")
+
+_CARDS = ("README.md", ".huggingface.yaml", "dataset_infos.json")  # they name the configs
+_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+class _Listing(Struct, frozen=True):
+    commit: str
+    splits: dict[str, list[Entry]]
+    card: Card
+
+
+class _Resolved(Struct, frozen=True):
+    splits: dict[str, list[str]]
+    card: Card
+
+
+class HubDataset(NamedTuple):
+    files: dict[str, list[File]]
+    commit: str | None
+    card: Card
+
+
+def _resolve(folder: Path, name: str, config: str | None) -> _Resolved:
+    with tempfile.TemporaryDirectory(prefix="prepkit-") as local:
+        result = subprocess.run(
+            [*python_running(__name__), json.dumps([str(folder.resolve()), config])],
+            stdout=subprocess.PIPE,
+            env=os.environ | private_caches(Path(local)) | {"HF_HUB_OFFLINE": "1"},
+            check=False,
+        )
+    answer = json.loads(result.stdout.splitlines()[-1]) if result.stdout else "no answer"
+    if not isinstance(answer, dict) and "zip" in str(answer).lower():
+        raise InputError(
+            f"The dataset {name} is in zip archives, which prepkit does not open. Open it with "
+            "datasets.load_dataset, and give the result to prepkit.prepare(data=...); or unpack "
+            "it, and give the folder to --data."
+        )
+    if not isinstance(answer, dict):
+        raise InputError(
+            f"Cannot find the files of the dataset {name}: {answer}".replace(
+                f" {folder}", f" {name}"
+            )
+        )
+    return msgspec.convert(answer, _Resolved)
+
+
+def _list(repo: str, commit: str, config: str | None) -> _Listing:
+    """One listing of the Hub. `datasets` then chooses among empty files of the same names."""
+    entries = {entry.path: entry for entry in list_dataset(repo, commit)}
+    with tempfile.TemporaryDirectory(prefix="prepkit-") as local:
+        folder = Path(local, repo.rpartition("/")[2]).resolve()
+        folder.mkdir()
+        for name in entries:
+            if not (path := (folder / name).resolve()).is_relative_to(folder):
+                raise InputError(f"The dataset {repo} points outside its repository: {name}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            if name in _CARDS:
+                download(repo, "dataset", commit, name, path)
+        resolved = _resolve(folder, repo, config)
+    found = resolved.splits
+    names = {s: [path.removeprefix(f"{folder}/") for path in found[s]] for s in found}
+    for name in (name for own in names.values() for name in own if name not in entries):
+        raise InputError(f"The dataset {repo} points outside its repository: {name}")
+    splits = {split: [entries[name] for name in names[split]] for split in names}
+    return _Listing(commit, splits, resolved.card)
+
+
+def _listing(repo: str, config: str | None, revision: str | None, downloads: Path) -> _Listing:
+    path = downloads / "listings" / f"{digest(repo, config, revision)[:32]}.json"
+    earlier = read_json(path, _Listing)
+    try:
+        commit = dataset_commit(repo, revision)
+    except UnreachableError:
+        if earlier is None:
+            raise
+        log.warning("The Hub cannot be reached, so %s is taken as it was last downloaded.", repo)
+        return earlier
+    if earlier and earlier.commit == commit:
+        return earlier
+    write_json(path, listing := _list(repo, commit, config), indent=-1)
+    return listing
+
+
+def hub_dataset(
+    name: str,
+    config: str | None,
+    revision: str | None,
+    chosen: Chosen,
+    *,
+    downloads: Path,
+    mirror: Path | None,
+    streams: bool,
+) -> HubDataset:
+    """Find each split's files in a folder, in a mirror or on the Hub."""
+    for folder in (Path(name), mirror and mirror / name):
+        if folder and folder.is_dir():
+            resolved = _resolve(folder, name, config)
+            files = {
+                split: [pin_local(Path(path), chosen) for path in paths]
+                for split, paths in resolved.splits.items()
+            }
+            return HubDataset(files, None, resolved.card)
+    listing = _listing(name, config, revision, downloads)
+
+    place = OnHub(name, listing.commit, None if streams else str(downloads.resolve() / "hub"))
+
+    def pinned(entry: Entry) -> File:
+        content = entry.lfs.oid if entry.lfs else entry.oid
+        version = entry.size, content if _HASH.fullmatch(content) else listing.commit
+        return replace(pin(hub_path(name, entry.path), version, chosen), hub=place)
+
+    files = {split: list(map(pinned, entries)) for split, entries in listing.splits.items()}
+    return HubDataset(files, listing.commit, listing.card)
+
+
+def save_object(dataset: Any, downloads: Path) -> Path:
+    """Write a `datasets.Dataset` to shared storage, under a name that its content decides."""
+    if not hasattr(dataset, "__len__"):
+        raise InputError("A streaming dataset cannot be shared among jobs. Name its files.")
+    schema = dataset.features.arrow_schema
+    with temporary_folder(downloads / "objects" / "new") as folder:
+        path = folder / "data.arrow"
+        with pa.ipc.new_file(str(path), schema) as writer:
+            for table in dataset.with_format("arrow").iter(batch_size=1000):
+                writer.write_table(table.combine_chunks().cast(schema))
+        target = folder.with_name(f"{checksum(path)[:32]}.arrow")
+        if not is_kept(target):  # one that is there keeps its time, and so its parts
+            with new_copy(target) as copy:
+                path.replace(copy)
+    return target
+
+
+def _main() -> None:
+    from datasets import load_dataset_builder
+
+    path, config = json.loads(sys.argv[1])
+    try:
+        builder = load_dataset_builder(path, config)
+        splits = {str(split): list(names) for split, names in builder.config.data_files.items()}
+        print(json.dumps(msgspec.to_builtins(_Resolved(splits, card_of(builder)))))
+    except Exception as error:
+        print(json.dumps(explain(error)))
+
+
+if __name__ == "__main__":
+    _main()

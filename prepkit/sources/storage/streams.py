@@ -1,0 +1,129 @@
+"""A file's bytes: local or remote, whole or a range, decompressed within a limit, as UTF-8."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+
+from prepkit.errors import InputError
+from prepkit.sources.records import File
+from prepkit.sources.storage import remote
+from prepkit.sources.storage.downloads import HubFile, whole_copy
+
+# A compressed file may expand to this much, plus this many times its size. Text gives 3 to 10.
+EXPANSION_FLOOR = 256 << 20
+EXPANSION_RATIO = 200
+_BUFFER_BYTES = 1 << 18
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zstd": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+}
+
+
+def local_path(file: File) -> str | None:
+    """Where this machine has all of a file, if it does."""
+    if file.hub:
+        return str(copy) if (copy := whole_copy(file)) else None
+    return file.copy or (None if file.is_remote else file.path)
+
+
+def open_raw(file: File, remote_block: int = remote.BLOCK_BYTES) -> io.BufferedReader:
+    if path := local_path(file):
+        return Path(path).open("rb")
+    ranged = HubFile(file) if file.hub else remote.RemoteFile(file.path, file.size)
+    return io.BufferedReader(ranged, remote_block)
+
+
+class _Range(remote.Readable):
+    """The next `size` bytes of a stream."""
+
+    def __init__(self, stream: io.BufferedReader, size: int) -> None:
+        self._stream, self._left = stream, size
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = self._stream.readinto(memoryview(buffer)[: self._left])
+        self._left -= count
+        return count
+
+
+class _Expanded(remote.Readable):
+    def __init__(self, file: File, raw: IO[bytes]) -> None:
+        self._file = file
+        self._stream = _DECOMPRESSORS[file.compression or ""](raw)
+        self._left = self._limit = EXPANSION_FLOOR + EXPANSION_RATIO * file.size
+
+    def readinto(self, buffer: Any, /) -> int:
+        file = self._file
+        try:
+            if not file.size:
+                raise EOFError("it is empty")
+            count: int = self._stream.readinto(buffer)
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise InputError(
+                f"{file.path} is truncated or is not {file.compression} ({error}). "
+                "Copy or download it again."
+            ) from error
+        self._left -= count
+        if self._left < 0:
+            raise InputError(
+                f"{file.path} expands past the limit of {self._limit >> 20:,} MiB for a file of "
+                "its size. If that is right, unpack it first."
+            )
+        return count
+
+
+codecs.register_error("prepkit-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+class _Recoded(remote.Readable):
+    """Text in another encoding, as UTF-8. A bad byte is marked first, so that its line is known."""
+
+    def __init__(self, file: File, stream: io.BufferedReader) -> None:
+        head, is_wide = stream.peek(3), str(file.encoding).startswith(("utf-16", "utf-32"))
+        if head.startswith(codecs.BOM_UTF8):
+            raise InputError(f"{file.path}, line 1: it is marked as UTF-8. Leave --encoding out.")
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and not is_wide:
+            raise InputError(
+                f"{file.path}, line 1: it is marked as UTF-16. Give --encoding utf-16."
+            )
+        self._file, self._line, self._ready = file, 1, io.BytesIO()
+        self._text = io.TextIOWrapper(stream, file.encoding, "prepkit-mark", newline="")
+
+    def readinto(self, buffer: Any, /) -> int:
+        if count := self._ready.readinto(buffer):
+            return count
+        text = ""
+        try:
+            text = self._text.read(_BUFFER_BYTES)
+            self._ready = io.BytesIO(text.encode())
+        except UnicodeError as error:
+            line = self._line + text.count("\n", 0, getattr(error, "start", 0))
+            raise InputError(
+                f"{self._file.path}, line {line}: it is not {self._file.encoding}. "
+                "Give the right --encoding."
+            ) from error
+        self._line += text.count("\n")
+        return self._ready.readinto(buffer)
+
+
+@contextmanager
+def open_bytes(file: File, span: tuple[int, int] | None = None) -> Iterator[io.BufferedReader]:
+    with open_raw(file) as raw:
+        if file.compression:
+            stream: io.BufferedReader = io.BufferedReader(_Expanded(file, raw), _BUFFER_BYTES)
+        else:
+            start, stop = span or (0, file.size)
+            raw.seek(start)
+            stream = io.BufferedReader(_Range(raw, stop - start), _BUFFER_BYTES)
+        yield io.BufferedReader(_Recoded(file, stream), _BUFFER_BYTES) if file.encoding else stream
