@@ -19,27 +19,20 @@ from prepkit.tokenize.engines import ENVIRONMENT
 STRIDE = 128
 
 
-@cache
-def encoder_of(folder):
-    from prepkit.tokenize.encoder import Encoder
-    from prepkit.tokenize.staged import read_staged
-
-    return Encoder(read_staged(Path(folder)))
-
-
 def with_prepkit(folder, work, case):
     from prepkit.job.options import Job
     from prepkit.launch.start import plan_job
-    from prepkit.stages.part import build_part
-    from prepkit.stages.seal import seal_output
+    from prepkit.stages import encoders
+    from prepkit.store.manifest import read_manifest
 
+    encoders.MIN_ENGINE_BYTES = 0  # so that the small first case loads the engine for the others
     options = case | {"data": [case["data"]], "tokenizer": folder, "save_dir": str(work)}
-    plan = plan_job(Job(**options)).plan
+    planned = plan_job(Job(**options))
+    planned.build_in_process()
+    plan = planned.plan
     (output,) = plan.outputs
     staged = plan.tokenizers[output.tokenizer]
-    for unit in plan.units():
-        build_part(plan, unit, encoder_of(staged.folder))
-    manifest = seal_output(plan, output)
+    manifest = read_manifest(plan.output_dir(output))
 
     def rows():
         import pyarrow as pa

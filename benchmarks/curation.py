@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import speed_inputs
 from measure import measure
-
 from prepkit.curation.plan import kept_file
+
 from prepkit.job.options import Job
 from prepkit.kernels import quality
 from prepkit.launch.start import plan_job

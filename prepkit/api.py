@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from prepkit.errors import InputError, PrepkitError, require_at_least, unknown
+from prepkit.errors import InputError, PrepkitError, RecordError, require_at_least, unknown
 from prepkit.job.choices import chosen_models
 from prepkit.job.job_file import (
     MixTable,
@@ -28,12 +28,14 @@ from prepkit.loading.opening import load, mix
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.splits import settle_splits
 from prepkit.plan.user_files import user_files, with_reading
+from prepkit.sources.documents import bad_record
+from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, File, Piece, Slice
-from prepkit.sources.sampling import Selection, outcomes
+from prepkit.sources.rewritten import Rewriter
 from prepkit.sources.storage import remote
 from prepkit.sources.storage.hub_datasets import save_object
-from prepkit.steps.map_function import find_mapper, name_of
+from prepkit.steps.map_function import find_mapper, load_mapper, name_of
 from prepkit.store.paths import SaveDir
 
 log = logging.getLogger("prepkit")
@@ -129,15 +131,15 @@ class Source:
         self,
         shards: dict[str, Slice],
         secrets: remote.Secrets,
-        selection: Selection,
+        rewriter: Rewriter | None,
         limit: int | None,
+        skip_bad: bool,
     ) -> None:
-        self._shards, self._secrets, self._selection, self._limit = (
-            shards,
-            secrets,
-            selection,
-            limit,
-        )
+        self._shards = shards
+        self._secrets = secrets
+        self._rewriter = rewriter
+        self._limit = limit
+        self._skip_bad = skip_bad
 
     @property
     def shard_names(self) -> list[str]:
@@ -150,15 +152,17 @@ class Source:
 
     def _read(self, shards: list[Slice]) -> Iterator[Fields]:
         records = chain.from_iterable(SliceReader(shard, None, cuts=Path()) for shard in shards)
-        found = outcomes(islice(records, self._limit), self._selection, lambda fields: fields)
+        stream = islice(records, self._limit)
         while True:
             with remote.using(self._secrets):  # not across a yield: sources may be interleaved
-                outcome = next(found, None)
-            if outcome is None:
+                record = next(stream, None)
+            if record is None:
                 return
-            if outcome.skipped:
-                log.warning("Skipped %s", outcome.skipped)
-            yield from outcome.examples
+            try:
+                fields = fields_of(record)
+                yield from self._rewriter(fields) if self._rewriter else [fields]
+            except RecordError as error:
+                log.warning("Skipped %s", bad_record(record, error, skip_bad=self._skip_bad))
 
     def __iter__(self) -> Iterator[Fields]:
         return self._read(list(self._shards.values()))
@@ -202,8 +206,9 @@ def source(data: Any = None, split: str = "train", **options: Any) -> Source:
         raise unknown("split", split, files)
     document = data_options.document or "line"
     shards = {_shard_name(f): Slice((Piece(f),), document=document) for f in files[split]}
-    selection = Selection(find_mapper(job.map) if job.map else None, skip_bad=bool(job.skip_bad))
-    return Source(shards, secrets, selection, job.limit)
+    function = given_options(job).get("map")
+    rewriter = load_mapper(find_mapper(function)) if function else None
+    return Source(shards, secrets, rewriter, job.limit, bool(job.skip_bad))
 
 
 def model_folders(job_file: PathLike, save_dir: PathLike | None) -> list[Path]:

@@ -3,7 +3,8 @@
 import difflib
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,6 +37,21 @@ class InputError(PrepkitError, ValueError):
 
     exit_status = 2
     cause = "bad input"  # as status names it
+    option: str | None = None  # the one at fault, so that its line in a job file can be named
+
+
+@contextmanager
+def blaming(option: str | None) -> Iterator[None]:
+    """Put an InputError down to an option, unless it knows its own."""
+    try:
+        yield
+    except InputError as error:
+        error.option = error.option or option
+        raise
+
+
+class NotReadyError(PrepkitError):
+    """Work needs what an earlier stage has not made, so the fault is that stage's."""
 
 
 class UsageError(PrepkitError):
@@ -66,6 +82,13 @@ class RecordError(InputError):
     """One record is unusable. Whoever knows its file and line adds them."""
 
     cause = "bad record"
+
+
+class SkippableError(RecordError):
+    """A record is unusable, and others are not."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"{message} Fix it, or add --skip-bad.")
 
 
 class SyntheticDataWarning(UserWarning):

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from prepkit.store.commit import discard
 from prepkit.store.index import earlier_versions, part_names, sealed_version
 from prepkit.store.paths import PART_NAME, OutputDir, PartDir, SaveDir, damage_mark
 from prepkit.store.switch import indexed_parts, last_manifest
+from prepkit.store.users import is_being_planned, uses
 
 _TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{16}")
 # Planning downloads and stages before it has a run that could vouch for its temporary files.
@@ -115,6 +117,26 @@ def _in_outputs(save_dir: SaveDir, busy: set[Path]) -> Iterator[tuple[str, Path]
             )
 
 
+def _unused_results(save_dir: SaveDir) -> Iterator[Path]:
+    """Yield what steps have stored, and no current output rests on."""
+    prefixes = defaultdict[str, set[str]](set)
+    for path, use in uses(save_dir):
+        if use is None:
+            yield path
+            continue
+        for folder, names in use.folders.items():
+            prefixes[folder].update(names)
+        prefixes.update({name: {""} for name in use.pinned})
+    for path in save_dir.curation.glob("*/*"):
+        if path.parent == save_dir.users:
+            continue
+        if path.name not in prefixes:
+            yield path
+        elif path.is_dir():
+            used = tuple(prefixes[path.name])
+            yield from (file for file in path.iterdir() if not file.name.startswith(used))
+
+
 def _in_private(
     save_dir: SaveDir, live: list[Run], damaged: list[Run]
 ) -> Iterator[tuple[str, Path]]:
@@ -124,7 +146,7 @@ def _in_private(
         yield from ((f"{name} files", path) for path in set(folder.glob("[!.]*")) - needed)
     yield from (("label scans", path) for path in save_dir.scans.glob("[!.]*.*"))
     if not live:
-        yield from (("signatures and verdicts", path) for path in save_dir.curation.glob("*/*"))
+        yield from (("results of steps", path) for path in _unused_results(save_dir))
     yield from (("damaged runs", run.folder) for run in damaged if run not in live)
     sound = [run for run in Run.all(save_dir) if run not in damaged and run.exists()]
     yield from (("old runs and logs", run.folder) for run in sound[:-1] if run not in live)
@@ -178,9 +200,23 @@ def removable(leftovers: list[Leftover], *, versions: bool) -> list[Leftover]:
     ]
 
 
-def remove(leftover: Leftover) -> bool:
-    try:
-        discard(leftover.path)
-    except PermissionError:  # another user's
-        return False
-    return True
+def last_run_number(save_dir: SaveDir) -> int:
+    return max((run.number for run in Run.all(save_dir)), default=0)
+
+
+def remove_all(
+    save_dir: SaveDir, leftovers: list[Leftover], last_run: int
+) -> tuple[list[Leftover], int]:
+    """Return those that went, and how many were left because a new run may be counting on them.
+
+    `last_run` is the number of the latest run from before the leftovers were looked for.
+    """
+    removed = []
+    for place, leftover in enumerate(leftovers):
+        is_planning = is_being_planned(save_dir)  # first, as its mark goes once it has a run
+        if is_planning or last_run_number(save_dir) > last_run:
+            return removed, len(leftovers) - place
+        with suppress(PermissionError):  # another user's
+            discard(leftover.path)
+            removed.append(leftover)
+    return removed, 0

@@ -17,6 +17,7 @@ from prepkit.launch.slurm.requests import (
     Directives,
     Request,
     Site,
+    by_job,
     directives,
     gpu_gres,
     joined_gres,
@@ -56,9 +57,13 @@ def find_template(name: str) -> Template:
 
 def _request(template: Template, slurm: Slurm, run: Run | None, site: Site | None) -> Request:
     request = usual_request(template.step, slurm)
-    for stage in run.stages if run and site else []:
-        if stage.name == template.step and stage.items and site:
-            request = request_for(stage, slurm, site)
+    if run and site and (stages := by_job(run.stages).get(template.step)):
+        request = request_for(stages, slurm, site)
+        # Its elements also do whatever the stages before it have left.
+        megabytes = max(stage.resources().megabytes for stage in run.stages if stage.is_array)
+        if stages[0].is_main and not slurm.mem:
+            most = site.limits(request.partition).megabytes
+            request = replace(request, megabytes=min(1024 + megabytes * request.cpus, most))
     if template.command == "fetch":
         request = replace(request, cpus=1, megabytes=2048, gres=None)
     if template.gpu and not gpu_gres(request.gres):

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from prepkit.admin.clean import Leftover, find_leftovers, removable, remove
+from prepkit.admin.clean import Leftover, find_leftovers, last_run_number, removable, remove_all
 from prepkit.admin.fetch import fetch as fetch_into
 from prepkit.admin.templates import find_template, render
 from prepkit.cli.start import What, Where, show_refused
@@ -67,16 +67,21 @@ def clean(
         raise InputError(f"--older-than takes days, or a time such as 12h, not {older_than!r}.")
     if not root.private.is_dir():
         raise InputError(f"{root.root} is not a save folder of prepkit's. Give its --save-dir.")
+    last_run = last_run_number(root)
     leftovers = find_leftovers(root, float(age[1]) * _DAYS[age[2]])
     chosen = removable(leftovers, versions=versions)
-    done = chosen if dry_run else list(filter(remove, chosen))
+    done, deferred = (chosen, 0) if dry_run else remove_all(root, chosen, last_run)
     _show_leftovers("", done)
     size, inodes = sum(item.size for item in done), sum(item.inodes for item in done)
     say(f"{'Would remove' if dry_run else 'Removed'} {size:,} bytes and {inodes:,} inodes.")
     if kept := sorted({item for item in leftovers if item.is_of_version} - set(chosen)):
         _show_leftovers("kept", kept)
         say("Once no run trains on these, `clean --versions` removes those past --older-than.")
-    if refused := len(chosen) - len(done):
+    if deferred:
+        say(
+            f"{deferred:,} item(s) stay, as a run that is starting may need them. Clean again."
+        )
+    if refused := len(chosen) - len(done) - deferred:
         warn(f"{refused} item(s) belong to another user, and could not be removed.")
     return int(bool(refused))
 
@@ -142,13 +147,13 @@ def sbatch(
 
     Args:
         job_file: A TOML job file. Flags beat it.
-        template: cpu-array, gpu-array, modules, conda, cut, seal, verify, gpu-check, fetch,
-            single-node or train.
+        template: cpu-array, gpu-array, modules, conda, cut, curate, seal, verify, gpu-check,
+            fetch, single-node or train.
     """
 
     job, asked = combine(job_file, what or Job(), slurm or Slurm())
     settings, step = with_profile(job, asked)[1], find_template(template).step
-    with naming(job_file):
+    with naming(job_file, settings):
         check_options(settings, "")
     for text in (*(settings.setup or []), *(settings.sbatch or [])):
         if without_secrets(text) != text:

@@ -13,19 +13,21 @@ from prepkit.cli.start import What
 from prepkit.cli.steps import records_of_step
 from prepkit.cli.targets import outputs_of, targets_of
 from prepkit.cli.terminal import say, show, warn
-from prepkit.curation.rules import parse_budget
+from prepkit.declarations import flag
 from prepkit.errors import InputError, require_at_least, unknown
 from prepkit.export import Export
 from prepkit.export.destination import destination
+from prepkit.export.documents import DEFAULT_SHARD_BYTES, FORMATS, DocumentExport
 from prepkit.job.job_file import MixTable, combine
-from prepkit.job.options import JSON_OBJECT, Job, Slurm, flag
+from prepkit.job.options import JSON_OBJECT, Job, Slurm
 from prepkit.loading.views import open_view
 from prepkit.review.dropped import chosen_reasons, dropped_records
 from prepkit.review.facts import facts_of, main_split
 from prepkit.review.preview import preview_job
-from prepkit.review.samples import find_tokenizer, samples_of
+from prepkit.review.samples import find_tokenizer, samples_of, text_samples
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.storage import remote
+from prepkit.steps.budget import parse_tokens
 from prepkit.store.index import brief_manifest
 from prepkit.store.integrity import find_damage
 from prepkit.store.manifest import added_up, read_manifest
@@ -106,7 +108,10 @@ def inspect(
         if chosen not in manifest.splits:
             raise unknown("split", chosen, manifest.splits)
         facts = facts_of(output, manifest, chosen, damage)
-        if rows and not damage:
+        if rows and not damage and manifest.layout == "text":
+            found = text_samples(output, manifest, chosen, range(start, start + rows))
+            facts = msgspec.structs.replace(facts, samples=found)
+        elif rows and not damage:
             view = open_view(output, manifest, chosen, seq_len=seq_len, pack=pack)
             decode = find_tokenizer(output, manifest, tokenizer)[0].decode
             found = samples_of(view, chosen, range(start, start + rows), decode)
@@ -195,6 +200,21 @@ def _blended(job_file: Path, of_job: dict[str, Any]) -> dict[Path, float]:
     return {folder / name: own / sum(table.weights.values()) for name, own in table.weights.items()}
 
 
+def _check_document_export(
+    output: Path, formats: list[str], shard_mb: float | None, of_ids: dict[str, int | None]
+) -> None:
+    if len(formats) != 1 or formats[0] not in FORMATS:
+        raise InputError(
+            f"Documents take one --format, {' or '.join(FORMATS)}, not {','.join(formats)}."
+        )
+    if output.is_file():
+        raise InputError("Documents are exported from one output at a time, and not a job file.")
+    if shard_mb is not None and not 0 < shard_mb < 2**30:
+        raise InputError(f"--shard-mb must be above 0, not {shard_mb}.")
+    if given := [name for name, value in of_ids.items() if value is not None]:
+        raise InputError(f"{given[0]} goes with an export of ids, and this one is of documents.")
+
+
 def export(
     output: Path,
     /,
@@ -205,23 +225,27 @@ def export(
     seq_len: int | None = None,
     shard_tokens: str | None = None,
     seed: int | None = None,
+    documents: bool = False,
+    shard_mb: float | None = None,
     storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = None,
     model: str | None = None,
     save_dir: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write an output's splits as Parquet or .pt, or for Megatron, nanotron or OLMo-core.
+    """Write an output's text; or its ids as Parquet or .pt, or for a pre-training framework.
 
     Example: prepkit export prepared_benchmark_data/gpt2/corpus --format megatron --to corpus/
 
     Args:
         output: A sealed output, SAVE_DIR/<model>/<task>; or a job file, for its mixture.
-        format: Any of parquet, pt, megatron, nanotron and olmo, as A,B.
+        format: Any of parquet, pt, megatron, nanotron and olmo, as A,B; or jsonl, for the documents.
         to: A folder or s3:// URL for <split>.<suffix>; or, for one split, a file such as a.parquet.
         split: The splits, as A,B. Default: all.
         seq_len: The width of a .pt file's rows. Default: as prepared.
         shard_tokens: Write files of about this many tokens, such as 10B, with their blend weights.
         seed: Of the shuffle of nanotron's documents. Default: 0.
+        documents: With parquet: write the kept documents, and not the ids.
+        shard_mb: Write the documents, in files of about this many megabytes of JSON. Default: 256.
         storage_options: fsspec's options for a URL, as JSON.
         model: For a job file that has several: the tokenizer's folder, such as gpt2.
         save_dir: For a job file: where its outputs are, if it does not say so itself.
@@ -230,13 +254,23 @@ def export(
 
     if storage_options and "://" not in to:
         raise InputError("--storage-options goes with a URL in --to.")
-    tokens = None if shard_tokens is None else parse_budget(shard_tokens, "--shard-tokens")
+    tokens = None if shard_tokens is None else parse_tokens(shard_tokens, "--shard-tokens")
     of_job = _for_job_file(output, model=model, save_dir=save_dir)
-    outputs = _blended(output, of_job) if output.is_file() else {output: 1.0}
+    formats = split_commas(format)
+    is_text = output.is_dir() and brief_manifest(OutputDir(output)).layout == "text"
     with remote.using(remote.Secrets(storage_options or {})), destination(to) as place:
-        formats = split_commas(format)
-        asked = Export(formats, place, split_commas(split), seq_len, tokens, overwrite, seed)
-        for name, size in asked.write(outputs, is_mixture=output.is_file()):
+        if is_text or documents or shard_mb is not None or "jsonl" in formats:
+            of_ids = {"--seq-len": seq_len, "--shard-tokens": tokens, "--seed": seed}
+            _check_document_export(output, formats, shard_mb, of_ids)
+            size = DEFAULT_SHARD_BYTES if shard_mb is None else int(shard_mb * 2**20)
+            written = DocumentExport(formats[0], place, split_commas(split), size, overwrite).write(
+                output
+            )
+        else:
+            outputs = _blended(output, of_job) if output.is_file() else {output: 1.0}
+            asked = Export(formats, place, split_commas(split), seq_len, tokens, overwrite, seed)
+            written = asked.write(outputs, is_mixture=output.is_file())
+        for name, size in written:
             say(f"Wrote {name} ({size:,} bytes)")
 
 

@@ -11,6 +11,7 @@ from rich.text import Text
 from prepkit.cli.terminal import Cell, columns, line, say, warn
 from prepkit.launch.status.monitor import Status
 from prepkit.loading.origins import Origin
+from prepkit.recipes.base import LENGTH_REASONS
 from prepkit.review.dropped import Dropped
 from prepkit.review.facts import (
     PADDINGS,
@@ -42,6 +43,19 @@ def _reading(facts: Facts) -> list[Text]:
     return [_field("fields", str(facts.reading))] if facts.reading else []
 
 
+def _making(facts: Facts) -> list[Text]:
+    if facts.layout == "text":
+        characters = sum(split.counts.get("characters", 0) for split in facts.splits.values())
+        return [_field("recipe", f"text, {characters:,} characters")]
+    tokenizer = facts.tokenizer
+    return [
+        _field("tokenizer", f"{tokenizer.name} ({tokenizer.family}, {tokenizer.vocab_size:,} ids)"),
+        _field(
+            "recipe", f"{facts.recipe['name']}, seq_len {facts.seq_len}; {', '.join(facts.formats)}"
+        ),
+    ]
+
+
 def _heading(facts: Facts) -> list[Text]:
     source, tokenizer = facts.source, facts.tokenizer
     more = f" and {len(source.paths) - 2} more" if len(source.paths) > 2 else ""
@@ -57,10 +71,7 @@ def _heading(facts: Facts) -> list[Text]:
             (facts.path, "bold"), ("  SYNTHETIC rows, not real data" * facts.synthetic, "bold red")
         ),
         _field("source", (where or source.name) + revision + limit),
-        _field("tokenizer", f"{tokenizer.name} ({tokenizer.family}, {tokenizer.vocab_size:,} ids)"),
-        _field(
-            "recipe", f"{facts.recipe['name']}, seq_len {facts.seq_len}; {', '.join(facts.formats)}"
-        ),
+        *_making(facts),
         *_reading(facts),
         _field("made", made + f"; {versions}" * bool(versions)),
         *([_field("DAMAGED", (facts.damage, "bold red"))] if facts.damage else []),
@@ -134,7 +145,7 @@ def step(found: list[Origin]) -> list[Text]:
 
 def samples(found: list[Sample]) -> list[Text]:
     plain, lines = _is_plain(), []
-    if found:
+    if any(text.name != "text" for sample in found for text in sample.texts):
         lines.append(line("Trained tokens are ", _run("marked so", True, plain), "."))
     for sample in found:
         lines.append(line((f"{sample.split} row {sample.row}", "bold"), f", from {sample.places}"))
@@ -151,14 +162,14 @@ def inspection(facts: Facts, split: str) -> list[Text]:
         *_heading(facts),
         *_ledger(facts),
         *(_histogram(split, chosen.lengths, facts) if chosen.lengths else []),
-        *_quality(chosen),
+        *([] if facts.layout == "text" else _quality(chosen)),
         *(
             _field(
                 "benchmark", f"{name}: {b.found:,} of {b.items:,} items, {b.too_short:,} too short"
             )
             for name, b in facts.benchmarks.items()
         ),
-        *_warnings([text for text in facts.warnings if not text.startswith("dropped ")]),
+        *_warnings(facts.warnings[facts.drop_warnings :]),
         *map(line, facts.python),
         *[line(_NOT_FOR_REWARDS)] * (facts.layout == "preferences"),
         *samples(facts.samples),
@@ -203,10 +214,12 @@ def dropped(reason: str, count: int, records: list[Dropped]) -> list[Text]:
 
 def preview(facts: Facts) -> list[Text]:
     lines = [line((facts.path, "bold"), ("  SYNTHETIC" * facts.synthetic, "bold red"))]
-    lines += [_field("engine", facts.engine), *_reading(facts)]
+    if facts.engine:
+        lines.append(_field("engine", facts.engine))
+    lines += _reading(facts)
     for name, split in facts.splits.items():
         if split.lengths:
-            too_long = sum(count for reason, count in split.dropped.items() if "long" in reason)
+            too_long = sum(split.dropped.get(reason, 0) for reason in LENGTH_REASONS)
             cut = split.counts.get("shortened_rows", 0) + too_long
             over = split.lengths.over_length or min(cut / split.records, 1)
             unlabelled = split.counts.get("unlabelled_rows", 0) / split.rows
@@ -233,7 +246,9 @@ def made(status: Status, root: str) -> list[Text]:
     for place, some in groups.items():
         splits = [info for manifest in some for info in manifest.splits.values()]
         rows, tokens = sum(info.rows for info in splits), sum(info.tokens for info in splits)
-        lines.append(line(f"Ready: {rows:,} rows, {tokens:,} tokens: ", (place, "bold")))
+        characters = sum(info.counts.get("characters", 0) for info in splits)
+        size = f"{tokens:,} tokens" if tokens or not characters else f"{characters:,} characters"
+        lines.append(line(f"Ready: {rows:,} rows, {size}: ", (place, "bold")))
     return lines
 
 

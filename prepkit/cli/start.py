@@ -41,14 +41,14 @@ def _show_plan(plan: Plan, *, in_full: bool) -> None:
     for task, reading in {o.description.task: o.reading for o in plan.outputs}.items():
         if reading and str(reading):
             say(f"{task} is read so: {reading}")
-    cached, missing = len(plan.outputs) - len(plan.stale), sum(1 for _ in plan.units())
+    cached, missing = len(plan.outputs) - len(plan.stale), sum(1 for _ in plan.missing_parts())
     say(f"In {plan.root}: {len(plan.stale)} outputs to build ({missing} parts), {cached} cached.")
     if any(output.description.synthetic for output in plan.outputs):
         warn("Warning: SYNTHETIC rows are made up. They test a pipeline, and train nothing.")
 
 
 def _show_costs(planned: PlannedJob) -> None:
-    downloaded, written, inodes = costs_of(planned.plan)
+    downloaded, written, inodes = costs_of(planned.draft)
     hours = sum(item.seconds for stage in planned.stages for item in stage.items) / 3600
     say(
         f"To download: {decimal(downloaded)}. To write: about {decimal(written)} in "

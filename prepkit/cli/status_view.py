@@ -158,16 +158,39 @@ def _grouped(messages: list[tuple[OutputStatus, str]]) -> list[str]:
     return [f"{','.join(names)}/{task}: {message}" for (task, message), names in models.items()]
 
 
+def _curation_table(outputs: list[OutputStatus]) -> list[Text]:
+    """Return what each rule dropped, and how many of each benchmark's items were found."""
+    curated = [output for output in outputs if output.dropped or output.benchmarks]
+    rules = list(dict.fromkeys(rule for output in curated for rule in output.dropped))
+    names = list(dict.fromkeys(name for output in curated for name in output.benchmarks))
+    rows = [
+        [
+            f"{output.model}/{output.task}",
+            *(f"{output.dropped.get(rule, 0):,}" for rule in rules),
+            *(
+                f"{info.found:,} of {info.items:,}" if (info := output.benchmarks.get(name)) else ""
+                for name in names
+            ),
+        ]
+        for output in curated
+    ]
+    header = ["dropped from", *rules, *(f"{name.rpartition('/')[2]} found" for name in names)]
+    return columns([header, *rows]) if rows else []
+
+
 def remarks(status: Status, *, with_check: bool) -> list[Text]:
+    table = []
     notices = _grouped([(o, notice) for o in status.outputs for notice in o.notices])
     noticed = [output.task for output in status.outputs if output.notices]
     if len(notices) > _MOST_NOTICES and len(set(noticed)) > 1:
+        table = _curation_table(status.outputs)
         notices = [
             f"{len(noticed)} outputs have notices, such as dropped records, shortened rows or "
             "unknown tokens: see status --json."
         ]
     warnings = _grouped([(o, warning) for o in status.outputs for warning in o.warnings])
     return [
+        *table,
         *map(line, notices),
         *(line(("Warning: ", "yellow"), text) for text in warnings),
         *[line(status.check)] * with_check,

@@ -125,7 +125,7 @@ class Export:
     def _check(self, *, is_mixture: bool) -> None:
         for name in self.formats:
             if name not in SUFFIXES:
-                raise unknown("format", name, SUFFIXES)
+                raise unknown("format", name, [*SUFFIXES, "jsonl"])
             if name not in WRITERS and (self.shard_tokens or is_mixture):
                 asked = "--shard-tokens" if self.shard_tokens else "A job file's mixture"
                 raise InputError(f"{asked} goes with {', '.join(WRITERS)}, not with {name}.")

@@ -10,24 +10,18 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from prepkit.errors import InputError, unknown
-from prepkit.job.options import (
-    Curating,
-    Data,
-    Job,
-    check_ranges,
-    flag,
-    given_options,
-    overlay,
-    split_and_path,
-)
-from prepkit.recipes import OFFERED, OPTIONS, AnyRecipe, takers
+from prepkit.declarations import flag
+from prepkit.errors import InputError, blaming, unknown
+from prepkit.job.job_file import naming
+from prepkit.job.options import Data, Job, check_ranges, given_options, overlay, split_and_path
+from prepkit.recipes import OFFERED, OPTIONS, AnyRecipe, recipe_named, takers
 from prepkit.recipes.base import Recipe
 from prepkit.sources.benchmarks.mirror import HubFolder, Original
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.records import Shape, Synthetic
 from prepkit.sources.storage.files import COMPRESSIONS, normalise
-from prepkit.store.paths import EXPORT_SUFFIXES, folder_name
+from prepkit.steps import STEPS
+from prepkit.store.paths import EXPORT_SUFFIXES, TEXT_FOLDER, folder_name
 from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL, Changes, Model, parse_model
 
 DEFAULT_TASKS = ("sst2", "mrpc", "qnli")
@@ -78,7 +72,7 @@ _SHARED = [name for name, option in OPTIONS.items() if option.is_shared]
 _TOKEN_OPTIONS = ("add_tokens", "eos_token", "pad_token")
 _FOR_ANY_DATASET = (
     *("splits", "seq_len", "limit", "skip_bad", "keep_columns", *_TOKEN_OPTIONS, *_SHARED),
-    *(field.name for field in fields(Curating)),
+    *(option.name for kind in STEPS if kind.is_curation for option in kind.options),
 )
 _FOR_ONE_TASK = {"subjects": "mmlu", "c4_shards": "c4"}
 
@@ -107,17 +101,17 @@ def recipe_from_options(data: Data) -> Recipe:
             f"Choices: {', '.join(OFFERED)}."
         )
     if data.recipe not in OFFERED:
-        raise unknown("recipe", data.recipe, OFFERED)
+        with blaming("recipe"):
+            raise unknown("recipe", data.recipe, OFFERED)
     given = {name: value for name, value in given_options(data).items() if name in OPTIONS}
     for name in given:
         if data.recipe not in takers(name):
-            raise InputError(
-                f"{flag(name)} goes with --recipe {' or '.join(takers(name))}, not {data.recipe}."
-            )
-    for name, other in (("map_file", "map"), ("split_key", "validation_fraction")):
-        if getattr(data, name) and not getattr(data, other):
-            raise InputError(f"{flag(name)} goes with {flag(other)}.")
-    return OFFERED[data.recipe].of(given)
+            with blaming(name):
+                raise InputError(
+                    f"{flag(name)} goes with --recipe {' or '.join(takers(name))}, "
+                    f"not {data.recipe}."
+                )
+    return recipe_named(data.recipe, given)
 
 
 def changes_of(data: Data) -> Changes:
@@ -129,12 +123,34 @@ def changes_of(data: Data) -> Changes:
     return Changes(**named)
 
 
-def user_datasets(job: Job) -> list[Data]:
-    """The user's datasets. The job's own options are the defaults of those that it lists."""
+def for_tasks(job: Job) -> Data:
+    """Return those of a job's options that go with the catalogue's tasks too."""
+    return Data(**{name: getattr(job, name) for name in _FOR_ANY_DATASET})
+
+
+def output_labels(data: Data, models: list[Model]) -> list[str]:
+    """Return the folders that hold a dataset's outputs."""
+    if data.recipe and not OFFERED[data.recipe].needs_tokenizer:
+        return [TEXT_FOLDER]
+    return [model.label for model in models]
+
+
+def user_datasets(job: Job, job_file: Path | None = None) -> list[Data]:
+    """Return the user's datasets. The job's own options are the defaults of those that it lists."""
     shared = overlay(Data(), job)
-    defaults = Data(**(vars(shared) | {"data": None, "dataset": None, "name": None}))
-    datasets = [shared] if job.data or job.dataset else []
-    datasets += [overlay(defaults, data) for data in job.datasets or []]
+    listed = job.datasets or []
+    # The job's own data is a dataset too, unless it is the default of some that name none.
+    is_default = any(not (data.data or data.dataset) for data in listed)
+    datasets = [shared] if (job.data or job.dataset) and not is_default else []
+    for data in listed:
+        has_source = data.data or data.dataset
+        defaults = replace(shared, data=None, dataset=None) if has_source else shared
+        datasets.append(overlay(replace(defaults, name=None), data))
+    if datasets and not (job.all or job.tasks) and all(data.recipe == "text" for data in datasets):
+        for name in ("seq_len", *_TOKEN_OPTIONS):
+            if any(getattr(data, name) is not None for data in datasets):
+                with blaming(name):
+                    raise InputError(f"{flag(name)} is about tokens, and --recipe text makes none.")
     for name in filter(given_options(job).__contains__, _SHARED):
         unset: dict[str, Any] = {name: None}
         if job.all or job.tasks or job.datasets:  # else it is refused as for another recipe
@@ -144,8 +160,9 @@ def user_datasets(job: Job) -> list[Data]:
             raise InputError("Each of a job's [[datasets]] needs `data` or `dataset`.")
         if (data.config or data.revision) and not data.dataset:
             raise InputError("--config and --revision go with --dataset.")
-        check_ranges(data)
-        recipe_from_options(data)
+        with naming(job_file, data):
+            check_ranges(data)
+            recipe_from_options(data)
     if datasets and job.synthetic:
         raise InputError("--synthetic makes up rows for catalogue tasks, not for your own data.")
     for field in fields(Data):

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
@@ -13,12 +13,14 @@ from typing import Any, Literal, TypeVar, get_type_hints
 import msgspec
 from msgspec import Struct
 
-from prepkit.errors import InputError, suggest
+from prepkit.errors import InputError, RecordError, suggest
 from prepkit.job.options import Data, Job, Slurm, overlay, split_and_path
-from prepkit.job.urls import refuse_urls, split_places
+from prepkit.job.urls import refuse_urls
 from prepkit.loading.schedule import Schedule
 from prepkit.recipes import OPTIONS
 from prepkit.recipes.options import TEMPLATE_SUFFIXES
+from prepkit.sources.storage.files import split_places
+from prepkit.steps import STEP_OPTIONS
 
 
 class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -58,8 +60,33 @@ class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return {name: given[name] for name in given if name not in ("seq_len", "pack")}
 
 
+class _JobFileError(InputError):
+    """It names its job file already."""
+
+
+class KeyLines:
+    """The line of each key of a job file, which tomllib does not give."""
+
+    def __init__(self, path: Path) -> None:
+        self._lines: dict[tuple[str, str], int] = {}
+        table = ""
+        datasets = 0
+        for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
+            if re.match(r"\s*\[\[\s*datasets\s*\]\]", line):
+                table = f"datasets {datasets}"
+                datasets += 1
+            elif header := re.match(r"\s*\[\s*([\w.-]+)\s*\]\s*(#|$)", line):
+                table = header[1]
+            elif key := re.match(r"""\s*["']?([\w-]+)["']?\s*[=.]""", line):
+                self._lines.setdefault((table, key[1].replace("-", "_")), number)
+
+    def line_of(self, table: str, key: str) -> int | None:
+        return self._lines.get((table, key))
+
+
 T = TypeVar("T", Data, Job, Slurm)
 
+_DECLARED = OPTIONS | STEP_OPTIONS
 _LISTS = {
     name
     for kind in (Job, Slurm)
@@ -74,7 +101,7 @@ def _plain(key: str, value: Any) -> Any:
         return [f"{split}={path}" for split in value for path in _plain(key, value[split])]
     if key == "splits" and isinstance(value, dict):
         return [f"{name}={split}" for name in value for split in _plain(key, value[name])]
-    takes_table = key == "thresholds" or (key in OPTIONS and OPTIONS[key].takes_table)
+    takes_table = key in _DECLARED and _DECLARED[key].takes_table
     if takes_table and isinstance(value, dict):
         return [f"{name}={json.dumps(item, default=str)}" for name, item in value.items()]
     if key in _LISTS and value is not None:
@@ -85,9 +112,8 @@ def _plain(key: str, value: Any) -> Any:
     return str(value) if is_text else value
 
 
-def from_mapping(kind: type[T], given: Any, where: str) -> T:
-    if not isinstance(given, dict):
-        raise InputError(f"{where}: expected a table of keys and values.")
+def _converted(kind: type[T], given: dict[str, Any], where: Callable[[str], str]) -> T:
+    """`where` says where a key is written."""
     names = [field.name for field in fields(kind)]
     values = {}
     for written, value in given.items():
@@ -95,16 +121,34 @@ def from_mapping(kind: type[T], given: Any, where: str) -> T:
         if key not in names:
             elsewhere = kind is not Slurm and key in (field.name for field in fields(Slurm))
             remedy = "It belongs under [slurm]." if elsewhere else suggest(key, names)
-            raise InputError(f"{where}: unknown key {written!r}. {remedy}")
+            raise InputError(f"{where(key)}: unknown key {written!r}. {remedy}")
         values[key] = _plain(key, value)
-    tables = values.pop("datasets", None)
-    try:
-        options = msgspec.convert(values, kind)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{where}: {str(error).replace('$.', '')}.") from None
+        try:
+            msgspec.convert({key: values[key]}, kind)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{where(key)}: {str(error).replace('$.', '')}.") from None
+    return msgspec.convert(values, kind)
+
+
+def from_mapping(
+    kind: type[T], given: Any, where: str, lines: KeyLines | None = None, table: str = ""
+) -> T:
+    if not isinstance(given, dict):
+        raise InputError(f"{where}: expected a table of keys and values.")
+
+    def place_of(key: str) -> str:
+        line = lines and lines.line_of(table, key)
+        return f"{where}, line {line}" if line else where
+
+    tables = given.get("datasets") if kind is Job else None
+    keys = {key: value for key, value in given.items() if kind is not Job or key != "datasets"}
+    options = _converted(kind, keys, place_of)
     listed: dict[str, Any] = {}
     if tables is not None:
-        listed["datasets"] = [from_mapping(Data, table, f"{where}, datasets") for table in tables]
+        listed["datasets"] = [
+            from_mapping(Data, inner, f"{where}, datasets", lines, f"datasets {number}")
+            for number, inner in enumerate(tables)
+        ]
     return replace(options, **listed)
 
 
@@ -113,7 +157,7 @@ def _beside(folder: Path, path: str) -> str:
 
 
 def _rebase_data(folder: Path, options: Any) -> Any:
-    entries = [split_and_path(entry) for entry in options.data or []]
+    entries = list(map(split_and_path, options.data or []))
     data = [f"{split}=" * bool(split) + _beside(folder, path) for split, path in entries]
     module = (options.map or "").rpartition(":")[0]
     mapping = options.map
@@ -128,7 +172,7 @@ def _rebase_data(folder: Path, options: Any) -> Any:
         for name, path in paths.items()
         if path and (Path(_beside(folder, path)).exists() or path.endswith(TEMPLATE_SUFFIXES))
     }
-    for name in ("map_file", "against"):
+    for name in (name for name, option in STEP_OPTIONS.items() if option.is_path):
         paths[name] = [_beside(folder, path) for path in getattr(options, name) or []] or None
     paths["decontaminate"] = [
         _beside(folder, entry) if re.search("[./]", entry) or (folder / entry).exists() else entry
@@ -155,11 +199,12 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
 def read_job_file(path: Path) -> tuple[Job, Slurm]:
     """Relative paths in the file are relative to the file."""
     table = read_toml(path, "job file")
-    slurm = from_mapping(Slurm, table.pop("slurm", {}), f"{path}, [slurm]")
+    lines = KeyLines(path)
+    slurm = from_mapping(Slurm, table.pop("slurm", {}), f"{path}, [slurm]", lines, "slurm")
     if "mix" in table:  # it is for training, but a mistake in it is better known now
         MixTable.of(table.pop("mix"), f"{path}, [mix]")
     folder = path.resolve().parent
-    job = _rebase_data(folder, from_mapping(Job, table, str(path)))
+    job = _rebase_data(folder, from_mapping(Job, table, str(path), lines))
     return replace(
         job,
         datasets=[_rebase_data(folder, data) for data in job.datasets or []] or None,
@@ -183,15 +228,30 @@ def combine(path: Path | None, flags: Job, slurm_flags: Slurm) -> tuple[Job, Slu
     return overlay(job, flags), overlay(slurm, slurm_flags)
 
 
+def _line_of(job_file: Path, options: Data | Slurm, option: str) -> int | None:
+    """Return the line that gave an option its value, unless a flag did."""
+    job, slurm = read_job_file(job_file)
+    tables = {f"datasets {number}": data for number, data in enumerate(job.datasets or [])}
+    lines = KeyLines(job_file)
+    for name, table in {**tables, "": job, "slurm": slurm}.items():
+        value = getattr(table, option, None)
+        if value is not None and value == getattr(options, option, None):
+            return lines.line_of(name, option)
+    return None
+
+
 @contextmanager
-def naming(job_file: Path | None) -> Iterator[None]:
+def naming(job_file: Path | None, options: Data | Slurm) -> Iterator[None]:
     """Around checks of options, which know a value but not that it was written in a file."""
     try:
         yield
+    except (RecordError, _JobFileError):
+        raise
     except InputError as error:
         if job_file is None:
             raise
-        raise InputError(f"With {job_file}: {error}") from None
+        line = error.option and _line_of(job_file, options, error.option)
+        raise _JobFileError(f"With {job_file}{f', line {line}' if line else ''}: {error}") from None
 
 
 SYSTEM_PROFILE = Path("/etc/prepkit/site.toml")

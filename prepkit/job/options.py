@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from cyclopts import Group, Parameter
 
-from prepkit.errors import InputError, UsageError
+from prepkit.declarations import Option, flag
+from prepkit.errors import InputError, UsageError, blaming
 from prepkit.recipes import OFFERED, OPTIONS, takers
-from prepkit.recipes.options import Option
+from prepkit.steps import STEPS
 from prepkit.store.manifest import MAX_SEQ_LEN
 
 T = TypeVar("T", "Data", "Job", "Slurm")
@@ -78,13 +79,34 @@ def _declared(option: Option) -> tuple[str, Any, Any]:
     return option.name, hint, _at_least(option.least)
 
 
+def _of_step(option: Option, group: Group) -> tuple[str, Any, Any]:
+    told = Parameter(help=option.help, consume_multiple=option.takes_many or None)
+    return (
+        option.name,
+        _grouped(option.name, Annotated[option.kind | None, told], group),
+        _at_least(option.least),
+    )
+
+
 if TYPE_CHECKING:
 
     class _OfRecipes: ...
 
+    class _OfSteps: ...
+
 else:
     _OfRecipes = make_dataclass(
         "_OfRecipes", map(_declared, OPTIONS.values()), frozen=True, kw_only=True
+    )
+    _OfSteps = make_dataclass(
+        "_OfSteps",
+        [
+            _of_step(option, _CURATING if kind.is_curation else _MAKING)
+            for kind in STEPS
+            for option in kind.options
+        ],
+        frozen=True,
+        kw_only=True,
     )
 
 
@@ -105,37 +127,6 @@ class _Source:
     """What to make of your data, such as lm, classify or sft. `prepkit list` shows them all."""
     name: str | None = None
     """The output's folder. Default: the data's own name."""
-
-
-@dataclass(frozen=True, kw_only=True)
-@_under(_CURATING)
-class Curating:
-    where: str | None = None
-    """Keep the records for which this SQL holds, such as "score >= 3 and lang = 'en'"."""
-    quality: list[str] | None = None
-    """Rules for English web text: gopher, fineweb, or gopher,fineweb."""
-    thresholds: list[str] | None = None
-    """Other limits for those rules, such as min_words=30. In a job file, a table."""
-    language: list[str] | None = None
-    """Keep the records in these languages, as en,de. It needs the extra `language`."""
-    min_tokens: int | None = _at_least(1)
-    """Drop a record that gives fewer tokens."""
-    max_tokens: int | None = _at_least(1)
-    """Drop a record that gives more tokens."""
-    dedup: Literal["exact", "near"] | None = None
-    """Drop copies, across all of the job's splits and datasets. The first of each group stays."""
-    similarity: float | None = None
-    """How alike near duplicates are, from 0.6 to 1, by runs of five words. Default: 0.8."""
-    against: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    """Earlier outputs. A record that one of them holds is dropped as a copy."""
-    decontaminate: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    """Tasks or files. A training record that holds one of their test items is dropped."""
-    sample: float | None = None
-    """Keep this share of the training records that are left, drawn at random."""
-    token_budget: str | None = None
-    """Keep a random sample of them that has at most this many tokens, such as 10B."""
-    sample_seed: int | None = _at_least(0)
-    """For another draw of --sample and --token-budget. Default: 0."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,16 +161,8 @@ class _Rows:
     """Tokens in a row. Default: that of the task or recipe, as `prepkit list` shows."""
     limit: int | None = _at_least(1)
     """Take only the first N records of each split."""
-    map: str | None = None
-    """MODULE:FUNCTION or FILE.py:FUNCTION, which turns a record into none, one or many."""
-    map_file: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
-    """Files that the --map function reads through a C library, so that an edit rebuilds."""
     keep_columns: list[str] | None = None
     """Columns to store beside the ids, as A,B, such as an id. They are never in a batch."""
-    validation_fraction: float | None = None
-    """Draw this share of train as a validation split, with no prompt or passage on both sides."""
-    split_key: str | None = None
-    """The column that --validation-fraction goes by: records that share its value stay together."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,7 +177,7 @@ class _TokenChanges:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data(_TokenChanges, _Rows, _Files, Curating, _OfRecipes, _Source):
+class Data(_TokenChanges, _Rows, _Files, _OfSteps, _OfRecipes, _Source):
     """One dataset of the user's own."""
 
 
@@ -312,10 +295,6 @@ def split_and_path(entry: str) -> tuple[str | None, str]:
     return (match[1], match[2]) if match and not os.path.exists(entry) else (None, entry)  # noqa: PTH110
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def given_options(options: Data | Slurm) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if value is not None}
 
@@ -324,9 +303,8 @@ def check_ranges(options: Data | Slurm) -> None:
     for option in fields(options):
         least, value = option.metadata.get("least"), getattr(options, option.name)
         if None not in (least, value) and not least <= value < 2**53:
-            raise InputError(f"{flag(option.name)} must be at least {least:g}, not {value}.")
+            with blaming(option.name):
+                raise InputError(f"{flag(option.name)} must be at least {least:g}, not {value}.")
     if (seq_len := getattr(options, "seq_len", None) or 0) > MAX_SEQ_LEN:
-        raise InputError(f"--seq-len must be at most {MAX_SEQ_LEN:,}, not {seq_len:,}.")
-    fraction = getattr(options, "validation_fraction", None)
-    if fraction is not None and not 0 < fraction < 1:
-        raise InputError(f"--validation-fraction must be between 0 and 1, not {fraction}.")
+        with blaming("seq_len"):
+            raise InputError(f"--seq-len must be at most {MAX_SEQ_LEN:,}, not {seq_len:,}.")

@@ -3,18 +3,21 @@
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from prepkit.declarations import flag
 from prepkit.errors import InputError
-from prepkit.job.options import Data, Job, Slurm, flag, split_and_path
+from prepkit.job.options import Data, Job, Slurm, given_options, split_and_path
 from prepkit.recipes import OPTIONS
+from prepkit.sources.storage.files import split_places
 from prepkit.sources.storage.remote import public_url
+from prepkit.steps import STEP_OPTIONS
 
 T = TypeVar("T", Data, Job)
 
 # These name something on disk or on the Hub. A URL would be taken for a strange local name.
 _WITHOUT_URLS = (
-    *("dataset", "config", "revision", "name", "against", "map", "map_file"),
+    *("dataset", "config", "revision", "name", "map"),
     *("models", "tokenizer", "data_root", "save_dir", "local_dir"),
-    *(name for name, option in OPTIONS.items() if option.is_path),
+    *(name for name, option in (OPTIONS | STEP_OPTIONS).items() if option.is_path),
 )
 
 
@@ -27,20 +30,6 @@ def refuse_urls(options: Data | Slurm) -> None:
             )
     for data in getattr(options, "datasets", None) or []:
         refuse_urls(data)
-
-
-def split_places(entries: list[str] | None) -> list[str]:
-    """Split A,B into names, paths and URLs. A comma inside a URL is part of it."""
-    places = []
-    for entry in entries or []:
-        pieces = list[str]()
-        for piece in entry.split(","):
-            if pieces and "://" in pieces[-1] and "://" not in piece:
-                pieces[-1] += f",{piece}"
-            else:
-                pieces.append(piece)
-        places += [piece.strip() for piece in pieces if piece.strip()]
-    return list(dict.fromkeys(places))
 
 
 def _public(place: str) -> str:
@@ -57,8 +46,8 @@ def with_public_urls(options: T) -> T:
     changes: dict[str, Any] = {}
     if options.data:
         changes["data"] = list(map(_public_entry, options.data))
-    if options.decontaminate:
-        changes["decontaminate"] = list(map(_public, split_places(options.decontaminate)))
+    if benchmarks := given_options(options).get("decontaminate"):
+        changes["decontaminate"] = list(map(_public, split_places(benchmarks)))
     if isinstance(options, Job) and options.datasets:
         changes["datasets"] = list(map(with_public_urls, options.datasets))
     return replace(options, **changes)

@@ -1,60 +1,107 @@
 """Finding a benchmark's items in texts, whatever their case, spacing or layout.
 
 A long question is found where a text holds most of its runs of five words. A short one is found
-whole, with its choices or its answer close behind.
+whole, with its choices or its answer close behind. Where it is little but numbers, its signs must
+be there too.
 """
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec import Struct
 
 from prepkit.kernels.columns import Array
 from prepkit.kernels.ragged import Ragged, spread
-from prepkit.kernels.words import longer_runs, runs_of, words_of
-from prepkit.store.commit import new_file, read_json
+from prepkit.kernels.words import longer_ngrams, ngram_hashes, words_of
 
-VERSION = 1
-RUN, LONG_WORDS, LEAST_WORDS = 5, 13, 8
-_LEAST_WITH_ANSWER = 6
-_DOCUMENT_WORDS, _PASSAGE_WORDS = 400, 100  # an item as long as that is looked for in passages
-_COMMON = 20  # a run that more items have is boilerplate, and says nothing
+NGRAM = 5
+LONG_WORDS = 13
+_MIN_WORDS = 8
+_MIN_WORDS_WITH_ANSWER = 6
+_MIN_LETTERS = 12  # in a question that its words alone can tell
+_DOCUMENT_WORDS = 400  # a longer item is looked for in passages
+_PASSAGE_WORDS = 100
+_MAX_OWNERS = 20  # an n-gram that more items have is boilerplate, and says nothing
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
+_NOT_COMPARED = re.compile(r"[\s$?:\\]+|[.,](?!\d)")
+_SIGNS = str.maketrans("\u2212\u2013\u2014\u00d7\u00b7\u00f7", "---**/")
 
 
 class Item(Struct, frozen=True, array_like=True):
     benchmark: str
+    number: int  # in its benchmark. A chat's later turns have their first one's
     origin: str
     question: str
     answers: list[str]
     others: list[str]  # wrong choices, or further texts
 
 
-class _Short(NamedTuple):
-    item: int
-    question: bytes  # its words' hashes, four bytes each
-    answers: list[bytes]
-    choices: list[bytes]  # the answers too
-    is_generic: bool  # other items ask the same
+def _with_signs(text: str) -> str:
+    return _NOT_COMPARED.sub("", text.translate(_SIGNS).casefold())
 
-    def is_in(self, text: bytes) -> bool:
-        asked, total = len(self.question) // 4, sum(map(len, self.choices)) // 4
+
+class _ShortItem(NamedTuple):
+    number: int
+    answers: list[bytes]  # each as its words' hashes, four bytes each
+    choices: list[bytes]  # the answers too
+    with_signs: str  # its question, if its words alone would not tell it
+
+    def follows(self, rest: bytes, asked: int, *, is_generic: bool) -> bool:
+        """Return whether the words after a question of `asked` words are this item's."""
+        total = sum(map(len, self.choices)) // 4
+        after = rest[: 4 * (2 * total + 30)]
+        found = [len(choice) // 4 for choice in self.choices if choice in after]
+        is_most = 2 * len(found) > len(self.choices)
+        if len(found) == len(self.choices) or (is_most and asked + sum(found) >= _MIN_WORDS):
+            return True
+        return not is_generic and any(
+            answer in after[: len(answer) + 4 * 8]
+            and asked + len(answer) // 4 >= _MIN_WORDS_WITH_ANSWER
+            for answer in self.answers
+        )
+
+
+class _ShortQuestion:
+    """A question with all the items that ask it. Each is found by the rarest of its choices."""
+
+    def __init__(self, words: bytes, items: list[_ShortItem]) -> None:
+        self._words = words
+        self._is_generic = len(items) > 1
+        self._reach = max(2 * sum(map(len, item.choices)) for item in items) + 4 * 30
+        self._always = [item for item in items if not (item.choices and self._is_generic)]
+        self._by_word: dict[int, list[_ShortItem]] = defaultdict(list)
+        if self._is_generic:
+            self._index_choices([item for item in items if item.choices])
+
+    def _index_choices(self, items: list[_ShortItem]) -> None:
+        def words(choice: bytes) -> list[int]:
+            return list(memoryview(choice).cast("I"))
+
+        counts = Counter(
+            word for item in items for choice in item.choices for word in words(choice)
+        )
+        for item in items:
+            rarest = [min(words(choice), key=counts.__getitem__) for choice in item.choices]
+            rarest.sort(key=counts.__getitem__)
+            for word in set(rarest[: len(rarest) - len(rarest) // 2]):  # most must be there
+                self._by_word[word].append(item)
+
+    def items_in(self, text: bytes) -> Iterator[_ShortItem]:
         start = -1
-        while (start := text.find(self.question, start + 1)) >= 0:
-            after = text[start + 4 * asked : start + 4 * (asked + 2 * total + 30)]
-            found = [len(choice) // 4 for choice in self.choices if choice in after]
-            is_most = 2 * len(found) > len(self.choices)
-            if len(found) == len(self.choices) or (is_most and asked + sum(found) >= LEAST_WORDS):
-                return True
-            for answer in [] if self.is_generic else self.answers:
-                is_next = answer in after[: len(answer) + 4 * 8]
-                if is_next and asked + len(answer) // 4 >= _LEAST_WITH_ANSWER:
-                    return True
-        return False
+        while (start := text.find(self._words, start + 1)) >= 0:
+            if start % 4:
+                continue
+            end = start + len(self._words)
+            rest = text[end : end + self._reach]
+            candidates = list(self._always)
+            for word in self._by_word.keys() & set(memoryview(rest).cast("I")):
+                candidates += self._by_word[word]
+            for item in candidates:
+                if item.follows(rest, len(self._words) // 4, is_generic=self._is_generic):
+                    yield item
 
 
 class _Lookup:
@@ -87,31 +134,40 @@ def _passages(words: Array) -> list[Array]:
 
 class Index:
     def __init__(self, items: list[Item]) -> None:
-        self.items, self.too_short = items, Counter[str]()
+        self.items = items
+        self.too_short = Counter[str]()
         flat = [text for item in items for text in (item.question, *item.answers, *item.others)]
         rows = iter(words_of(flat).rows())
         parts = [[next(rows) for _ in (0, *item.answers, *item.others)] for item in items]
-        has_probe = self._index_long(parts)
-        asked = Counter(own[0].tobytes() for own in parts)
-        self._shorts, anchors = list[_Short](), dict[int, list[tuple[int, int]]]()
-        for number, (item, (question, *rest)) in enumerate(zip(items, parts, strict=True)):
-            if number in has_probe:
+        self._index_short(parts, self._index_long(parts))
+
+    def _index_short(self, parts: list[list[Array]], long_items: set[int]) -> None:
+        by_question = defaultdict[bytes, list[_ShortItem]](list)
+        for number, (item, (question, *rest)) in enumerate(zip(self.items, parts, strict=True)):
+            if number in long_items:
                 continue
-            answers = [words for words in rest[: len(item.answers)] if len(words)]
-            rest = [words for words in rest if len(words)]
-            total, longest = sum(map(len, (question, *rest))), max((question, *rest), key=len)
-            if total < (_LEAST_WITH_ANSWER if rest else LEAST_WORDS) or not len(question):
+            answers = [words.tobytes() for words in rest[: len(item.answers)] if len(words)]
+            choices = [words.tobytes() for words in rest if len(words)]
+            total = len(question) + sum(map(len, rest))
+            if total < (_MIN_WORDS_WITH_ANSWER if choices else _MIN_WORDS) or not len(question):
                 self.too_short[item.benchmark] += 1
                 continue
-            for words in (
-                w[-RUN:] for w in (question, *answers, longest) if len(w) > 2 or w is longest
-            ):
-                key = int(runs_of(words, len(words))[0])
-                anchors.setdefault(len(words), []).append((key, len(self._shorts)))
-            as_bytes = ([words.tobytes() for words in some] for some in (answers, rest))
-            is_generic = asked[question.tobytes()] > 1
-            self._shorts.append(_Short(number, question.tobytes(), *as_bytes, is_generic))  # type: ignore[call-arg,arg-type]
-        self._anchors = {n: _Lookup(*np.array(own, np.uint64).T) for n, own in anchors.items()}
+            has_words = sum(map(str.isalpha, item.question)) >= _MIN_LETTERS
+            signs = "" if has_words else _with_signs(item.question)
+            by_question[question.tobytes()].append(_ShortItem(number, answers, choices, signs))
+        self._questions = [_ShortQuestion(words, items) for words, items in by_question.items()]
+
+        # A question is looked for where a text has the n-gram that the fewest questions share.
+        sizes = [min(len(words) // 4, NGRAM) for words in by_question]
+        ngrams = [
+            ngram_hashes(np.frombuffer(words, np.uint32), size).tolist()
+            for words, size in zip(by_question, sizes, strict=True)
+        ]
+        counts = Counter(ngram for of_question in ngrams for ngram in of_question)
+        anchors = defaultdict(list)
+        for number, (size, of_question) in enumerate(zip(sizes, ngrams, strict=True)):
+            anchors[size].append((min(reversed(of_question), key=counts.__getitem__), number))
+        self._anchors = {n: _Lookup(*np.array(pairs, np.uint64).T) for n, pairs in anchors.items()}
 
     def _index_long(self, parts: list[list[Array]]) -> set[int]:
         """A probe is a long question, a long worked answer, or a passage of either.
@@ -119,7 +175,7 @@ class Index:
         It gives the items whose question is one.
         """
         probes = [
-            (number, place, np.unique(runs_of(passage, RUN)))
+            (number, place, np.unique(ngram_hashes(passage, NGRAM)))
             for number, (item, own) in enumerate(zip(self.items, parts, strict=True))
             for place, words in enumerate(own[: 1 + len(item.answers)])
             if len(words) >= (LONG_WORDS if place == 0 else 3 * LONG_WORDS)
@@ -128,31 +184,33 @@ class Index:
         runs = Ragged.of([own for *_, own in probes], np.uint64)
         owners = np.arange(len(probes)).repeat(runs.lengths)
         _, kind, counts = np.unique(runs.values, return_inverse=True, return_counts=True)
-        is_telling = counts[kind] <= _COMMON
+        is_telling = counts[kind] <= _MAX_OWNERS
         sizes = np.bincount(owners[is_telling], minlength=len(probes))
-        is_usable = sizes > LONG_WORDS - RUN
+        is_usable = sizes > LONG_WORDS - NGRAM
         is_telling &= is_usable[owners]
         self._runs = _Lookup(runs.values[is_telling], owners[is_telling])
         # All of a short probe's runs, falling to 70% of those of 50 words or more.
-        self._needed = np.ceil(sizes * np.interp(sizes + RUN - 1, (LONG_WORDS, 50), (1, 0.7)))
+        self._needed = np.ceil(sizes * np.interp(sizes + NGRAM - 1, (LONG_WORDS, 50), (1, 0.7)))
         self._item_of = np.array([number for number, *_ in probes], np.int64)
         return {n for (n, place, _), ok in zip(probes, is_usable, strict=True) if ok and not place}
 
-    def _matches(self, words: Ragged) -> Iterator[tuple[int, int]]:
+    def _matches(self, all_texts: list[str]) -> Iterator[tuple[int, int]]:
+        words = words_of(all_texts)
         runs = values = words.values.astype(np.uint64)
         candidates = set[tuple[int, int]]()
-        for size in range(1, RUN + 1):
-            runs = longer_runs(runs, values, size) if size > 1 else runs
+        for size in range(1, NGRAM + 1):
+            runs = longer_ngrams(runs, values, size) if size > 1 else runs
             if lookup := self._anchors.get(size):
                 places, entries = lookup.find(runs)
                 texts = words.offsets.searchsorted(places, "right") - 1
                 candidates |= set(zip(texts.tolist(), lookup.values(entries).tolist(), strict=True))
-        for text, short in candidates:
-            if self._shorts[short].is_in(words.row(text).tobytes()):
-                yield text, self._shorts[short].item
+        for text, question in candidates:
+            for item in self._questions[question].items_in(words.row(text).tobytes()):
+                if not item.with_signs or item.with_signs in _with_signs(all_texts[text]):
+                    yield text, item.number
         places, entries = self._runs.find(runs)
         texts = words.offsets.searchsorted(places, "right") - 1
-        is_inside = places + RUN <= words.offsets[texts + 1]
+        is_inside = places + NGRAM <= words.offsets[texts + 1]
         distinct = np.unique((texts << 32 | entries)[is_inside])
         pairs = distinct >> 32 << 32 | self._runs.values(distinct & 0xFFFFFFFF)
         pairs, counts = np.unique(pairs, return_counts=True)
@@ -163,14 +221,4 @@ class Index:
 
     def find(self, texts: list[str]) -> list[tuple[int, int]]:
         """Each text that holds an item, with that item, in order."""
-        return sorted(set(self._matches(words_of(texts))))
-
-    @classmethod
-    def read(cls, path: Path) -> Self | None:
-        items = read_json(path, list[Item])
-        return None if items is None else cls(items)
-
-
-def write_items(path: Path, items: list[Item]) -> None:
-    with new_file(path) as draft:
-        draft.write_bytes(msgspec.json.encode(items))
+        return sorted(set(self._matches(texts)))

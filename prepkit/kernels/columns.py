@@ -36,6 +36,18 @@ def strings(texts: Sequence[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
 
 
+def from_numpy(values: Array, is_valid: Array) -> pa.Array:
+    """Return a column of numbers, flags or short texts, with nulls."""
+    if values.dtype.kind == "S":
+        column = strings([text.decode() for text in values.tolist()])
+    elif values.dtype.kind == "b":
+        column = scalars(values, np.int8).cast(pa.bool_())
+    else:
+        column = scalars(values, values.dtype)
+    valid = pa.py_buffer(np.packbits(is_valid, bitorder="little"))
+    return pa.Array.from_buffers(column.type, len(column), [valid, *column.buffers()[1:]])
+
+
 def nest(values: pa.Array, lengths: npt.ArrayLike) -> pa.Array:
     """Cut a flat column into lists of the given lengths."""
     return pa.LargeListArray.from_arrays(scalars(offsets_of(lengths), np.int64), values)
@@ -69,6 +81,15 @@ def count_tokens(column: pa.Array) -> int:
     while pa.types.is_large_list(column.type):
         column = column.values
     return len(column)
+
+
+def tokens_per_row(column: pa.Array) -> Array:
+    """Return how many values each row of a list column holds, at any depth."""
+    edges = np.arange(len(column) + 1)
+    while pa.types.is_large_list(column.type) and len(column):
+        edges = as_numpy(column.offsets)[edges]
+        column = column.values
+    return np.diff(edges)
 
 
 def longest_list(column: pa.Array) -> int:

@@ -1,68 +1,117 @@
-"""What duplicates are found by: a hash of a record's text, and a sketch of its shingles.
+"""Signatures of documents that have parts, and how alike two of them are.
 
-A shingle is a run of five words. Each is hashed into one of 512 bins, and a bin keeps a byte of its
-least hash. The share of filled bins on which two sketches agree estimates their Jaccard similarity,
-within 0.02 or so. A sketch holds no threshold, so a new one signs nothing again.
+A long part is compared by its shingles, which are runs of five words. Each shingle is hashed into
+one of 512 bins, and a bin keeps a byte of its least hash. The share of filled bins on which two
+documents agree estimates their Jaccard similarity, within 0.02 or so. Several long parts share the
+bins out equally, and documents are as alike as their least alike part.
+
+All else is the document's *frame*: its parts' roles, its labels and its short parts. Documents
+with different frames are not alike at all.
 """
 
 import math
+import re
+import unicodedata
 from functools import cache
 
 import numpy as np
 import xxhash
 
-from prepkit.kernels.columns import Array
+from prepkit.kernels.columns import Array, offsets_of
 from prepkit.kernels.ragged import Ragged, spread
-from prepkit.kernels.words import mixed, runs_of, words_of
+from prepkit.kernels.words import mixed, ngram_hashes, words_of
 
-VERSION = 1
-SHINGLE, BINS, BANDS = 5, 512, 16
-LEAST_SIMILARITY = 0.6  # below it, bands of so few bytes would put strangers together
-_THROWS = 3  # of each shingle, so that a text of one shingle is told by more than one byte
+ComparedPart = tuple[str, str, bool]  # its role, its text, and whether it is prose
+
+SHINGLE = 5
+BINS = 512
+BANDS = 16
+MIN_SIMILARITY = 0.6  # below it, bands of so few bytes would put strangers together
+NEARLY_ONE = 0.9999  # only the same document has a similarity of 1
+MIN_LONG_WORDS = 30  # in a shorter part, one word or sign may change the meaning
+MAX_LONG_PARTS = 16  # more would get too few bins each, so they are compared as short ones
+_THROWS = 3  # of each shingle, so that few bins stay empty
 _EMPTY = np.iinfo(np.uint32).max
+# Words, numbers with their marks, and every sign but the punctuation of a sentence.
+_SHORT_TOKEN = re.compile(
+    r"\d+(?:[.,:]\d+)*!?|\w+|[!:;](?=[=()])"
+    r"|[^\s.,;:!?'\"\u2018\u2019\u201c\u201d\u3001\u3002\u00ad\u200b\ufe0f\ufeff]"
+)
 
 
-def signature_type(near: bool) -> np.dtype[np.void]:
-    """A hash of zero marks a record with no text, which is nobody's copy."""
-    return np.dtype([("hash", "<u8", 2), *[("sketch", "u1", BINS)] * near])
-
-
-def _shingles(words: Ragged) -> tuple[Array, Array]:
-    """Each with its text. A text that is shorter than a shingle is one."""
-    lengths = np.where(words.lengths > 0, np.maximum(words.lengths, SHINGLE), 0)
-    if not np.array_equal(lengths, words.lengths):
-        padding = np.repeat(words.offsets[1:], lengths - words.lengths)
-        words = Ragged(np.insert(words.values, padding, 0), np.append(0, np.cumsum(lengths)))
-    counts = np.maximum(lengths - SHINGLE + 1, 0)
-    shingles = runs_of(words.values, SHINGLE)[spread(words.offsets[:-1], counts)]
-    return shingles, np.arange(len(words)).repeat(counts)
-
-
-def _sketches(texts: list[str], anchors: list[str]) -> Array:
-    shingles, owners = _shingles(words_of(texts))
-    if any(anchors):
-        salts = [xxhash.xxh3_64_intdigest(row.tobytes()) for row in words_of(anchors).rows()]
-        shingles ^= np.array(salts, np.uint64)[owners]
-    least, firsts = np.full(len(texts) * BINS, _EMPTY, np.uint32), owners * BINS
-    for _ in range(_THROWS):
-        shingles = mixed(shingles + np.uint64(1))
-        bins = (shingles >> np.uint64(55)).view(np.int64) + firsts
-        np.minimum.at(least, bins, shingles.astype(np.uint32))
-    return np.asarray((least % 255 + 1) * (least != _EMPTY), np.uint8).reshape(-1, BINS)
-
-
-def sign(texts: list[str], anchors: list[str], *, near: bool) -> Array:
-    """Texts are near only if their anchors have the same words."""
-    signatures = np.zeros(len(texts), signature_type(near))
-    hashes = (xxhash.xxh3_128_digest(utf8(text)) if text else bytes(16) for text in texts)
-    signatures["hash"] = np.frombuffer(b"".join(hashes), "<u8").reshape(-1, 2)
-    if near and texts:
-        signatures["sketch"] = _sketches(texts, anchors)
-    return signatures
+def signature_type(has_minhash: bool) -> np.dtype[np.void]:
+    near = [("frame", "<u8"), ("long_parts", "u1"), ("minhash", "u1", BINS)] if has_minhash else []
+    return np.dtype([("hash", "<u8", 2), *near])
 
 
 def utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
+
+
+def _exact_hash(parts: list[ComparedPart]) -> bytes:
+    state = xxhash.xxh3_128()
+    for role, text, _ in parts:
+        state.update(utf8(f"{role}:{len(text)}:"))
+        state.update(utf8(text))
+    return state.digest()
+
+
+def _folded(text: str) -> str:
+    """Return a short text without its case, spacing and punctuation, but with its symbols."""
+    plain = text if text.isascii() else unicodedata.normalize("NFKC", text)
+    return " ".join(_SHORT_TOKEN.findall(plain.casefold())) or text.strip()
+
+
+def _minhashes(words: Ragged, first_bins: Array, widths: Array, documents: int) -> Array:
+    """Each row of words has its own `widths` bins, from `first_bins` in all the documents'."""
+    counts = words.lengths - SHINGLE + 1
+    shingles = ngram_hashes(words.values, SHINGLE)[spread(words.offsets[:-1], counts)]
+    firsts = first_bins.repeat(counts)
+    scales = None if (widths == BINS).all() else widths.astype(np.uint64).repeat(counts)
+    least = np.full(documents * BINS, _EMPTY, np.uint32)
+    for _ in range(_THROWS):
+        shingles = mixed(shingles + np.uint64(1))
+        if scales is None:
+            bins = shingles >> np.uint64(55)
+        else:
+            bins = (shingles >> np.uint64(40)) * scales >> np.uint64(24)
+        np.minimum.at(least, bins.view(np.int64) + firsts, shingles.astype(np.uint32))
+    return np.asarray((least % 255 + 1) * (least != _EMPTY), np.uint8).reshape(-1, BINS)
+
+
+def sign(documents: list[list[ComparedPart]], has_minhash: bool) -> Array:
+    signatures = np.zeros(len(documents), signature_type(has_minhash))
+    signatures["hash"] = np.frombuffer(b"".join(map(_exact_hash, documents)), "<u8").reshape(-1, 2)
+    if not (has_minhash and documents):
+        return signatures
+    words = words_of(
+        [text if is_prose else "" for parts in documents for _, text, is_prose in parts]
+    )
+    owners = np.arange(len(documents)).repeat(list(map(len, documents)))
+    is_long = words.lengths >= MIN_LONG_WORDS
+    long_before = offsets_of(is_long)
+    ranks = long_before[:-1] - long_before[owners.searchsorted(owners)]  # within its document
+    is_long &= ranks < MAX_LONG_PARTS
+
+    flags = iter(is_long.tolist())
+    frames = [
+        [
+            (role, "", True)
+            if next(flags)
+            else (f"{role}=", _folded(text) if is_prose else text, False)
+            for role, text, is_prose in parts
+        ]
+        for parts in documents
+    ]
+    signatures["frame"] = np.frombuffer(b"".join(map(_exact_hash, frames)), "<u8")[::2]
+    if is_long.any():
+        long_parts = np.bincount(owners[is_long], minlength=len(documents))
+        widths = BINS // long_parts[owners[is_long]]
+        first_bins = owners[is_long] * BINS + ranks[is_long] * widths
+        long_words = words if is_long.all() else words.take(is_long)
+        signatures["long_parts"] = long_parts
+        signatures["minhash"] = _minhashes(long_words, first_bins, widths, len(documents))
+    return signatures
 
 
 @cache
@@ -73,33 +122,48 @@ def _band_bins(similarity: float) -> Array:
     return np.argsort(mixed(np.arange(1, BINS + 1, dtype=np.uint64)))[: BANDS * size]
 
 
-def keys_of(signatures: Array, similarity: float | None) -> tuple[Array, Array]:
-    """Keys, and whose they are. Records that share one are compared."""
+def candidate_keys(signatures: Array, similarity: float | None) -> tuple[Array, Array]:
+    """Return keys, and the document of each. Documents that share a key are compared."""
     owners = np.arange(len(signatures))
+    exact = signatures["hash"][:, 0]
     if similarity is None:
-        return signatures["hash"][:, 0], owners
-    has_words = signatures["sketch"].any(axis=1)
-    sketches = signatures["sketch"][has_words]
+        return exact, owners
+    is_long = signatures["long_parts"] > 0
+    frames = signatures["frame"]
+    minhashes = signatures["minhash"][is_long]
     # An empty bin stands for the next filled one, around the ring.
-    marked = np.where(sketches, np.arange(BINS, dtype=np.int32) << 8 | sketches, 1 << 30)
+    marked = np.where(minhashes, np.arange(BINS, dtype=np.int32) << 8 | minhashes, 1 << 30)
     following = np.minimum.accumulate(marked[:, ::-1], axis=1)[:, ::-1]
     values = following[:, _band_bins(similarity)]
     values = np.where(values == 1 << 30, following[:, :1], values).astype(np.uint64)
-    keys = np.tile(np.arange(1, BANDS + 1, dtype=np.uint64) << np.uint64(32), (len(values), 1))
+    bands = frames[is_long, None] + (np.arange(1, BANDS + 1, dtype=np.uint64) << np.uint64(32))
     for start in range(0, values.shape[1], BANDS):
-        keys = mixed(keys + values[:, start : start + BANDS])
-    keys = np.append(signatures["hash"][:, 0], keys)
-    return keys, np.append(owners, owners[has_words].repeat(BANDS))
+        bands = mixed(bands + values[:, start : start + BANDS])
+    keys = np.concatenate([exact, frames[~is_long], bands.ravel()])
+    return keys, np.concatenate([owners, owners[~is_long], owners[is_long].repeat(BANDS)])
 
 
-def likeness(ours: Array, theirs: Array) -> Array:
-    """For each pair: 1 for the same text, and else their estimated similarity, which is less."""
-    is_same = (ours["hash"] == theirs["hash"]).all(axis=1)
-    if ours.dtype == signature_type(near=False):
-        return np.asarray(is_same, np.float64)
-    first, second = ours["sketch"], theirs["sketch"]
-    both = np.count_nonzero(np.minimum(first, second), axis=1)
-    either = np.count_nonzero(first | second, axis=1)
-    agreeing = np.count_nonzero(first == second, axis=1) - (BINS - either)
-    share = (agreeing * 255 - both) / 254 / np.maximum(either, 1)  # some bytes agree by chance
-    return np.where(is_same, 1.0, np.minimum(share, 0.9999))
+def _least_jaccard(first: Array, second: Array, long_parts: int) -> Array:
+    shape = (len(first), long_parts, BINS // long_parts)
+    first = first[:, : shape[1] * shape[2]].reshape(shape)
+    second = second[:, : shape[1] * shape[2]].reshape(shape)
+    both = np.count_nonzero(np.minimum(first, second), axis=2)
+    either = np.count_nonzero(first | second, axis=2)
+    agreeing = np.count_nonzero(first == second, axis=2) - (shape[2] - either)
+    jaccard = (agreeing * 255 - both) / 254 / np.maximum(either, 1)  # some bytes agree by chance
+    return np.asarray(jaccard.min(axis=1))
+
+
+def similarity_of(first: Array, second: Array) -> Array:
+    """Return, for each pair, 1 for the same document, and else their similarity, which is less."""
+    is_same = (first["hash"] == second["hash"]).all(axis=1)
+    similarity = np.asarray(is_same, np.float64)
+    if first.dtype == signature_type(has_minhash=False):
+        return similarity
+    is_open = ~is_same & (first["frame"] == second["frame"])
+    similarity[is_open] = NEARLY_ONE
+    for long_parts in set(first["long_parts"][is_open].tolist()) - {0}:
+        rows = np.flatnonzero(is_open & (first["long_parts"] == long_parts))
+        jaccard = _least_jaccard(first["minhash"][rows], second["minhash"][rows], long_parts)
+        similarity[rows] = np.clip(jaccard, 0, NEARLY_ONE)
+    return similarity

@@ -19,13 +19,13 @@ from prepkit.kernels.words import (
     CharacterTable,
     codes_of,
     in_groups,
-    longer_runs,
+    longer_ngrams,
     mixed,
     scrambled,
     span_hashes,
 )
 
-VERSION = 1
+IS_FOREIGN = "is_foreign"
 
 
 class Rule(NamedTuple):
@@ -39,6 +39,11 @@ class Rule(NamedTuple):
     @property
     def reason(self) -> str:
         return f"{self.family}_{self.name}"
+
+    @property
+    def column(self) -> str:
+        """The name of what it measures."""
+        return f"{self.family}_{self.name.partition('_')[2]}"
 
 
 _TOP_RUNS, _REPEATED_RUNS = {2: 0.2, 3: 0.18, 4: 0.16}, range(5, 11)
@@ -75,6 +80,8 @@ FAMILIES = tuple(dict.fromkeys(rule.family for rule in RULES))
 _STOP_WORDS = "the be to of and that have with"
 _SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f\uff0e\u0964\u061f\u06d4\u203c\u2047\u2048\u2049")
 _PARAGRAPHS, _LINES = re.compile(r"\n{2,}").split, re.compile(r"\n+").split
+_BLANK_LINE = re.compile(r"\n[^\S\n]+(?=\n|\Z)")
+
 # A character's value holds its kind in the lowest bits.
 _SPACE, _LETTER, _DIGIT, _MARK, _DOT, _HYPHEN, _APOSTROPHE, _JOINER = range(8)
 _KINDS = {".": _DOT, "-": _HYPHEN, "'": _APOSTROPHE, "\u2019": _APOSTROPHE}
@@ -151,13 +158,13 @@ class Measures:
         is_rare: Array = np.sum(self._stop_words, axis=0) < 0.02 * self._total(self._has_letter)
         return is_rare & (self._sizes >= 200)
 
-    def _runs(self, limits: dict[str, float]) -> Iterator[tuple[str, Array]]:
+    def _runs(self) -> Iterator[tuple[str, Array]]:
         """Only where a run of words repeats can a longer one, so ever fewer are looked at."""
         words = self._hashes.astype(np.uint64)
         runs, places = words + mixed(self._owners.astype(np.uint64)), np.arange(len(words))
         before, ends = offsets_of(self._lengths), self._edges[1:][self._owners]
         for size in range(2, _REPEATED_RUNS.stop):
-            runs = longer_runs(runs, words, size)
+            runs = longer_ngrams(runs, words, size)
             places = places[places + size <= ends[places]]
             _, first, kind, counts = np.unique(runs[places], True, True, True)
             if (
@@ -171,18 +178,14 @@ class Measures:
                 is_long = np.diff(self._edges) >= size
                 yield f"top_{size}_gram", (best >> 32) * text * is_long / self._sizes
             is_repeated = counts[kind] > 1
-            again = places[is_repeated & (places != places[first][kind])]
             places = places[is_repeated]
             if size in _REPEATED_RUNS:
-                text = before[again + size] - before[again]
-                share = np.bincount(self._owners[again], text, len(self._texts)) / self._sizes
-                # That counts overlaps, so only a text that is over its limit needs a closer look.
-                for index in np.flatnonzero(share > limits[f"max_repeated_{size}_grams"]).tolist():
-                    own = places[slice(*places.searchsorted(self._edges[index : index + 2]))]
-                    share[index] = _repeated_text(own, runs[own], size, before) / self._sizes[index]
-                yield f"repeated_{size}_grams", share
+                repeats = _repeats_in_order(places, kind[is_repeated], size)
+                text = before[repeats + size] - before[repeats]
+                totals = np.bincount(self._owners[repeats], text, len(self._texts))
+                yield f"repeated_{size}_grams", totals / self._sizes
 
-    def gopher(self, limits: dict[str, float]) -> Iterator[tuple[str, Array]]:
+    def gopher(self) -> Iterator[tuple[str, Array]]:
         texts, words = self._texts, self._total(self._is_word)
         yield "words", words
         yield "word_length", self._total(self._lengths * self._is_word) / np.maximum(words, 1)
@@ -202,9 +205,9 @@ class Measures:
             repeats, characters = np.array(list(map(_repeats, pieces))).T
             yield f"repeated_{name}s", repeats / list(map(len, pieces))
             yield f"repeated_{name}_text", characters / self._sizes
-        yield from self._runs(limits)
+        yield from self._runs()
 
-    def fineweb(self, limits: dict[str, float]) -> Iterator[tuple[str, Array]]:
+    def fineweb(self) -> Iterator[tuple[str, Array]]:
         lines = [list(filter(str.strip, text.split("\n"))) or [""] for text in self._texts]
         edges, flat = offsets_of(list(map(len, lines))), list(chain.from_iterable(lines))
         ended, short = [t.endswith(_SENTENCE_ENDS) for t in flat], [len(t) <= 30 for t in flat]
@@ -221,39 +224,44 @@ def _stop_hashes() -> Array:
     return Measures([_STOP_WORDS])._hashes
 
 
-def _repeated_text(places: Array, runs: Array, size: int, before: Array) -> int:
-    """Reading on from the start, and past each run that has been seen before."""
-    seen, total, free = set[int](), 0, 0
-    lengths = (before[places + size] - before[places]).tolist()
-    for place, run, length in zip(places.tolist(), runs.tolist(), lengths, strict=True):
-        if place >= free and run in seen:
-            total, free = total + length, place + size
-        elif place >= free:
-            seen.add(run)
-    return total
+def _repeats_in_order(places: Array, ngrams: Array, size: int) -> Array:
+    """Return where n-grams repeat, reading on from the start and past each one that does."""
+    seen = set[int]()
+    repeats = []
+    free = 0
+    for place, ngram in zip(places.tolist(), ngrams.tolist(), strict=True):
+        if place < free:
+            continue
+        if ngram in seen:
+            repeats.append(place)
+            free = place + size
+        else:
+            seen.add(ngram)
+    return np.array(repeats, np.int64)
 
 
-class Judged(NamedTuple):
-    rules: Array  # the first that each text breaks, as its position in RULES; else -1
-    values: Array  # what that rule measured
-    is_foreign: Array
+def _with_plain_lines(text: str) -> str:
+    """Return a text whose lines end in a line feed, and whose blank lines are empty."""
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _BLANK_LINE.sub("\n", text)
 
 
-def _judge(texts: list[str], families: tuple[str, ...], limits: dict[str, float]) -> Judged:
-    measures = Measures(texts)
-    found = {n: v for family in families for n, v in getattr(measures, family)(limits)}
-    rules, values = np.full(len(texts), -1), np.zeros(len(texts))
-    for index, rule in enumerate(RULES):
-        if rule.family in families:
-            value, limit = found[rule.name[4:]], limits[rule.name]
-            breaks = (value < limit if rule.name.startswith("min") else value > limit) & (rules < 0)
-            rules[breaks], values[breaks] = index, value[breaks]
-    return Judged(rules, values, measures.is_foreign())
+def measures_type(families: tuple[str, ...]) -> np.dtype[np.void]:
+    names = dict.fromkeys(rule.column for rule in RULES if rule.family in families)
+    return np.dtype([*((name, "<f8") for name in names), (IS_FOREIGN, "?")])
 
 
-def judge(texts: list[str], families: tuple[str, ...], thresholds: dict[str, float]) -> Judged:
-    """A text of over a million characters is judged by its first million."""
-    limits = {rule.name: rule.limit for rule in RULES} | thresholds
-    groups = filter(None, in_groups([text[: PIECE - 8] for text in texts]))
-    judged = [_judge(group, families, limits) for group in groups]
-    return Judged(*map(np.concatenate, zip(*judged, strict=True)))
+def measure_quality(texts: list[str], families: tuple[str, ...]) -> Array:
+    """Return every measure of each text, or of its first million characters."""
+    results = np.zeros(len(texts), measures_type(families))
+    start = 0
+    for group in filter(None, in_groups([_with_plain_lines(text)[: PIECE - 8] for text in texts])):
+        measures = Measures(group)
+        rows = results[start : start + len(group)]
+        for family in families:
+            for name, values in getattr(measures, family)():
+                rows[f"{family}_{name}"] = values
+        rows[IS_FOREIGN] = measures.is_foreign()
+        start += len(group)
+    return results

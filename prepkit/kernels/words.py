@@ -120,15 +120,15 @@ def words_of(texts: list[str]) -> Ragged:
     return Ragged(np.concatenate(hashes), offsets_of(np.concatenate(lengths))).grouped(counts)
 
 
-def longer_runs(runs: Array, words: Array, size: int) -> Array:
+def longer_ngrams(runs: Array, words: Array, size: int) -> Array:
     """The hashes of runs of `size` words, from those that are one word shorter."""
     longer: Array = runs[:-1] * _RUN_BASE + words[size - 1 :]
     return longer
 
 
-def runs_of(words: Array, size: int) -> Array:
+def ngram_hashes(words: Array, size: int) -> Array:
     """A hash for each run of `size` words, by its first word. It is not mixed."""
     runs = words = words.astype(np.uint64)
     for length in range(2, size + 1):
-        runs = longer_runs(runs, words, length)
+        runs = longer_ngrams(runs, words, length)
     return runs

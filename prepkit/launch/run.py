@@ -16,15 +16,18 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from prepkit.errors import DamagedError, InputError, is_disk_full
-from prepkit.plan.bundles import Contents, write_bundles
+from prepkit.plan.bundles import BundleWriter, in_bundles
 from prepkit.plan.plan import Failure, Plan
+from prepkit.plan.planner import Draft
 from prepkit.stages import stages_of
 from prepkit.stages.base import Item, Stage, outputs_of
-from prepkit.store.commit import discard, read_json, write_json
-from prepkit.store.digest import digest
+from prepkit.steps import STEP_OPTIONS
+from prepkit.store.commit import discard, new_file, read_json, write_json
+from prepkit.store.digest import digest, has_size
 from prepkit.store.manifest import BUILD_VERSION, FORMAT_VERSION, decode_versioned, read_versioned
 from prepkit.store.ownership import OWNER_WRITES, PRIVATE, open_trusted
 from prepkit.store.paths import SaveDir
+from prepkit.store.users import CacheUse, record_use
 
 EVERY_STAGE = "all"  # the step of a job that does them all
 LOCAL = "local"  # in place of a job's id
@@ -61,7 +64,8 @@ class RunOptions(Struct, frozen=True):
     def runs_code(self) -> bool:
         """Whether doing the same again would run a function or a shell line that it names."""
         tables = [self.job, *self.job.get("datasets", []), self.slurm or {}]
-        return any(name in table for table in tables for name in ("map", *_PRIVATE_OPTIONS))
+        names = [name for name, option in STEP_OPTIONS.items() if option.runs_code]
+        return any(name in table for table in tables for name in (*names, *_PRIVATE_OPTIONS))
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -154,6 +158,19 @@ def _read_start_mark(path: Path) -> Attempt | None:
     return None
 
 
+def store_draft(draft: Draft, folder: Path) -> None:
+    """Write what a plan's stages read, beside the plan itself."""
+    plan = draft.stored_plan
+    draft.bundles.write(folder)
+    for path, content in draft.pinned_files.items():
+        if not has_size(path, len(content)):
+            with new_file(path) as new:
+                new.write_bytes(content)
+    versions = {output.path: output.description.fingerprint for output in plan.outputs}
+    pinned = [path.name for path in draft.pinned_files]
+    record_use(plan.save_dir, CacheUse(versions, draft.cached_folders, pinned))
+
+
 @dataclass(frozen=True)
 class Run:
     folder: Path
@@ -170,8 +187,9 @@ class Run:
         return cls(save_dir.runs / f"run-{last + 1}")
 
     @classmethod
-    def create(cls, plan: Plan, bundles: Contents, asked: RunOptions, launch: Launch) -> "Run":
+    def create(cls, draft: Draft, asked: RunOptions, launch: Launch) -> "Run":
         """mkdir gives runs one order that every user and host agrees on, with no lock or clock."""
+        plan = draft.stored_plan
         while True:
             run = cls.next(plan.save_dir)
             with suppress(FileExistsError):
@@ -181,7 +199,7 @@ class Run:
             run.heartbeat.touch()
             run.logs.mkdir()
             (run.folder / "spare").touch()
-            write_bundles(run.folder, bundles)
+            store_draft(draft, run.folder)
             write_json(run.folder / "plan.json", plan, indent=-1, mode=OWNER_WRITES)
             run._save_asked(asked)
             run.save_launch(launch)
@@ -285,7 +303,9 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        return self._read("plan.json", Plan)
+        plan = self._read("plan.json", Plan)
+        is_bundled = not any(output.parts for output in plan.outputs)
+        return plan if is_bundled else in_bundles(plan, BundleWriter(), {})
 
     def prepare_to_work(self) -> None:
         """Read the plan for carrying out, which takes more than showing it does."""
@@ -295,7 +315,7 @@ class Run:
                 f"Another release of prepkit planned {self.name}, so this one cannot carry it "
                 f"out. Submit it again: {self.command('retry')}"
             )
-        with open_trusted(path) as file:  # it names the --map function
+        with open_trusted(path) as file:  # it may name a user's function
             vars(self)["plan"] = decode_versioned(file.read(), path, Plan)
 
     def _save_asked(self, asked: RunOptions) -> None:
@@ -374,10 +394,12 @@ class Run:
     def stages(self) -> list[Stage]:
         return stages_of(self.plan, self.folder, self.launch().no_gpu)
 
-    def unfinished(self) -> dict[Stage, list[Item]]:
-        """The items that each stage has left, in the stages' order."""
+    def unfinished(self, only: Stage | None = None) -> dict[Stage, list[Item]]:
+        """Return the items that each stage has left, in the stages' order, or that one has."""
         left, finished = {}, set[str]()
         for stage in reversed(self.stages):
+            if only not in (None, stage) and not stage.is_final:
+                continue
             left[stage] = stage.unfinished([i for i in stage.items if set(i.outputs) - finished])
             if stage.is_final:
                 finished = outputs_of(stage.items) - outputs_of(left[stage])
@@ -397,7 +419,7 @@ class Run:
         return {s.scratch_file(item): set(item.outputs) for s in stages for item in s.items}
 
     def failure_path(self, output: str, stage: Stage, position: int) -> Path:
-        order = self.plan.stages.index(stage.name)
+        order = [other.name for other in self.stages].index(stage.name)
         return self.folder / "failures" / f"{digest(output)[:16]}-{order:02d}-{position:09d}.json"
 
     def failure(self, output: str) -> Failure | None:

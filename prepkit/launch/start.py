@@ -1,6 +1,8 @@
 """Starting a job: plan it, then run it here or queue it. The command line and Python share this."""
 
 import logging
+import tempfile
+import weakref
 from collections.abc import Callable
 from contextlib import chdir, suppress
 from dataclasses import dataclass, field, replace
@@ -21,19 +23,19 @@ from prepkit.launch.overlap import (
     same_work,
     surveyed,
 )
-from prepkit.launch.run import Launch, Run, RunOptions
+from prepkit.launch.run import Launch, Run, RunOptions, store_draft
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import Site, check_options
-from prepkit.plan.bundles import Contents, in_bundles
-from prepkit.plan.costs import fetch_inputs
+from prepkit.plan.costs import fetch_inputs, slices_to_read
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.plan import Plan
-from prepkit.plan.planner import make_plan
+from prepkit.plan.planner import Draft, make_plan
 from prepkit.sources.storage import remote
 from prepkit.stages import STAGES, stages_of
 from prepkit.stages.base import Stage
 from prepkit.store.commit import discard, require_writable, write_json
 from prepkit.store.paths import SaveDir
+from prepkit.store.users import mark_planning
 
 log = logging.getLogger("prepkit")
 
@@ -50,33 +52,47 @@ def _given(options: Data | Slurm) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class PlannedJob:
-    plan: Plan
+    draft: Draft
     asked: RunOptions
     credentials: remote.Secrets = field(repr=False)
     slurm: Slurm
     site: Site | None  # None: on this machine
+    end_planning: Callable[[], object] = lambda: None  # after which `clean` goes by the run
+
+    @property
+    def plan(self) -> Plan:
+        return self.draft.plan
 
     @property
     def secrets(self) -> dict[str, str]:
         return self.credentials.environment()
 
     @cached_property
-    def _stored(self) -> tuple[Plan, Contents]:
-        return in_bundles(self.plan)
-
-    @cached_property
     def stages(self) -> list[Stage]:
-        return stages_of(self._stored[0], Run.next(self.plan.save_dir).folder)
+        return stages_of(self.draft.stored_plan, Run.next(self.plan.save_dir).folder)
+
+    def build_in_process(self) -> None:
+        """Carry out the stages up to the seal here, with no run and no worker."""
+        with (
+            tempfile.TemporaryDirectory(prefix="prepkit-") as local,
+            remote.using(self.credentials),
+        ):
+            (folder := Path(local, "run-0")).mkdir()
+            store_draft(self.draft, folder)
+            for stage in stages_of(self.draft.stored_plan, folder):
+                for item in () if stage.is_check else stage.items:
+                    stage.run(item)
+        self.end_planning()
 
     def _create(self, **launch: Any) -> Run:
         require_writable(self.plan.save_dir.runs)
-        fetch_inputs(self.plan)
+        fetch_inputs(self.draft)
         launch["offline"] = not self.asked.job.get("stream")
         if self.site:
             launch |= {"slurm_tmp": self.site.tmp, "cluster": self.site.cluster}
-        return Run.create(
-            *self._stored, self.asked, Launch(local_dir=self.slurm.local_dir, **launch)
-        )
+        run = Run.create(self.draft, self.asked, Launch(local_dir=self.slurm.local_dir, **launch))
+        self.end_planning()
+        return run
 
     def _admit(self, run: Run) -> Overlapping:
         """The earlier runs that overlap a new one, which is withdrawn if it would undo theirs."""
@@ -108,6 +124,7 @@ class PlannedJob:
         self, workers: int | None, *, check: bool, on_tick: Callable[[Run], object] = lambda _: None
     ) -> Run:
         if done := self.latest_run():
+            self.end_planning()
             return done
         run = self._create(kind="local", checks=check and self.has_work)
         after = [other for other, survey in self._admit(run) if survey.is_surely_building]
@@ -147,7 +164,7 @@ class PlannedJob:
 
     def hand_over(self) -> Run:
         """A run for someone's own sbatch scripts."""
-        files = (p.file for unit in self.plan.units() for p in unit.part.slice.pieces)
+        files = (piece.file for slice_ in slices_to_read(self.draft) for piece in slice_.pieces)
         if self.secrets and any(file.is_remote and not (file.copy or file.hub) for file in files):
             raise InputError(
                 "A script cannot hold --storage-options or a signed URL. Add --download, or give "
@@ -178,7 +195,7 @@ def plan_job(
     job = replace(job, save_dir=str(SaveDir.at(job.save_dir).root))
     site = None
     if slurm is not None and scheduler.available():
-        with naming(job_file):
+        with naming(job_file, settings):
             check_options(settings, job.save_dir or "")
         site = Site(settings)
     elif slurm is not None:
@@ -186,13 +203,26 @@ def plan_job(
     if site is None:  # a site's node-local folder may exist only in its jobs
         settings = replace(settings, local_dir=slurm.local_dir if slurm else None)
     secrets = remote.Secrets(job.storage_options or {})
-    with remote.using(secrets):
-        job = with_public_urls(job)
-        places = PlanContext.of(job, scratch, is_dry_run=is_dry_run)
-        plan = make_plan(job, places, tuple(STAGES), job_file, model_folders=model_folders)
+    mark = None if is_dry_run else mark_planning(SaveDir.at(job.save_dir))
+
+    def remove_mark() -> None:
+        with suppress(OSError):
+            if mark:
+                mark.unlink()
+
+    try:
+        with remote.using(secrets):
+            job = with_public_urls(job)
+            places = PlanContext.of(job, scratch, is_dry_run=is_dry_run)
+            draft = make_plan(job, places, tuple(STAGES), job_file, model_folders=model_folders)
+    except BaseException:
+        remove_mark()
+        raise
     asked_of_slurm = None if slurm is None else _given(slurm)
     asked = RunOptions(_given(job), asked_of_slurm, str(Path.cwd()), model_folders)
-    return PlannedJob(plan, asked, secrets, settings, site)
+    planned = PlannedJob(draft, asked, secrets, settings, site, remove_mark)
+    weakref.finalize(planned, remove_mark)  # it may never become a run
+    return planned
 
 
 def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **options: Any) -> PlannedJob:

@@ -20,7 +20,7 @@ from prepkit.launch.run import EVERY_STAGE, Attempt, Launch, Run, SlurmJob
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
 from prepkit.launch.slurm.script import setup_failures
-from prepkit.launch.worker import Worker, log, logging_to, share
+from prepkit.launch.worker import Worker, log, logging_to, shares_of
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import lock
 
@@ -65,28 +65,38 @@ def _place_in_array() -> _Place:
 
 
 def _left(run: Run, worker: Worker, stage: Stage) -> list[Item]:
-    left = run.unfinished()[stage]
+    left = run.unfinished(stage)[stage]
     failed = {output for output in outputs_of(left) if worker.is_lost(stage, output)}
     return [item for item in left if not failed.issuperset(item.outputs)]
 
 
-def _finish(run: Run, worker: Worker, stage: Stage, first: int, shares: int) -> None:
-    """Do whatever a stage has left, beside other elements that do the same."""
-    order = [(first + offset) % shares for offset in range(shares)]
+def _finish(run: Run, worker: Worker, stage: Stage, first: int, count: int) -> None:
+    """Do whatever a stage has left, beside other elements that do the same.
+
+    Each starts with its own share, then takes those that nobody holds, and then waits for the rest.
+    So the stage gets done however few of the elements run at once.
+    """
+    shares = shares_of(stage, count)
+    order = [(first + offset) % count for offset in range(count)]
+    left = {item.name for item in _left(run, worker, stage)}
     for waits, index in product((False, True), order):
-        left = {item.label for item in _left(run, worker, stage)}
-        if any(stage.items[position].label in left for position in share(stage, index, shares)):
-            name = f"{run.name} {stage.name} {index}/{shares}"
-            with lock(run.save_dir.locks, name, waits=waits) as go:
-                if go:
-                    worker.do(stage, index, shares)
+        items = [item for item in map(stage.items.__getitem__, shares[index]) if item.name in left]
+        if not items:
+            continue
+        with lock(
+            run.save_dir.locks, f"{run.name} {stage.name} {index}/{count}", waits=waits
+        ) as go:
+            if go:
+                if stage.unfinished(items):
+                    worker.do(stage, index, count)
+                left = {item.name for item in _left(run, worker, stage)}
 
 
 def _do_share(run: Run, worker: Worker, stage: Stage, place: _Place) -> bool:
     if place.shares == place.elements:
         return worker.do(stage, place.element, place.shares)
     _finish(run, worker, stage, place.element, place.shares)
-    return not run.unfinished()[stage]
+    return not run.unfinished(stage)[stage]
 
 
 def _do_by_hand(run: Run, worker: Worker, own: Stage, place: _Place) -> bool:
@@ -101,16 +111,30 @@ def _do_by_hand(run: Run, worker: Worker, own: Stage, place: _Place) -> bool:
         return is_well
     for stage in stages[at + 1 :]:
         _finish(run, worker, stage, 0, 1)
-    return not any(run.unfinished()[stage] for stage in stages[at:])
+    left = run.unfinished()
+    return not any(left[stage] for stage in stages[at:])
 
 
 def _do(run: Run, worker: Worker, step: str, place: _Place) -> bool:
-    stages = [stage for stage in run.stages if step in (stage.name, EVERY_STAGE)]
-    if any(stage.needs_gpu for stage in stages):
+    is_manual = run.launch().kind == "manual"
+    stages = [
+        stage
+        for stage in run.stages
+        if step in (stage.job, EVERY_STAGE) or (is_manual and isinstance(stage, kind_of(step)))
+    ]
+    if not stages:  # such as the curation of a run that has none
+        return True
+    if any(stage.needs_gpu or stage.resources().gpus for stage in stages):
         log.info("GPUs of this job: %s", os.environ.get("CUDA_VISIBLE_DEVICES", "none"))
-    if run.launch().kind == "manual" and not stages[0].is_check:
-        return _do_by_hand(run, worker, stages[0], place)
-    return all([_do_share(run, worker, stage, place) for stage in stages])  # noqa: C419
+    if is_manual and not stages[0].is_check:
+        return _do_by_hand(run, worker, stages[-1], place)
+    is_well = True
+    for stage in stages:
+        if stage is stages[-1] or place.shares == 1:
+            is_well &= _do_share(run, worker, stage, place)
+        else:  # the next stage needs all of it
+            _finish(run, worker, stage, place.element, place.shares)
+    return is_well
 
 
 def _requeue(run: Run, attempt: Attempt, progressed: bool) -> Attempt:

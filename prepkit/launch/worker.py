@@ -22,14 +22,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prepkit.errors import DamagedError, PrepkitError, printable
+from prepkit.errors import DamagedError, NotReadyError, PrepkitError, printable
 from prepkit.launch.node import node_setup
 from prepkit.launch.overlap import others_building
 from prepkit.launch.pool import run_pool
 from prepkit.launch.run import LOCAL, Progress, Run, Spell, Working
 from prepkit.plan.plan import Failure
-from prepkit.stages.base import Item, NotReadyError, Stage, outputs_of
-from prepkit.store.commit import write_json
+from prepkit.stages.base import Item, Stage, outputs_of
+from prepkit.store.commit import discard, write_json
 
 log = logging.getLogger("prepkit.work")
 
@@ -38,16 +38,15 @@ STALL_SECONDS, _STALL_FACTOR = 60, 10
 _REPORT_SECONDS = 2
 
 
-def share(stage: Stage, element: int, elements: int) -> list[int]:
-    """The positions of an element's items. The dearest goes first to whoever has least."""
+def shares_of(stage: Stage, elements: int) -> list[list[int]]:
+    """Return the positions of each element's items. The dearest goes first to whoever has least."""
     loads = [(0.0, index) for index in range(elements)]
-    mine = []
+    shares: list[list[int]] = [[] for _ in range(elements)]
     for position, item in sorted(enumerate(stage.items), key=lambda pair: -pair[1].seconds):
         load, taker = heapq.heappop(loads)
         heapq.heappush(loads, (load + item.seconds, taker))
-        if taker == element:
-            mine.append(position)
-    return sorted(mine)
+        shares[taker].append(position)
+    return list(map(sorted, shares))
 
 
 def _death(exit_code: int) -> Failure:
@@ -112,7 +111,7 @@ class Worker:
 
     def is_lost(self, stage: Stage, output: str) -> bool:
         """Whether it has failed already. Another job's failure in this stage is tried again."""
-        earlier = self._run.plan.stages[: self._run.plan.stages.index(stage.name)]
+        earlier = [other.name for other in self._run.stages[: self._run.stages.index(stage)]]
         found = self._run.failure(output) or Failure("")
         return found.stage in earlier or (found.stage, found.job) == (stage.name, self._job)
 
@@ -120,9 +119,9 @@ class Worker:
         """Whether an earlier stage has work left for an item. If not, a file has been lost."""
         earlier = self._run.stages[: self._run.stages.index(stage)]
         return any(
-            other.unfinished([i for i in other.items if i.outputs == item.outputs])
+            other.unfinished([i for i in other.items if set(i.outputs) >= set(item.outputs)])
             for other in earlier
-            if not other.scratch
+            if not other.is_optional
         )
 
     def _try(self, stage: Stage, position: int) -> None:
@@ -157,11 +156,11 @@ class Worker:
             needed = other.needed()
             files -= {f for f, outputs in other.scratch_files().items() if outputs & needed}
         for file in files:
-            file.unlink(missing_ok=True)
+            discard(file)
 
     def do(self, stage: Stage, element: int = 0, elements: int = 1) -> bool:
         """Do a share of a stage, and say whether all of it is now done."""
-        mine = share(stage, element, elements)
+        mine = shares_of(stage, elements)[element]
         stage.on_progress = partial(setattr, self.finished, "value", True)
         with closing(_Reporter(self._run, self._element, stage)) as reporter:
 

@@ -95,6 +95,8 @@ def _check_output(
         manifest = read_manifest(output) if checksums or model else brief_manifest(output)
         if checksums:
             require_undamaged(output, manifest)
+        if manifest.layout == "text" and not model:  # it has no batches
+            return OutputReport(str(path), manifest.synthetic)
         # Row i holds i, so a look-up can be verified exactly.
         table = torch.arange(manifest.tokenizer.vocab_size, dtype=torch.float32, device=device)
         embedding = torch.nn.Embedding.from_pretrained(table[:, None].repeat(1, 8))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from prepkit.kernels.columns import IGNORE, Array
+from prepkit.kernels.columns import IGNORE, UNLABELLED, Array
 from prepkit.store.manifest import LABEL_MEANINGS, NUMBER, Columns, Meaning
 
 Batch = dict[str, Array]
@@ -60,12 +60,24 @@ class Padding:
         shape = (len(cells), -1, real.shape[1]) if has_choices else real.shape
         return padded.reshape(shape), real.reshape(shape)
 
+    def _class_flags(self, name: str, cells: list[Any]) -> Array:
+        classes = self.columns[name].classes
+        if not classes or all(len(cell) == classes and np.max(cell) <= 1 for cell in cells):
+            return np.array(cells, np.float32)
+        flags = np.zeros((len(cells), classes), np.float32)
+        for row, cell in zip(flags, map(np.asarray, cells), strict=True):
+            if UNLABELLED in cell:
+                row[:] = np.nan
+            else:
+                row[cell.astype(np.int64)] = 1
+        return flags
+
     def batch(self, cells: Cells) -> Batch:
         """One or more rows, padded to the longest. A cell is a number, ids, or choices of ids."""
         batch: Batch = {}
         for name, column in cells.items():
             if self.is_a_row_each(name):
-                batch[name] = np.array(column, np.float32)
+                batch[name] = self._class_flags(name, column)
                 continue
             if not isinstance(column[0], list) and not np.ndim(column[0]):
                 values = np.array(column)

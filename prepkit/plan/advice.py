@@ -9,16 +9,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from prepkit.errors import InputError, RecordError
-from prepkit.job.options import Data, flag
+from prepkit.declarations import flag
+from prepkit.errors import InputError, RecordError, SkippableError
+from prepkit.job.options import Data
 from prepkit.plan.user_files import with_reading
 from prepkit.recipes import OFFERED
 from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.fields.usage import holds_prose
 from prepkit.sources.formats.json_document import MEMBERS, WHOLE, record_places
-from prepkit.sources.read import SliceReader
+from prepkit.sources.read import first_records
 from prepkit.sources.records import Fields, File, Piece, Slice
-from prepkit.sources.sampling import SKIP_ADVICE
 from prepkit.sources.split_names import held_out_splits
 
 log = logging.getLogger("prepkit")
@@ -99,7 +99,7 @@ def _text_paths(value: Any, path: str, depth: int = 3) -> Iterator[str]:
 
 def _first_record(file: File) -> Fields:
     with suppress(InputError):
-        for record in islice(SliceReader(Slice((Piece(file),)), None, Path()), 1):
+        for record in first_records(Slice((Piece(file),)), Path(), 1):
             return fields_of(record)
     return {}
 
@@ -128,7 +128,7 @@ def with_advice(
     error: InputError, data: Data, pinned: Files, attempt: Attempt, *, may_choose_splits: bool
 ) -> InputError:
     """The error, with the flags that read the first records if some do."""
-    if str(error).endswith(SKIP_ADVICE) or _works(data, {}, attempt):  # some records are good
+    if isinstance(error, SkippableError) or _works(data, {}, attempt):  # some records are good
         return error
     try:
         file = _first_file(data, pinned)
@@ -139,7 +139,7 @@ def with_advice(
         # Flags that also fit a split of another kind would misread the good ones.
         candidates = islice(list(_readable_splits(data, pinned, attempt)) or candidates, None)
     working = list(islice((f for f in candidates if _works(data, f, attempt)), _MOST_SHOWN))
-    if not working or any(_typed(flags) in str(error) for flags in working):
+    if not working:
         return error
     kind = RecordError if isinstance(error, RecordError) else InputError
     return kind(f"{error} It can be read with {', or with '.join(map(_typed, working))}")

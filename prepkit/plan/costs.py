@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from prepkit.plan.plan import Plan
+from prepkit.plan.planner import Draft
 from prepkit.sources.pieces import weight_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Slice
@@ -13,23 +13,22 @@ _BYTES_A_TOKEN = 4  # of English text
 _INODES_A_PART = 3
 
 
-def _slices(plan: Plan) -> Iterator[Slice]:
-    yield from (unit.part.slice for unit in plan.units())
-    yield from (
-        (share.slice for share in plan.curation.shares if share.missing) if plan.curation else ()
-    )
+def slices_to_read(draft: Draft) -> Iterator[Slice]:
+    yield from (task.part.slice for task in draft.plan.missing_parts())
+    yield from draft.read_by_steps
 
 
-def _whole_files(plan: Plan) -> list[File]:
-    return list(dict.fromkeys(p.file for own in _slices(plan) if not own.limit for p in own.pieces))
+def _whole_files(draft: Draft) -> list[File]:
+    slices = (slice_ for slice_ in slices_to_read(draft) if not slice_.limit)
+    return list(dict.fromkeys(piece.file for slice_ in slices for piece in slice_.pieces))
 
 
-def fetch_inputs(plan: Plan) -> None:
-    """What the jobs will read of Hub datasets, as their nodes may have no network."""
-    download_all(to_download(_whole_files(plan)))
-    for head in {own for own in _slices(plan) if own.limit}:
+def fetch_inputs(draft: Draft) -> None:
+    """Download what the jobs will read of Hub datasets, as their nodes may have no network."""
+    download_all(to_download(_whole_files(draft)))
+    for head in {slice_ for slice_ in slices_to_read(draft) if slice_.limit}:
         if to_download(piece.file for piece in head.pieces):
-            for _ in SliceReader(head, None, plan.save_dir.cuts).batches():
+            for _ in SliceReader(head, None, draft.plan.save_dir.cuts).batches():
                 pass
 
 
@@ -39,16 +38,16 @@ class Costs(NamedTuple):
     inodes: int
 
 
-def costs_of(plan: Plan) -> Costs:
+def costs_of(draft: Draft) -> Costs:
     """Estimates, from the inputs' sizes alone."""
-    files = _whole_files(plan)
+    files = _whole_files(draft)
     kept = to_download(files)
     streamed = [f for f in files if f.is_remote and not (f.copy or (f.hub and f.hub.downloads))]
-    cut = {p.file for own in _slices(plan) for p in own.pieces if p.needs_cut}
+    cut = {p.file for own in slices_to_read(draft) for p in own.pieces if p.needs_cut}
     written = sum(file.size for file in kept) + sum(map(weight_of, cut)) // 2
     parts = 0
-    for output, _, part in plan.units():
-        width = 2 if output.description.tokenizer.vocab_size <= 2**16 else 4
+    for output, _, part in draft.plan.missing_parts():
+        width = 2 if 0 < output.description.tokenizer.vocab_size <= 2**16 else 4
         copies = 1 + len(output.exports) + output.pt * 2 * 8 // width  # ids and labels as int64
         written, parts = written + part.weight // _BYTES_A_TOKEN * width * copies, parts + 1
     inodes = len(kept) + len(cut) + parts * _INODES_A_PART

@@ -1,6 +1,7 @@
-"""--against: an earlier output as sources to compare with.
+"""Earlier outputs, as lanes for a Compare.
 
-Its records are read from its own source. Where that has gone, documents come from their ids.
+Their documents are read from their own source, or as they were stored. Where those have gone, the
+texts come from the ids.
 """
 
 import logging
@@ -9,17 +10,19 @@ from pathlib import Path
 
 import msgspec
 
-from prepkit.curation.plan import Source
 from prepkit.errors import InputError
-from prepkit.plan.inputs import PlanContext
+from prepkit.plan.lanes import Lane
+from prepkit.plan.step_planner import EarlierSplit
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.pieces import require_unchanged
-from prepkit.sources.records import Piece, Slice
-from prepkit.sources.sampling import Selection
+from prepkit.recipes.lm import LanguageModel
+from prepkit.sources.documents import ReadOptions
+from prepkit.sources.kept_documents import KeptDocuments
+from prepkit.sources.records import Piece, SizedSlice, Slice
 from prepkit.sources.storage.files import pin_local
-from prepkit.store.manifest import DOCUMENT_LAYOUTS, read_manifest
-from prepkit.store.parts import read_receipt
-from prepkit.store.paths import OutputDir, PartDir
+from prepkit.store import older
+from prepkit.store.keys import key_of
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, Manifest, read_manifest
+from prepkit.store.paths import OutputDir, SaveDir
 from prepkit.tokenize.references import load_reference
 from prepkit.tokenize.staged import Staged
 from prepkit.tokenize.staging import staged_for
@@ -27,55 +30,51 @@ from prepkit.tokenize.staging import staged_for
 log = logging.getLogger("prepkit")
 
 _PROBE = "Two  Spaces,\nand a line."
-EarlierPart = tuple[Slice, int, PartDir | None]  # with its weight
 
 
-def _source_slices(parts: list[PartDir]) -> list[Slice]:
-    """Raises InputError unless the files are still as they were."""
-    receipts = [read_receipt(part) for part in parts]
-    slices = [msgspec.convert(receipt.slice, Slice) for receipt in receipts if receipt]
-    if len(slices) < len(parts):
-        raise InputError("a part has lost its receipt")
-    for file in {piece.file for slice_ in slices for piece in slice_.pieces}:
-        try:
-            require_unchanged(file)
-        except InputError:
-            raise InputError(f"its source {file.path} has changed or gone") from None
-    return slices
-
-
-def _keeps_text(staged: Staged) -> bool:
+def _decoder(
+    output: OutputDir, manifest: Manifest, cause: str, save_dir: SaveDir, is_lenient: bool
+) -> Staged:
+    if manifest.layout not in DOCUMENT_LAYOUTS:
+        raise InputError(
+            f"Cannot compare with {output.root}: {cause}, and the texts of its recipe cannot be "
+            "had from its ids. Name its data as a dataset of this job instead, before the others."
+        )
+    staged = staged_for(output, manifest, None, save_dir)
     reference = load_reference(staged)
-    return reference.decode(reference.encode([_PROBE])[0].tolist()) == _PROBE
+    if not is_lenient and reference.decode(reference.encode([_PROBE])[0].tolist()) != _PROBE:
+        raise InputError(
+            f"Cannot compare with {output.root}: {cause}, and {staged.info.name} changes case or "
+            "spacing, so exact copies cannot be told from its ids. Add --dedup near."
+        )
+    return staged
 
 
-def earlier_sources(
-    path: str, places: PlanContext, *, is_near: bool
-) -> Iterator[tuple[Source, list[EarlierPart]]]:
+def earlier_splits(path: str, save_dir: SaveDir, *, is_lenient: bool) -> Iterator[EarlierSplit]:
     output = OutputDir(Path(path).expanduser().resolve())
     manifest = read_manifest(output)
-    recipe = msgspec.convert(manifest.recipe, AnyRecipe)
+    reader = msgspec.convert(manifest.recipe, AnyRecipe).as_reader()
+    is_rewritten = older.is_rewritten(manifest)
     for split, info in manifest.splits.items():
         parts = [output.part(split, part.name) for part in info.parts]
-        weights = [2 * part.size for part in info.parts]
-        source = Source(str(output.root), split, recipe, Selection(skip_bad=True), is_earlier=True)
+        lane = Lane(str(output.root), split, "earlier", reader, ReadOptions(skip_bad=True), [])
+        kept = []
         try:
-            if "map" in manifest.options:
-                raise InputError("its records went through --map")
-            yield source, list(zip(_source_slices(parts), weights, parts, strict=True))
+            if manifest.layout != "text":  # which holds its documents itself
+                kept = [KeptDocuments(part, is_rewritten=is_rewritten) for part in parts]
         except InputError as error:
-            if manifest.layout not in DOCUMENT_LAYOUTS:
-                raise InputError(
-                    f"--against {path}: {error}, and the texts of its recipe cannot be had from "
-                    "its ids. Name its data as a dataset of this job instead, before the others."
-                ) from None
-            staged = staged_for(output, manifest, None, places.save_dir)
-            if not (is_near or _keeps_text(staged)):
-                raise InputError(
-                    f"--against {path}: {error}, and {staged.info.name} changes case or spacing, "
-                    "so exact copies cannot be told from its ids. Add --dedup near."
-                ) from None
-            log.info("--against %s: %s, so its %s texts are decoded.", path, error, split)
+            decoder = _decoder(output, manifest, str(error), save_dir, is_lenient).folder
+            log.info("%s: %s, so its %s texts are decoded.", path, error, split)
+            lane = msgspec.structs.replace(lane, decoder=decoder)
+        if kept:
+            lane = msgspec.structs.replace(lane, is_rewritten=is_rewritten)
+            slices = [documents.slice for documents in kept]
+        else:
+            lane = msgspec.structs.replace(lane, reader=LanguageModel())
             slices = [Slice((Piece(pin_local(part.data)),)) for part in parts]
-            decoding = msgspec.structs.replace(source, decoder=staged.folder)
-            yield decoding, [(s, weight, None) for s, weight in zip(slices, weights, strict=True)]
+        yield EarlierSplit(
+            lane,
+            [SizedSlice(s, 2 * part.size) for s, part in zip(slices, info.parts, strict=True)],
+            [str(part.root) for part in parts] if kept else [],
+            [key_of("earlier part", part.name, part.sha256, bool(kept)) for part in info.parts],
+        )

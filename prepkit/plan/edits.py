@@ -1,5 +1,5 @@
 """Edits that a part's name does not show: to a file that kept its size and modification time, and
-to the files that a --map function has read.
+to the files that a rewrite has read.
 
 A part's receipt is the evidence. A slice that has been edited gets a salt, and so new parts.
 """
@@ -12,8 +12,7 @@ from msgspec import Struct
 
 from prepkit.sources.read import content_hash
 from prepkit.sources.records import SizedSlice, Slice
-from prepkit.steps.map_function import Mapper
-from prepkit.steps.opened_files import version_of
+from prepkit.steps.opened_files import Versions, version_of
 from prepkit.store.commit import read_json, write_json
 from prepkit.store.digest import digest
 from prepkit.store.parts import Receipt
@@ -25,7 +24,7 @@ log = logging.getLogger("prepkit")
 # After a chmod or a restore, every file's change time has moved. Past this, the jobs hash them.
 MAX_HASHED_HERE = 1 << 30
 
-Salts = tuple[str, str]  # for edits to a slice's files, and to those that its --map has read
+Salts = tuple[str, str]  # for edits to a slice's files, and to those that its rewrites have read
 
 
 class _Known(Struct):
@@ -44,16 +43,24 @@ class Edits:
         self._versions: dict[str, str] = {}
         self._hashed_bytes = 0
         self._announced = set[str]()
+        self._changed = set[str]()  # in this round of planning
         self._is_unsaved = False
-        self.has_new_salts = False
 
-    def salts(self, slice_: Slice, mapper: Mapper | None) -> Salts:
+    @property
+    def has_new_salts(self) -> bool:
+        """Whether what has been planned in this round must be planned again."""
+        return bool(self._changed)
+
+    def start_round(self) -> None:
+        self._changed.clear()
+
+    def salts(self, slice_: Slice, rewrites: list[str]) -> Salts:
         salts = self._known.salts
         if not salts:
             return "", ""
         identity = slice_.identity()
-        of_map = salts.get(digest(identity, mapper.identity), "") if mapper else ""
-        return salts.get(digest(identity), ""), of_map
+        of_rewrites = salts.get(digest(identity, rewrites), "") if rewrites else ""
+        return salts.get(digest(identity), ""), of_rewrites
 
     def unverified_salts(self, slice_: Slice) -> Salts | None:
         """Return the salts of an earlier part that a job may keep, if the content is the same."""
@@ -63,9 +70,11 @@ class Edits:
         return None if earlier is None else (earlier, "")
 
     def _change_salt(self, key: str, evidence: object) -> None:
+        if key in self._changed:  # another output's part has shown the same edit
+            return
+        self._changed.add(key)
         self._known.salts[key] = digest(self._known.salts.get(key), evidence)[:16]
         self._known.unverified.pop(key, None)
-        self.has_new_salts = True
         self._is_unsaved = True
 
     def _announce(self, message: str) -> None:
@@ -88,18 +97,18 @@ class Edits:
     def __exit__(self, *_: object) -> None:
         self._scratch.cleanup()
 
-    def _input_is_edited(
-        self, sized: SizedSlice, columns: list[str] | None, receipt: Receipt
-    ) -> bool:
+    def _notice_input(self, sized: SizedSlice, columns: list[str] | None, receipt: Receipt) -> None:
         slice_, weight = sized
         times = slice_.change_times()
         if not slice_.pieces or (receipt.change_times == times and not self._verifies_all):
-            return False
+            return
         key = digest(slice_.identity())
+        if key in self._changed:
+            return
         content = digest(key, receipt.input_sha256)
         if not self._verifies_all:
             if self._known.confirmed.get(content) == times:
-                return False
+                return
             if digest(slice_.identity(), columns) not in self._hashes:
                 self._hashed_bytes += weight
                 if self._hashed_bytes > MAX_HASHED_HERE:
@@ -107,41 +116,31 @@ class Edits:
                     self._change_salt(key, times)
                     self._known.unverified[key] = earlier
                     self._announce("Inputs may have been edited. The jobs keep what is unchanged.")
-                    return True
+                    return
         current = self._content_hash(slice_, columns)
         if current != receipt.input_sha256:
             self._announce(f"{slice_.pieces[0].file.path} was edited, with the same size and time.")
             self._change_salt(key, current)
-            return True
-        if receipt.change_times != times:
+        elif receipt.change_times != times:
             self._known.confirmed[content] = times
             self._is_unsaved = True
-        return False
 
-    def _map_files_are_edited(self, slice_: Slice, mapper: Mapper, receipt: Receipt) -> bool:
-        for path in receipt.opened_files.keys() - self._versions.keys():
+    def notice_opened_files(self, slice_: Slice, rewrites: list[str], opened: Versions) -> None:
+        for path in opened.keys() - self._versions.keys():
             self._versions[path] = version_of(path)
         edited = {
-            path: self._versions[path]
-            for path, version in receipt.opened_files.items()
-            if version != self._versions[path]
+            path: self._versions[path] for path in opened if opened[path] != self._versions[path]
         }
         if edited:
-            self._announce(f"{min(edited)}, which the --map function reads, has changed.")
-            self._change_salt(digest(slice_.identity(), mapper.identity), edited)
-        return bool(edited)
+            self._announce(f"{min(edited)}, which your function reads, has changed.")
+            self._change_salt(digest(slice_.identity(), rewrites), edited)
 
-    def outdates(
-        self,
-        receipt: Receipt,
-        sized: SizedSlice,
-        columns: list[str] | None,
-        mapper: Mapper | None,
-    ) -> bool:
-        """Return whether a part was built before an edit. If so, its slice has new salts."""
-        if self._input_is_edited(sized, columns, receipt):
-            return True
-        return mapper is not None and self._map_files_are_edited(sized.slice, mapper, receipt)
+    def notice_edits(
+        self, receipt: Receipt, sized: SizedSlice, columns: list[str] | None, rewrites: list[str]
+    ) -> None:
+        """Give a slice new salts if its part was built before an edit."""
+        self._notice_input(sized, columns, receipt)
+        self.notice_opened_files(sized.slice, rewrites, receipt.opened_files)
 
     def save(self) -> None:
         if self._is_unsaved:

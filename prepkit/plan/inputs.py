@@ -6,10 +6,12 @@ from pathlib import Path
 from prepkit.errors import InputError
 from prepkit.job.options import Job
 from prepkit.recipes import AnyRecipe
+from prepkit.sources.documents import ReadOptions
 from prepkit.sources.pieces import weight_of
 from prepkit.sources.records import Fields, File, Piece, SizedSlice, Slice
-from prepkit.sources.sampling import Selection
+from prepkit.sources.sampling import SlicedData
 from prepkit.sources.slicing import DEFAULT_SLICE_BYTES, slice_files
+from prepkit.steps.base import Options, Role, Step
 from prepkit.store.manifest import Reading, SourceInfo
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import Changes
@@ -23,16 +25,30 @@ class Input:
     source: SourceInfo
     recipe: AnyRecipe
     seq_len: int | None  # None: the recipe's own for each tokenizer
-    splits: dict[str, list[SizedSlice]]
-    selections: dict[str, Selection] = field(default_factory=dict)
+    data: SlicedData
+    steps: list[Step] = field(default_factory=list)
+    step_options: Options = field(default_factory=dict)
     document: str = "line"
     is_task: bool = True
     synthetic: bool = False
     changes: Changes = field(default_factory=Changes)
     reading: Reading | None = None
     held_out: set[str] = field(default_factory=set)  # by their names; not one that is drawn
-    draws: dict[str, str] = field(default_factory=dict)
+    drawn: set[str] = field(default_factory=set)  # from another split, by a step
     sample: list[Fields] = field(default_factory=list)  # the first records of a user's data
+
+    @property
+    def splits(self) -> dict[str, list[SizedSlice]]:
+        return self.data.splits
+
+    @property
+    def read_options(self) -> ReadOptions:
+        return self.data.read_options
+
+    def role_of(self, split: str) -> Role:
+        if split in self.held_out:
+            return "held_out"
+        return "drawn" if split in self.drawn else "train"
 
 
 @dataclass(frozen=True)

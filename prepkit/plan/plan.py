@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from prepkit.curation.plan import Curation
-from prepkit.curation.rules import Amounts
 from prepkit.errors import DamagedError, InputError, explain, is_disk_full
+from prepkit.plan.lanes import StepsPlan, Stored
 from prepkit.recipes import AnyRecipe
+from prepkit.sources.documents import ReadOptions
 from prepkit.sources.records import File, Slice
-from prepkit.sources.sampling import Selection
+from prepkit.steps import AnyStep
 from prepkit.store import older
 from prepkit.store.manifest import FORMAT_VERSION, Description, Manifest, Reading
 from prepkit.store.paths import OutputDir, PartDir, SaveDir
@@ -40,20 +40,21 @@ class PartPlan(Struct, frozen=True, omit_defaults=True):
     slice: Slice
     weight: int
     missing: bool
-    damaged: bool = False  # it is missing, though its folder is there
-    share: int | None = None  # its slice's place in the plan's curation
-    weighing: str | None = None  # for a token budget: the name of its records' token counts
+    folder: str = ""  # of what steps store for its slice
+    compare_keys: tuple[str, ...] = ()
     earlier: str | None = None  # a part that will do in its place, if the input's hash is the same
 
 
 class Bundle(Struct, frozen=True, array_like=True, gc=False):
-    """Neighbouring parts of a large plan. They are listed in a file of their own."""
+    """Neighbouring parts of a split, as one item."""
 
     number: int
     parts: int
     weight: int
     missing: int
     missing_weight: int
+    stored: Stored = Stored()
+    label: str = ""  # of a single part
 
 
 class Cutting(Struct, frozen=True):
@@ -65,20 +66,21 @@ class Cutting(Struct, frozen=True):
 
 
 class SplitPlan(Struct, frozen=True):
-    selection: Selection
-    parts: list[PartPlan]
-    amounts: Amounts = Amounts()
-    cutoff: str | None = None  # for a token budget: the name of the file that says where it ends
-    bundles: list[Bundle] = []  # in place of `parts`, as a large run stores its plan
+    options: ReadOptions = field(name="selection")
+    parts: list[PartPlan] = []  # while it is planned or sealed
+    bundles: list[Bundle] = []  # in their place, as a run stores it
     held_out_recipe: AnyRecipe | None = None  # in place of the output's, if it is held out by name
+    is_drawn: bool = False
+    lane: int | None = None  # if it has steps
 
 
 class OutputPlan(Struct, frozen=True, kw_only=True):
     path: str  # under the save folder
     description: Description
     recipe: AnyRecipe
-    tokenizer: str  # a key of Plan.tokenizers
+    tokenizer: str  # a key of Plan.tokenizers, but for a text output
     splits: dict[str, SplitPlan]
+    steps: list[AnyStep] = []  # its dataset's
     pt: bool
     exports: list[str] = []  # the formats other than Arrow and .pt
     reading: Reading | None = None  # of the first records of a user's own data
@@ -148,8 +150,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     outputs: list[OutputPlan]
     refused: list[Refused]
     stages: tuple[str, ...] = older.STAGES
-    curation: Curation | None = None
-    cuts: list[Cutting] | None = None  # in a plan of bundles: the files that several of them read
+    steps: StepsPlan = StepsPlan()
+    cuts: list[Cutting] | None = None  # the files that several bundles read
 
     @property
     def save_dir(self) -> SaveDir:
@@ -165,7 +167,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     def part_dir(self, unit: PartTask) -> PartDir:
         return self.output_dir(unit.output).part(unit.split, unit.part.name)
 
-    def units(self) -> Iterator[PartTask]:
+    def missing_parts(self) -> Iterator[PartTask]:
         """The parts that were missing when the plan was made."""
         for output in self.stale:
             for split, planned in output.splits.items():

@@ -2,6 +2,7 @@
 
 from prepkit.errors import LossError
 from prepkit.plan.plan import OutputPlan
+from prepkit.steps import STEPS
 from prepkit.store.manifest import Description, Manifest
 from prepkit.store.paths import EXPORT_SUFFIXES, PART_NAME, OutputDir
 from prepkit.store.switch import indexed_parts, last_manifest
@@ -36,30 +37,7 @@ def loss_by(old: Description, output: OutputPlan) -> str | None:
         lost = set(old.splits) - set(output.splits) if isinstance(old, Manifest) else set()
         if lost or was.splits:
             return "more splits by fewer"
-    if _is_drawn_again(old, new):
-        return (
-            "a validation split by one that is drawn anew. Its rows may be among those that models "
-            "were trained on, which would flatter their scores"
-        )
-    return None
-
-
-def _is_drawn_again(old: Description, new: Description) -> bool:
-    """Return whether rows that `old` trains on may be in the validation split of `new`."""
-    was, now = old.options, new.options
-    if "validation_fraction" not in was or "validation_fraction" not in now:
-        return False
-    return (
-        (old.build_version != new.build_version and not old.draws)
-        or now["validation_fraction"] > was["validation_fraction"]
-        or now.get("split_key") != was.get("split_key")
-        or any(_has_moved(old.draws[r], new.draws[r]) for r in old.draws.keys() & new.draws.keys())
-    )
-
-
-def _has_moved(was: str, now: str) -> bool:
-    """A draw is its key's first digits, then t or v. A smaller fraction may turn a v into a t."""
-    return was[:-1] != now[:-1] or (was[-1], now[-1]) == ("t", "v")
+    return next(filter(None, (kind.loss(old, new) for kind in STEPS)), None)
 
 
 def _loss_unlisted(folder: OutputDir, output: OutputPlan) -> str | None:

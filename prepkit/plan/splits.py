@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import suppress
-from itertools import islice
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -13,9 +12,9 @@ from prepkit.plan.inputs import PlanContext
 from prepkit.plan.user_files import with_reading
 from prepkit.sources.fields.lookup import optional_value, split_commas
 from prepkit.sources.fields.parsing import fields_of
-from prepkit.sources.read import SliceReader
+from prepkit.sources.read import SliceReader, first_records
 from prepkit.sources.records import File, Piece, Slice, SplitFilter
-from prepkit.sources.sampling import PEEKED_RECORDS
+from prepkit.sources.sampling import SAMPLED_RECORDS
 from prepkit.sources.split_column import SPLIT_COLUMN, split_of
 from prepkit.sources.split_names import TRAIN, in_usual_order, is_usual
 from prepkit.store.commit import read_json, write_json
@@ -74,8 +73,7 @@ def _has_split_column(file: File, places: PlanContext) -> bool:
     if file.format in ("text", "conll"):
         return False
     try:
-        reader = SliceReader(Slice((Piece(file),)), None, places.save_dir.cuts)
-        for record in islice(reader, PEEKED_RECORDS):
+        for record in first_records(Slice((Piece(file),)), places.save_dir.cuts, SAMPLED_RECORDS):
             with suppress(RecordError):
                 value = optional_value(fields_of(record), SPLIT_COLUMN, default=False)
                 if value is False:  # so that an ordinary file costs one record

@@ -1,8 +1,9 @@
 """A catalogue task as an Input: from a mirror, its publisher's files or the Hub, or made up."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,13 +15,13 @@ from prepkit.plan.inputs import Input, PlanContext
 from prepkit.plan.splits import choose_splits, parse_splits
 from prepkit.sources.benchmarks.articles import slice_articles
 from prepkit.sources.benchmarks.mirror import find_original, from_hub, from_mirror
+from prepkit.sources.documents import ReadOptions
 from prepkit.sources.fields.kept import kept_columns
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.formats.tables import count_rows, read_parquet
-from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Piece, SizedSlice, Slice
-from prepkit.sources.sampling import PEEKED_RECORDS, Selection
+from prepkit.sources.sampling import SlicedData
 from prepkit.sources.slicing import uncut
 from prepkit.sources.split_names import held_out_splits, in_usual_order
 from prepkit.sources.storage.files import pin_local
@@ -123,18 +124,15 @@ def _real(task: Task, job: Job, places: PlanContext) -> tuple[SourceInfo, Slices
     return source, {split: _sliced(task, files[split], job, places) for split in files}
 
 
-def _keeping(job: Job, splits: Slices, places: PlanContext) -> dict[str, Selection]:
+def _sliced_data(job: Job, splits: Slices, places: PlanContext) -> SlicedData:
+    options = ReadOptions(skip_bad=bool(job.skip_bad))
+    data = SlicedData(given_options(job), {}, splits, options, places.save_dir)
     if not job.keep_columns:
-        return {}
-    sample = [
-        fields_of(record)
-        for slices in splits.values()
-        for record in islice(
-            SliceReader(uncut(slices[:1])[0], None, places.save_dir.cuts), PEEKED_RECORDS
-        )
-    ]
+        return data
+    contents = data.sample_of(uncut(slices[:1])[0] for slices in splits.values()).contents
+    sample = [fields for fields in contents if isinstance(fields, dict)]
     kept = kept_columns(split_commas(job.keep_columns), sample)
-    return dict.fromkeys(splits, Selection(skip_bad=bool(job.skip_bad), kept=kept))
+    return dataclasses.replace(data, read_options=replace(options, kept=kept))
 
 
 def task_input(task: Task, job: Job, places: PlanContext) -> Input:
@@ -152,8 +150,7 @@ def task_input(task: Task, job: Job, places: PlanContext) -> Input:
             replace(source, splits=renamed),
             recipe,
             seq_len,
-            splits,
-            _keeping(job, splits, places),
+            _sliced_data(job, splits, places),
             synthetic=is_synthetic,
             changes=changes,
             held_out=held_out_splits(splits),

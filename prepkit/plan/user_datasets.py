@@ -11,19 +11,22 @@ from prepkit.errors import InputError, RecordError
 from prepkit.job.choices import changes_of, output_name, recipe_from_options
 from prepkit.job.options import Data, given_options
 from prepkit.plan.advice import Files, only_place, with_advice
+from prepkit.plan.dataset_steps import DatasetSteps, step_options
 from prepkit.plan.inputs import Input, PlanContext
 from prepkit.plan.splits import choose_splits, parse_splits, settle_splits
 from prepkit.plan.user_files import user_files, with_reading
-from prepkit.plan.validation import plan_holdout
-from prepkit.recipes.base import FittedRecipe, Recipe
+from prepkit.recipes.base import Recipe
+from prepkit.recipes.reader import FittedRecipe
+from prepkit.sources.documents import ReadOptions
 from prepkit.sources.fields.kept import kept_columns
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.fields.usage import FieldTracker
 from prepkit.sources.formats.tables import with_one_order
 from prepkit.sources.records import Fields, File
-from prepkit.sources.sampling import PEEKED_RECORDS, Selection, SlicedData
+from prepkit.sources.sampling import SAMPLED_RECORDS, SlicedData
+from prepkit.sources.split_column import SPLIT_COLUMN
 from prepkit.sources.split_names import held_out_splits, in_usual_order
-from prepkit.steps.map_function import find_mapper, tried_on
+from prepkit.steps.base import Step
 from prepkit.store.manifest import Reading
 
 log = logging.getLogger("prepkit")
@@ -32,37 +35,31 @@ log = logging.getLogger("prepkit")
 _MAX_ECHO_FRACTION = 0.95
 
 
-def _sliced(data: Data, pinned: Files, selection: Selection, places: PlanContext) -> SlicedData:
+def _sliced(
+    data: Data, pinned: Files, options: ReadOptions, places: PlanContext, steps: DatasetSteps
+) -> tuple[SlicedData, list[Step]]:
+    """Return the data as its rewrites leave it, and those steps."""
     files = with_reading(pinned, data)
     for column in recipe_from_options(data).class_columns:
         files = with_one_order(files, column)
     document = data.document or "line"
-    options = given_options(data) | {"rebuild": places.rebuild}
+    given = given_options(data) | {"rebuild": places.rebuild}
     splits = {split: places.slice(files[split], data.limit, document) for split in files}
-    return SlicedData(options, files, splits, selection, places.save_dir, places.mirror)
-
-
-def _unmapped_records(sliced: SlicedData) -> list[Fields]:
-    unmapped = dataclasses.replace(sliced, selection=Selection(skip_bad=True))
-    return unmapped.first_records(everywhere=True)
-
-
-def _with_selection(sliced: SlicedData, **changes: object) -> SlicedData:
-    return dataclasses.replace(sliced, selection=replace(sliced.selection, **changes))
-
-
-def _with_tried_mapper(sliced: SlicedData) -> SlicedData:
-    if sliced.selection.mapper is None:
-        return sliced
-    sample = _unmapped_records(sliced)[:PEEKED_RECORDS]
-    return _with_selection(sliced, mapper=tried_on(sliced.selection.mapper, sample))
+    sliced = SlicedData(given, files, splits, options, places.save_dir, places.mirror)
+    return steps.with_rewrites(output_name(data), step_options(data), sliced)
 
 
 def _with_kept(data: Data, sliced: SlicedData) -> SlicedData:
     if not data.keep_columns:
         return sliced
-    sample = [*sliced.first_records(everywhere=True), *_unmapped_records(sliced)]
-    return _with_selection(sliced, kept=kept_columns(split_commas(data.keep_columns), sample))
+    sample = sliced.first_records(everywhere=True)
+    if sliced.rewrites:  # a column that they leave out is kept from the record itself
+        lenient = dataclasses.replace(
+            sliced, rewrites=None, read_options=ReadOptions(skip_bad=True)
+        )
+        sample += lenient.first_records(everywhere=True)
+    kept = kept_columns(split_commas(data.keep_columns), sample)
+    return dataclasses.replace(sliced, read_options=replace(sliced.read_options, kept=kept))
 
 
 def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
@@ -78,10 +75,10 @@ def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
         )
 
 
-def _met(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, Reading, list[Fields]]:
+def _fit_recipe(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, Reading, list[Fields]]:
     """Return the recipe, its reading of the first records, and those records."""
     learned = recipe_from_options(data).learn(sliced)
-    ledger = FieldTracker(sliced.selection.roles)
+    ledger = FieldTracker(sliced.read_options.roles)
     read = learned.recipe.accounted(ledger)
     sample = list[Fields]()
     for split, files in sliced.files.items():
@@ -96,15 +93,16 @@ def _as_format(file: File, data: Data) -> File:
     return replace(file, format=data.input_format) if is_text and data.input_format else file
 
 
-def _trial(pinned: Files, selection: Selection, places: PlanContext) -> Callable[[Data], object]:
+def _trial(pinned: Files, places: PlanContext, steps: DatasetSteps) -> Callable[[Data], object]:
     """Reads a few records under other flags, and raises InputError unless all of them are good."""
 
     def attempt(data: Data) -> object:
         chosen = choose_splits(pinned, data.splits)
         firsts = {split: [_as_format(files[0], data)] for split, files in chosen.items()}
-        small = dataclasses.replace(data, limit=PEEKED_RECORDS)
-        strict = replace(selection, skip_bad=False)
-        learned, reading, _ = _met(small, _sliced(small, firsts, strict, places))
+        small = dataclasses.replace(data, limit=SAMPLED_RECORDS)
+        learned, reading, _ = _fit_recipe(
+            small, _sliced(small, firsts, ReadOptions(), places, steps)[0]
+        )
         if not reading.used:
             raise InputError("There are no records.")
         return learned
@@ -113,16 +111,16 @@ def _trial(pinned: Files, selection: Selection, places: PlanContext) -> Callable
 
 
 def _settled(
-    data: Data, pinned: Files, selection: Selection, places: PlanContext
+    data: Data, pinned: Files, places: PlanContext, steps: DatasetSteps
 ) -> tuple[Data, Files]:
     """Return the options with --records if one place has them, and the files of each split."""
     all_splits = dataclasses.replace(data, splits=None)
     if len(pinned) == 1:  # it may have a `split` column, which takes the records to find
-        records = only_place(all_splits, pinned, _trial(pinned, selection, places)).records
+        records = only_place(all_splits, pinned, _trial(pinned, places, steps)).records
         pinned = settle_splits(pinned, dataclasses.replace(data, records=records), places)
     else:
         pinned = settle_splits(pinned, data, places)
-        records = only_place(all_splits, pinned, _trial(pinned, selection, places)).records
+        records = only_place(all_splits, pinned, _trial(pinned, places, steps)).records
     return dataclasses.replace(all_splits, records=records), pinned
 
 
@@ -133,45 +131,37 @@ def _announce_splits(name: str, splits: list[str], held_out: set[str]) -> None:
         log.info("%s: splits for training: %s; held out: %s", name, trained, others)
 
 
-def user_dataset(data: Data, places: PlanContext, *, download: bool) -> Input:
+def user_dataset(data: Data, places: PlanContext, steps: DatasetSteps, download: bool) -> Input:
     recipe_from_options(data)  # before any download
     renamed = {source: name for name, source in parse_splits(data.splits)}
     pinned, source, data = user_files(data, places, download=download)
-    mapper = find_mapper(data.map, data.map_file or ()) if data.map else None
-    selection = Selection(mapper, skip_bad=bool(data.skip_bad))
-    data, pinned = _settled(data, pinned, selection, places)
+    data, pinned = _settled(data, pinned, places, steps)
     has_split_column = any(files[0].split for files in pinned.values())
-    selection = replace(selection, has_split_column=has_split_column, split_key=data.split_key)
+    roles = ((SPLIT_COLUMN, "split"),) if has_split_column else ()
+    options = ReadOptions(bool(data.skip_bad), other_roles=roles)
     try:
-        sliced = _with_kept(data, _with_tried_mapper(_sliced(data, pinned, selection, places)))
-        learned, reading, sample = _met(data, sliced)
+        sliced, rewrites = _sliced(data, pinned, options, places, steps)
+        sliced = _with_kept(data, sliced)
+        learned, reading, sample = _fit_recipe(data, sliced)
     except InputError as error:
-        attempt = _trial(pinned, selection, places)
+        attempt = _trial(pinned, places, steps)
         raise with_advice(error, data, pinned, attempt, may_choose_splits=not renamed) from None
 
-    splits = dict(sliced.splits)
-    selections = dict.fromkeys(splits, sliced.selection)
+    splits = {split: sliced.splits[split] for split in in_usual_order(sliced.splits)}
     held_out = held_out_splits(splits)
-    _announce_splits(output_name(data), list(splits), held_out)
-    draws: dict[str, str] = {}
-    if data.validation_fraction:
-        holdout, draws = plan_holdout(data, learned.recipe, sliced)
-        splits["validation"] = splits["train"]
-        for side in ("train", "validation"):
-            selections[side] = replace(sliced.selection, holdout=replace(holdout, side=side))
+    _announce_splits(output_name(data), list(sliced.splits), held_out)
     return Input(
         output_name(data),
         replace(source, splits=renamed),
         learned.recipe,
         data.seq_len or learned.seq_len,
-        {split: splits[split] for split in in_usual_order(splits)},
-        selections,
-        data.document or "line",
+        dataclasses.replace(sliced, splits=splits),
+        rewrites,
+        document=data.document or "line",
         is_task=False,
         synthetic=learned.synthetic,
         changes=changes_of(data),
         reading=reading,
         held_out=held_out,
-        draws=draws,
         sample=sample,
     )

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from prepkit.declarations import flag
 from prepkit.errors import InputError, printable
-from prepkit.job.options import Data, flag, overlay, split_and_path
+from prepkit.job.options import Data, overlay, split_and_path
 from prepkit.plan.inputs import PlanContext
 from prepkit.recipes import OFFERED
 from prepkit.recipes.base import Recipe

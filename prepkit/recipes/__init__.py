@@ -3,7 +3,7 @@
 from functools import reduce
 from operator import or_
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prepkit.recipes.base import Recipe
 
@@ -12,6 +12,7 @@ _LISTED = [
     "lm:CausalLanguageModel",
     "lm:MaskedLanguageModel",
     "lm:SpanCorruption",
+    "text:Text",
     "next_sentence:NextSentence",
     "classify:Classify",
     "multi_label:MultiLabel",
@@ -41,6 +42,14 @@ if TYPE_CHECKING:
     AnyRecipe = Recipe
 else:  # msgspec tells a stored recipe by its tag
     AnyRecipe = reduce(or_, RECIPES)
+
+
+def recipe_named(name: str, given: dict[str, Any]) -> Recipe:
+    """Return an offered recipe with its options, or the subclass that one of them chooses."""
+    chosen = (
+        kind for kind in RECIPES if issubclass(kind, OFFERED[name]) and given.get(kind.chosen_by)
+    )
+    return next(chosen, OFFERED[name]).of(given)
 
 
 def takers(option: str) -> list[str]:

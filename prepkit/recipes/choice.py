@@ -33,7 +33,7 @@ from prepkit.sources.fields.lookup import (
     value_of,
 )
 from prepkit.sources.fields.usage import KEPT, Roles
-from prepkit.sources.holdout import Shared, folded
+from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
@@ -115,19 +115,22 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         value = optional_value(fields, self.passage_column) if self.passage_column else None
         return "\n\n".join(text_of({"passage": t}, "passage") or "" for t in strings_in(value))
 
-    def shared(self, fields: Fields) -> Shared:
+    def parts(self, fields: Fields) -> list[Part]:
+        if (example := self.read(fields)) is None:
+            return []
+        question = text_of(fields, self._columns[0]) or ""
         if passage := self._passage(fields):
-            return Shared([folded(passage)])
-        return Shared([], [text_of(fields, self._columns[0]) or ""])
+            asked = [Part("passage", passage, ties="passage"), Part("question", question)]
+        else:
+            asked = [Part("question", question, ties="prompt")]
+        choices = [Part("choice", choice) for choice in example.choices]
+        return [*asked, *choices, exact_part("answer", example.answer)]
 
     def chose_its_prompt(self, reading: Reading) -> bool:
         return self.has_usual_question
 
     def flag_for(self, name: str, reading: Reading) -> str:
         return f"a --map function that puts it into {self._columns[0]!r}"
-
-    def text(self, fields: Fields) -> str:
-        return "\n".join(strings_in([optional_value(fields, name) for name in self.text_fields]))
 
     @property
     def label_names(self) -> list[str]:

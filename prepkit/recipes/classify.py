@@ -4,23 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, suggest
 from prepkit.kernels.columns import UNLABELLED
-from prepkit.recipes.base import (
-    MAX_DEFAULT_SEQ_LEN,
-    TOO_LONG,
-    FittedRecipe,
-    RowRecipe,
-    joining_flag,
-    models_limit,
-    same_text,
-)
+from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, TOO_LONG, RowRecipe, models_limit
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.label_scan import find_labels, texts_of
 from prepkit.recipes.labels import DecimalMark, label_key, score_of
@@ -30,13 +23,14 @@ from prepkit.recipes.options import (
     PASSAGE_COLUMNS,
     POLICIES,
     TEXT_COLUMN,
-    Option,
     column_names,
     present,
 )
-from prepkit.sources.fields.lookup import column_of, fold, optional_value, text_of
+from prepkit.recipes.reader import FittedRecipe, same_text
+from prepkit.recipes.unused_fields import joining_flag
+from prepkit.sources.fields.lookup import column_of, fold, optional_value
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.holdout import Shared, folded
+from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import ColumnInfo, Columns, Meaning, Reading, TokenizerInfo
@@ -86,13 +80,9 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     decimal_mark: DecimalMark | UnsetType = UNSET
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> "Classify":
-        names, label = column_names(given, "text", (1, 2)), given.get("label_column", "label")
-        if given.get("multi_label"):
-            from prepkit.recipes.multi_label import MultiLabel
-
-            return MultiLabel(text_columns=names, label_column=label)
-        return cls(text_columns=names, label_column=label)
+    def from_options(cls, given: dict[str, Any]) -> Self:
+        names = column_names(given, "text", (1, 2))
+        return cls(text_columns=names, label_column=given.get("label_column", "label"))
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
@@ -110,10 +100,22 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     def seq_len_for(self, staged: Staged) -> int:
         return models_limit(staged)
 
-    def shared(self, fields: Fields) -> Shared:
-        """Of a pair, that is its passage, or else its first text, such as a premise or a query."""
-        passages = [name for name in self.text_columns if fold(name) in PASSAGE_COLUMNS]
-        return Shared([folded(text_of(fields, (passages or self.text_columns)[0]) or "")])
+    def parts(self, fields: Fields) -> list[Part]:
+        if (example := self.read(fields)) is None:
+            return []
+        # A pair goes by its passage, or else by its first text, such as a premise or a query.
+        is_passage = [fold(name) in PASSAGE_COLUMNS for name in self.text_columns]
+        tied = is_passage.index(True) if any(is_passage) else 0
+        texts = [
+            Part("text", text, ties="passage" if place == tied else None)
+            for place, text in enumerate(example.texts)
+        ]
+        return [*texts, exact_part("label", self._label_of(example))]
+
+    def _label_of(self, example: Any) -> object:
+        """By name, as two datasets may number their classes differently."""
+        is_class = self.labels and example.label is not None
+        return self.labels[int(example.label)] if is_class else example.label
 
     def echoes(self, fields: Fields) -> bool:
         label = optional_value(fields, self.label_column)

@@ -8,13 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
-from prepkit.recipes.base import (
-    MAX_DEFAULT_SEQ_LEN,
-    FittedRecipe,
-    RowRecipe,
-    joining_flag,
-    models_limit,
-)
+from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, RowRecipe, models_limit
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.labels import label_key, score_of
 from prepkit.recipes.options import (
@@ -25,6 +19,8 @@ from prepkit.recipes.options import (
     column_names,
     present,
 )
+from prepkit.recipes.reader import FittedRecipe
+from prepkit.recipes.unused_fields import joining_flag
 from prepkit.sources.fields.lookup import (
     fold,
     names_in,
@@ -34,7 +30,7 @@ from prepkit.sources.fields.lookup import (
     value_of,
 )
 from prepkit.sources.fields.usage import Roles, flag_in, holds_prose
-from prepkit.sources.holdout import Shared, folded
+from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Reading, TokenizerInfo
@@ -137,11 +133,18 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         texts = zip(self.text_columns, ["anchor", *self._sides], strict=False)
         return *texts, *[(self.label_column, "score")] * bool(self.label_column)
 
-    def shared(self, fields: Fields) -> Shared:
-        """A query and its passages. Scored sentences pair in so many ways that all link up."""
+    def parts(self, fields: Fields) -> list[Part]:
+        if (example := self.read(fields)) is None:
+            return []
+        # A query is tied to its passages. Scored sentences pair in so many ways that all link up.
         is_linked = not self.label_column or fold(self.text_columns[1]) in PASSAGE_COLUMNS
-        columns = self.text_columns[: 2 if is_linked else 1]
-        return Shared([folded(text) for column in columns for text in _texts(fields, column)])
+        tied = self.text_columns[: 2 if is_linked else 1]
+        texts = [
+            Part(role, text, ties="passage" if column in tied else None)
+            for column, role in zip(self.text_columns, ["anchor", *self._sides], strict=True)
+            for text in _texts(fields, column)
+        ]
+        return [*texts, exact_part("score", example.score)]
 
     def echoes(self, fields: Fields) -> bool:
         anchor, positive = (_texts(fields, column) for column in self.text_columns[:2])

@@ -65,7 +65,9 @@ class Encoded:
         if meaning == "verdict":
             return columns.scalars(cells, np.int8).cast(pa.bool_())
         if meaning == "class_flags":
-            return columns.lists([[cell] for cell in cells], np.float32)
+            return columns.lists(
+                [[cell] for cell in cells], np.int32 if column.classes else np.float32
+            )
         if meaning in _SCALARS:
             return columns.scalars(cells, _SCALARS[meaning])
         if meaning in ("text", "offsets"):

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
-from prepkit.recipes.base import RowRecipe
+from prepkit.recipes.base import ANSWER_TOO_LONG, RowRecipe
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.options import (
     POLICIES,
@@ -27,10 +27,9 @@ from prepkit.recipes.options import (
     column_names,
     present,
 )
-from prepkit.recipes.prompted import ANSWER_TOO_LONG
 from prepkit.sources.fields.lookup import is_null, optional_value, text_of, value_of
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.holdout import Shared, folded
+from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.store.digest import digest
 from prepkit.store.manifest import (
@@ -181,15 +180,23 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         texts = zip(self.text_fields, ("question", "context"), strict=True)
         return ("id", "example_id"), *texts, *((name, "answer") for name in target)
 
-    def shared(self, fields: Fields) -> Shared:
-        return Shared([folded(text_of(fields, self.text_fields[1]) or "")])
+    def parts(self, fields: Fields) -> list[Part]:
+        if (example := self.read(fields)) is None:
+            return []
+        parts = [
+            Part("question", example.question),
+            Part("passage", example.context, ties="passage"),
+        ]
+        if example.answer is None:
+            return parts
+        # Which occurrence it is, and not its offset, so that an edit elsewhere changes no label.
+        start, stop = example.answer
+        text = example.context[start:stop]
+        earlier = len(re.findall(f"(?={re.escape(text)})", example.context[: stop - 1]))
+        return [*parts, exact_part("answer", [text, earlier])]
 
     def for_held_out(self, limit: int) -> Self:
         return replace(super().for_held_out(limit), longest=limit)
-
-    def anchor(self, fields: Fields) -> str:
-        """Questions on one context are mostly that context, and are no copies."""
-        return text_of(fields, self.text_fields[0]) or ""
 
     def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
         is_squads = name in (

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import msgspec
 from msgspec import UNSET, Struct
-from msgspec.structs import replace
 
-from prepkit.errors import InputError, suggest
+from prepkit.errors import InputError, RecordError, suggest
 from prepkit.recipes.labels import (
     AS_WRITTEN,
     MAX_CLASSES,
@@ -19,6 +18,7 @@ from prepkit.recipes.labels import (
     judge_labels,
     label_key,
 )
+from prepkit.sources.documents import bad_record
 from prepkit.sources.fields.lookup import (
     has_column,
     names_in,
@@ -28,12 +28,10 @@ from prepkit.sources.fields.lookup import (
     text_of,
 )
 from prepkit.sources.formats.tables import class_names
-from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Record, Slice
-from prepkit.sources.sampling import SlicedData, outcomes
-from prepkit.sources.slicing import uncut
+from prepkit.sources.sampling import SlicedData
 from prepkit.store.commit import read_json, write_json
-from prepkit.store.digest import digest
+from prepkit.store.keys import key_of
 from prepkit.store.waiting import still_working
 
 log = logging.getLogger("prepkit")
@@ -71,23 +69,28 @@ class _Scanner:
 
     def _visit(
         self, slice_: Slice, note: Callable[[Fields], object]
-    ) -> Iterator[tuple[Record, list[object]]]:
-        """Each record, with what `note` made of its samples."""
-        selection = replace(self.data.selection, holdout=None, kept=())
-        columns = selection.columns([*self.text_columns, self.label_column])
-        for _, records in SliceReader(slice_, columns, self.data.save_dir.cuts).batches():
-            for record, outcome in zip(records, outcomes(records, selection, note), strict=True):
-                yield record, outcome.examples if outcome else []
+    ) -> Iterator[tuple[Record, object]]:
+        """Yield each good document's record, with what `note` made of its fields."""
+        for documents in self.data.scan(slice_, [*self.text_columns, self.label_column]):
+            for record, content in zip(documents.records, documents.contents, strict=True):
+                try:
+                    if isinstance(content, RecordError):
+                        raise content
+                    if isinstance(content, dict):
+                        yield record, note(content)
+                except RecordError as error:
+                    bad_record(record, error, skip_bad=self.data.read_options.skip_bad)
 
     def key(self, fields: Fields) -> str | None:
         return label_key(optional_value(fields, self.label_column))
 
     def scan(self, slice_: Slice) -> Scan:
-        selection, columns = self.data.selection, [*self.text_columns, self.label_column]
-        mapper = selection.mapper and (selection.mapper.identity, selection.mapper.opened)
+        columns = [*self.text_columns, self.label_column]
+        rewrites = self.data.rewrites and self.data.rewrites.key
+        skip_bad = self.data.read_options.skip_bad
         kind = self.keys_of and self.data.options["recipe"]
         content = slice_.identity(), slice_.change_times()
-        name = digest(_SCAN_VERSION, content, columns, mapper, selection.skip_bad, kind)
+        name = key_of("labels", _SCAN_VERSION, content, columns, rewrites, skip_bad, kind)
         cached = self.data.save_dir.scans / f"{name[:32]}.json"
         if not self.data.options.get("rebuild") and (earlier := read_json(cached, Scan)):
             return earlier
@@ -118,13 +121,13 @@ class _Scanner:
 
     def find(self, key: str, slice_: Slice) -> str:
         """Where a label first occurs."""
-        found = (record for record, keys in self._visit(slice_, self.key) if key in keys)
+        found = (record for record, label in self._visit(slice_, self.key) if label == key)
         record = next(found, None)
         return record.origin.describe(record.number) if record else slice_.pieces[0].file.path
 
 
 def _scans(scanner: _Scanner) -> list[dict[Slice, Scan]]:
-    """Of each split."""
+    """Scan every slice for its labels. Return one dict for each split."""
     splits = scanner.data.splits.values()
     if sum(weight for slices in splits for _, weight in slices) > MAX_SCANNED_BYTES:
         raise InputError(
@@ -132,7 +135,10 @@ def _scans(scanner: _Scanner) -> list[dict[Slice, Scan]]:
             "Give them: --labels A,B,C or --labels regression."
         )
     with still_working("reading the labels"):
-        return [{slice_: scanner.scan(slice_) for slice_ in uncut(slices)} for slices in splits]
+        return [
+            {slice_: scanner.scan(slice_) for slice_ in scanner.data.scanned_slices(split)}
+            for split in scanner.data.splits
+        ]
 
 
 def _by_reading(scanner: _Scanner, as_written: bool) -> Settings:
@@ -162,7 +168,7 @@ def _by_reading(scanner: _Scanner, as_written: bool) -> Settings:
 
 def declared_classes(data: SlicedData, column: str) -> tuple[str, ...]:
     """What the files say that a column's numbers stand for. A --map may mean others by them."""
-    firsts = [] if data.selection.mapper else [files[0] for files in data.files.values() if files]
+    firsts = [] if data.rewrites else [files[0] for files in data.files.values() if files]
     return tuple(next(filter(None, (class_names(file, column) for file in firsts)), ()))
 
 

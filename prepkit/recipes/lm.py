@@ -4,12 +4,15 @@ from typing import ClassVar, Self
 
 from msgspec.structs import asdict
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError
 from prepkit.kernels.ragged import Ragged
-from prepkit.recipes.base import Recipe, end_token, joining_flag, require_mask, require_room
+from prepkit.recipes.base import Recipe, end_token, require_mask, require_room
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.options import CONTROL_TOKENS, TEXT_COLUMN
+from prepkit.recipes.unused_fields import joining_flag
 from prepkit.sources.fields.lookup import column_of, each_column, joined_text
+from prepkit.sources.parts import Part
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import Layout, Reading
 from prepkit.tokenize.encoder import Encoder
@@ -37,7 +40,7 @@ def usual_objective(staged: Staged) -> Layout:
 class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     layout: ClassVar[Layout] = "blocks"
     summary: ClassVar = "Documents, with the objective of the tokenizer's model"
-    options: ClassVar = (TEXT_COLUMN, CONTROL_TOKENS)
+    options: ClassVar[tuple[Option, ...]] = (TEXT_COLUMN, CONTROL_TOKENS)
 
     text_column: str = "text"
 
@@ -60,6 +63,13 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
 
     def read(self, fields: Fields) -> str | None:
         return joined_text(fields, self.text_column) or None
+
+    def parts(self, fields: Fields) -> list[Part]:
+        text = joined_text(fields, self.text_column)
+        return [Part("text", text, ties="passage")] if text else []
+
+    def exported(self, fields: Fields) -> Fields:
+        return {"text": self.read(fields)}
 
     def read_columns(self, records: list[Fields]) -> list[str | None] | None:
         texts = column_of(records, self.text_column, {str, type(None)})

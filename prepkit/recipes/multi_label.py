@@ -8,13 +8,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, suggest
-from prepkit.kernels.columns import Array
-from prepkit.recipes.base import FittedRecipe
+from prepkit.kernels.columns import UNLABELLED, Array
 from prepkit.recipes.classify import Classify, label_ids
 from prepkit.recipes.encoded import Encoded, framed_inputs
 from prepkit.recipes.label_scan import classes_found, declared_classes, given_classes, texts_of
 from prepkit.recipes.labels import as_number, label_key, numbered_classes, numbering, several_labels
 from prepkit.recipes.options import only_column
+from prepkit.recipes.reader import FittedRecipe
 from prepkit.sources.fields.lookup import (
     has_column,
     is_null,
@@ -33,12 +33,13 @@ from prepkit.tokenize.staged import Staged
 
 log = logging.getLogger("prepkit")
 
+MAX_STORED_FLAGS = 256
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 class Example(NamedTuple):
     texts: list[str]
-    flags: Array | None
+    classes: dict[int, float] | None  # those that it has, each with its flag
 
 
 def _items(value: Any) -> list[Any]:
@@ -69,6 +70,7 @@ def _vector_width(lists: list[list[Any]], classes: int) -> int:
 
 class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
     summary: ClassVar = ""  # it is classify's --multi-label
+    chosen_by: ClassVar = "multi_label"
 
     flag_columns: tuple[str, ...] = ()  # if each class has a column
     is_vector: bool = False  # if the label is a list with a flag for each class
@@ -120,9 +122,20 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
         return staged.pair if len(self.text_columns) == 2 else staged.single
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
-        return framed_inputs(tokenizer) | {"labels": ColumnInfo("class_flags")}
+        classes = len(self.labels) if self._stores_classes else 0
+        return framed_inputs(tokenizer) | {"labels": ColumnInfo("class_flags", classes=classes)}
 
-    def _vector(self, values: list[Any]) -> Array:
+    @property
+    def _stores_classes(self) -> bool:
+        """Whether a row stores only the classes that it has, and not a flag for each."""
+        return len(self.labels) > MAX_STORED_FLAGS and not (self.flag_columns or self.is_vector)
+
+    def _label_of(self, example: Any) -> object:
+        if example.classes is None:
+            return None
+        return sorted((self.labels[index], share) for index, share in example.classes.items())
+
+    def _vector(self, values: list[Any]) -> dict[int, float]:
         shares = list(map(_share, values))
         if len(shares) != len(self.labels):
             raise RecordError(f"it has {len(shares)} flags for {len(self.labels)} classes")
@@ -131,9 +144,9 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
             raise RecordError(
                 f"its flag for {self.labels[at]!r} is {values[at]!r}, not from 0 to 1"
             )
-        return np.array(shares, np.float32)
+        return {index: share for index, share in enumerate(shares) if share}
 
-    def _flags(self, fields: Fields) -> Array | None:
+    def _classes(self, fields: Fields) -> dict[int, float] | None:
         if self.flag_columns:
             values = [optional_value(fields, name) for name in self.flag_columns]
             is_unlabelled = all(label_key(value) in (None, "-1") for value in values)
@@ -142,16 +155,17 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
             return None
         if self.is_vector:
             return self._vector(_items(value))
-        ids, flags = label_ids(self.labels, self.declared or ()), np.zeros(len(self.labels), "f4")
+        ids = label_ids(self.labels, self.declared or ())
+        classes = {}
         for key in _names(self.label_column, fields):
             if (index := ids.get(key)) is None:
                 raise RecordError(f"its label {key!r} is unknown. {suggest(key, self.labels)}")
-            flags[index] = 1
-        return flags
+            classes[index] = 1.0
+        return classes
 
     def read(self, fields: Fields) -> Any:
         texts = texts_of(fields, self.text_columns)
-        return Example(texts, self._flags(fields)) if texts else None
+        return Example(texts, self._classes(fields)) if texts else None
 
     def read_columns(self, records: list[Fields]) -> None:
         return None
@@ -159,10 +173,17 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
     def encode(self, examples: list[Any], encoder: Encoder) -> Encoded:
         sides = [[e.texts[side] for e in examples] for side in range(len(self.text_columns))]
         result, tally = self.framed_rows(sides, encoder), encoder.tally
-        for flags in (examples[index].flags for index in result.origins):
-            if flags is None:
-                tally.counts["unlabelled_rows"] += 1
-                flags = np.full(len(self.labels), np.nan)
-            tally.labels.update(self.labels[at] for at in np.flatnonzero(flags >= 0.5))
-            result.cells["labels"].append(flags)
+        for classes in (examples[index].classes for index in result.origins):
+            tally.counts["unlabelled_rows"] += classes is None
+            tally.labels.update(
+                self.labels[at] for at, flag in (classes or {}).items() if flag >= 0.5
+            )
+            result.cells["labels"].append(self._stored(classes))
         return result
+
+    def _stored(self, classes: dict[int, float] | None) -> Array:
+        if self._stores_classes:
+            return np.array([UNLABELLED] if classes is None else sorted(classes), np.int32)
+        flags = np.full(len(self.labels), np.nan if classes is None else 0, np.float32)
+        flags[list(classes or {})] = list((classes or {}).values())
+        return flags

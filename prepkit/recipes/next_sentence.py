@@ -108,6 +108,9 @@ class NextSentence(RowRecipe, frozen=True, kw_only=True, tag="nsp"):
         text = text_of(fields, self.text_column)
         return sentences(text) if text else None
 
+    def exported(self, fields: Fields) -> Fields:
+        return {"text": text_of(fields, self.text_column)}
+
     def encode(self, examples: list[list[str]], encoder: Encoder) -> Encoded:
         framer = self.framer(encoder.staged)
         most = (self.seq_len - framer.overhead) // 2

@@ -1,24 +1,12 @@
 """How a recipe declares an option, and the options that name columns."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError
 from prepkit.sources.fields.lookup import fold, names_in
 from prepkit.sources.records import Fields
-
-
-class Option(NamedTuple):
-    """A recipe's own option. Its flag, job file key, Python argument and docs come from this."""
-
-    name: str
-    kind: Any
-    help: str
-    least: int | None = None
-    is_path: bool = False  # in a job file, it starts at that file
-    is_shared: bool = False  # given for a whole job, it is for the datasets and tasks that take it
-    takes_table: bool = False  # its NAME=VALUE pairs may be a table in a job file
-
 
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 TEXT_COLUMN = Option(

@@ -13,14 +13,15 @@ from msgspec.structs import asdict, replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import IGNORE, Array
-from prepkit.recipes.base import FittedRecipe, Recipe, end_token
+from prepkit.recipes.base import LONGER_THAN_A_ROW, Recipe, end_token
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.lm import usual_objective
 from prepkit.recipes.options import TEXT_COLUMN
+from prepkit.recipes.reader import FittedRecipe
 from prepkit.sources.fields.lookup import optional_value, value_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.formats.tables import open_parquet
-from prepkit.sources.holdout import Shared
+from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields, File
 from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import (
@@ -35,7 +36,6 @@ from prepkit.store.reports import EXPORT_KEY, ExportNote
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import Staged
 
-TOO_LONG = "longer than --seq-len"
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "labels_mask")
 _ABOUT_TOKENS = ("token_type_ids", "special_tokens_mask")  # tokenizers give these, for no loss
 
@@ -131,7 +131,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         return kinds.get(usual_objective(staged), Pretokenized)(**asdict(self))
 
     def as_reader(self) -> Self:
-        return replace(self, inner_ids=())
+        return replace(super().as_reader(), inner_ids=())
 
     def require_fields_used(self, reading: Reading, dataset: str) -> None:
         super().require_fields_used(reading, dataset)
@@ -148,8 +148,18 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         usual = (self.text_column, "ids"), ("labels", "labels"), ("attention_mask", "padding mask")
         return *usual, *((name, "loss mask") for name in self.masks or ())
 
-    def text(self, fields: Fields) -> str:
-        return " ".join(map(str, _numbers(fields, self.text_column).tolist()))
+    def parts(self, fields: Fields) -> list[Part]:
+        if (example := self.read(fields)) is None:
+            return []
+        ids, labels = example
+        # The prompt is the ids before the first that is trained.
+        first_trained = int(np.argmax(labels != IGNORE)) if len(labels) == len(ids) else 0
+        prompt = ids[:first_trained] if first_trained > 1 else ids
+        return [
+            exact_part("ids", ids.tolist()),
+            exact_part("labels", labels.tolist()),
+            Part("prompt", str(prompt.tolist()), "link", "passage"),
+        ]
 
     def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
         if self.made_with and self.made_with[1] != staged.info.digest:
@@ -217,13 +227,6 @@ class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenize
         aligned = staged.info.family != "seq2seq"
         return replace(super().for_tokenizer(seq_len, staged), seq_len=seq_len, aligned=aligned)
 
-    def shared(self, fields: Fields) -> Shared:
-        """The prompt is the ids before the first that is trained."""
-        ids, labels = self.read(fields) or (np.empty(0), np.empty(0))
-        first_trained = int(np.argmax(labels != IGNORE)) if 0 < len(labels) == len(ids) else 0
-        prompt = ids[:first_trained] if first_trained > 1 else ids
-        return Shared([str(prompt.tolist())])
-
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         return INPUT_IDS | written_labels(tokenizer)
 
@@ -250,7 +253,7 @@ class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenize
                 ids, labels = (values[: self.seq_len] for values in example)
                 result.add(index, [ids], labels=[labels])
             elif max(map(len, example)) > self.seq_len:
-                result.dropped[index] = TOO_LONG
+                result.dropped[index] = LONGER_THAN_A_ROW
             elif (example.labels == IGNORE).all():
                 result.dropped[index] = "nothing to learn"
             else:

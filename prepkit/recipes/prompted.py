@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from prepkit.kernels.columns import IGNORE, Array
-from prepkit.recipes.base import RowRecipe, end_token
+from prepkit.recipes.base import ANSWER_TOO_LONG, RowRecipe, end_token
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.options import POLICIES
 from prepkit.sources.fields.lookup import text_of
@@ -19,8 +19,6 @@ from prepkit.store.manifest import INPUT_IDS, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import Framer
 from prepkit.tokenize.staged import Staged
-
-ANSWER_TOO_LONG = "answer too long"
 
 
 def shared_length(prompt: Array, whole: Array) -> int:

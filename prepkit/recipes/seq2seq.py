@@ -10,23 +10,24 @@ from typing import Any, ClassVar, Self
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError
-from prepkit.recipes.base import RowRecipe, same_text
+from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import (
     PASSAGE_COLUMNS,
     POLICIES,
     TARGET_COLUMN,
     TEXT_COLUMN,
-    Option,
     column_names,
     only_column,
     present,
 )
 from prepkit.recipes.prompted import Prompting
+from prepkit.recipes.reader import same_text
 from prepkit.sources.fields.lookup import names_in, optional_value, strings_in, text_of
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.holdout import Shared, folded
+from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Reading, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
@@ -127,10 +128,15 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
         value = optional_value(fields, self.passage_column) if self.passage_column else None
         return "\n\n".join(text_of({"passage": t}, "passage") or "" for t in strings_in(value))
 
-    def shared(self, fields: Fields) -> Shared:
+    def parts(self, fields: Fields) -> list[Part]:
+        if (example := self.read(fields)) is None:
+            return []
+        source = text_of(fields, self.text_column) or ""
         if passage := self._passage(fields):
-            return Shared([folded(passage)])
-        return Shared([], [text_of(fields, self.text_column) or ""])
+            asked = [Part("source", source), Part("passage", passage, ties="passage")]
+        else:
+            asked = [Part("source", source, ties="prompt")]
+        return [exact_part("prefix", self.prefix or ""), *asked, Part("target", example[1])]
 
     def echoes(self, fields: Fields) -> bool:
         return same_text(text_of(fields, self.text_column), text_of(fields, self.target_column))

@@ -16,14 +16,16 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, suggest
 from prepkit.kernels.columns import IGNORE, Array
-from prepkit.recipes.base import FittedRecipe, RowRecipe
+from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.classify import label_ids
 from prepkit.recipes.encoded import Encoded, framed_inputs
 from prepkit.recipes.label_scan import classes_found, declared_classes, given_classes
 from prepkit.recipes.labels import label_key, numbered_classes, numbering
 from prepkit.recipes.options import LABEL_COLUMN, LABELS, POLICIES, STRIDE, TEXT_COLUMN, present
+from prepkit.recipes.reader import FittedRecipe
 from prepkit.sources.fields.lookup import is_null, optional_value, require_column, text_of, value_of
 from prepkit.sources.fields.usage import Roles
+from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import NUMBER, ColumnInfo, Columns, FieldKind, Reading, TokenizerInfo
@@ -190,9 +192,16 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     def label_names(self) -> list[str]:
         return list(self.labels)
 
-    def text(self, fields: Fields) -> str:
-        sentence = self._parse(fields)[0]
-        return sentence.text or " ".join(sentence.words)
+    def parts(self, fields: Fields) -> list[Part]:
+        if (sentence := self.read(fields)) is None:
+            return []
+        text = sentence.text or " ".join(sentence.words)
+        tags = [self.labels[tag] if tag >= 0 else None for tag in sentence.tags or ()]
+        spaces = [word.count(" ") for word in sentence.words]  # so that the words are the same
+        return [
+            Part("words", text, ties="passage"),
+            exact_part("tags", [tags, spaces, sentence.stops]),
+        ]
 
     def echoes(self, fields: Fields) -> bool:
         sentence, tags = self._parse(fields)

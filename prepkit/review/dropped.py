@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from prepkit.curation.rules import REASONS
 from prepkit.errors import DamagedError, unknown
-from prepkit.kernels.quality import FAMILIES
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.origins import Found, UsedText, find_records, is_near
+from prepkit.sources.parts import excerpt_of
+from prepkit.steps import RULES
 from prepkit.store import older
 from prepkit.store.drops import Cause, Drop, read_drops
 from prepkit.store.manifest import Manifest
@@ -52,15 +52,11 @@ class Dropped(Struct, frozen=True, omit_defaults=True):
 
 
 def chosen_reasons(named: list[str], present: Collection[str]) -> list[str]:
-    known = dict.fromkeys((*present, *REASONS, *FAMILIES, "empty", "malformed", "filtered"))
+    known = dict.fromkeys((*present, *RULES, *RULES.values(), "empty", "malformed", "filtered"))
     for name in named:
         if name not in known:
             raise unknown("reason", name, known)
-    return [
-        r
-        for r in present
-        if not named or r in named or r.partition("_")[0] in {*named} & {*FAMILIES}
-    ]
+    return [r for r in present if not named or r in named or RULES.get(r) in named]
 
 
 def _entries(part: PartDir, receipt: Receipt, manifest: Manifest) -> list[Drop]:
@@ -88,9 +84,10 @@ def _listed(
 
 def _used_text(recipe: dict[str, Any] | None) -> UsedText | None:
     try:
-        return msgspec.convert(recipe, AnyRecipe).text
+        reader = msgspec.convert(recipe, AnyRecipe).as_reader()
     except msgspec.ValidationError:  # then which fields it used is not known
         return None
+    return lambda fields: excerpt_of(reader.parts(fields))
 
 
 def _looked_up(
@@ -103,7 +100,7 @@ def _looked_up(
     holders = {text: json.dumps(cause.slice) for text, cause in causes.items()}
     lines = {record.slice: record.lines for record in listed}
     readers = {holders[text]: _used_text(cause.recipe) for text, cause in causes.items()}
-    is_mapped = "map" in manifest.options
+    is_mapped = older.is_rewritten(manifest)
     readers |= dict.fromkeys(lines, None if is_mapped else _used_text(manifest.recipe))
     wanted = defaultdict(set)
     for record in listed:
@@ -116,7 +113,7 @@ def _looked_up(
         else find_records(json.loads(slice_), positions, lines.get(slice_), readers[slice_])
         for slice_, positions in wanted.items()
     }
-    for split, slice_, _, (position, reason, because, value, place, excerpt) in listed:
+    for split, slice_, _, (position, reason, because, value, place, excerpt, _) in listed:
         origin = located[slice_][position].origin
         text = excerpt or located[slice_][position].excerpt
         if place >= 0:

@@ -1,6 +1,5 @@
 """What `inspect` says of an output. The fields are those of its --json."""
 
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -81,14 +80,7 @@ class Sample(Struct, frozen=True):
     origin: str  # the first of `origins`
     texts: list[Text]
     origins: list[str]
-
-    @property
-    def places(self) -> str:
-        """The origins, with each file named once."""
-        files = groupby(self.origins, lambda origin: origin.rpartition(" ")[0])
-        return "; ".join(
-            f"{file} {', '.join(o.rpartition(' ')[2] for o in own)}" for file, own in files
-        )
+    places: str = ""  # the origins, with each file named once
 
 
 class Facts(Struct, frozen=True, kw_only=True):
@@ -106,6 +98,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     formats: list[str]
     damage: str | None
     warnings: list[str]
+    drop_warnings: int  # so many of the first warnings only repeat the splits' `dropped`
     reading: Reading | None
     benchmarks: dict[str, BenchmarkInfo]
     splits: dict[str, SplitFacts]
@@ -157,7 +150,7 @@ def lengths_in(batches: list[pa.RecordBatch]) -> Array:
 
 def _split(output: OutputDir, manifest: Manifest, split: str, parts: int) -> SplitFacts:
     info, lengths = manifest.splits[split], None
-    if parts and info.rows:
+    if parts and info.rows and manifest.layout != "text":
         lengths = lengths_in(StoredSplit(output, split, info, manifest.fingerprint).spread(parts))
     return SplitFacts(
         **{n: value for n, value in asdict(info).items() if n in SplitFacts.__struct_fields__},
@@ -179,6 +172,19 @@ def main_split(manifest: Manifest) -> str:
     return next(split for split, info in manifest.splits.items() if info.rows)
 
 
+def _python(output: OutputDir, manifest: Manifest, split: str) -> list[str]:
+    if manifest.layout == "text":
+        return [
+            "import datasets",
+            f"rows = datasets.load_from_disk({str(output.root)!r})[{split!r}]",
+        ]
+    return [
+        "import prepkit",
+        f"rows = prepkit.load({str(output.root)!r}, split={split!r})",
+        f"batches = prepkit.loader(rows, batch_size={BATCH_SIZE})",
+    ]
+
+
 def facts_of(
     output: OutputDir,
     manifest: Manifest,
@@ -194,9 +200,5 @@ def facts_of(
         damage=damage,
         engine=", ".join(manifest.engines),
         splits={s: _split(output, manifest, s, 0 if damage else parts) for s in manifest.splits},
-        python=[
-            "import prepkit",
-            f"rows = prepkit.load({str(output.root)!r}, split={split!r})",
-            f"batches = prepkit.loader(rows, batch_size={BATCH_SIZE})",
-        ],
+        python=_python(output, manifest, split),
     )

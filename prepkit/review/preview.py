@@ -9,19 +9,16 @@ from pathlib import Path
 import msgspec
 
 from prepkit.errors import InputError
-from prepkit.job.options import Job
+from prepkit.job.options import Job, given_options
 from prepkit.launch.start import plan_job
 from prepkit.loading.views import open_view
-from prepkit.plan.curating import curation_options
 from prepkit.review.facts import Facts, facts_of, main_split
-from prepkit.review.samples import samples_of
+from prepkit.review.samples import samples_of, text_samples
 from prepkit.sources.storage import remote
-from prepkit.stages import run_before_parts
-from prepkit.stages.part import build_part
-from prepkit.stages.seal import seal_output
+from prepkit.steps import STEPS
+from prepkit.store.manifest import read_manifest
 from prepkit.store.paths import SaveDir
 from prepkit.store.scratch import scratch_caches
-from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.engines import ENVIRONMENT
 from prepkit.tokenize.references import load_reference
 
@@ -35,28 +32,32 @@ def preview_job(job: Job, rows: int, job_file: Path | None = None) -> Iterator[F
         tempfile.TemporaryDirectory(prefix="prepkit-") as folder,
         scratch_caches(SaveDir.at(job.save_dir)) as scratch,
     ):
-        is_curated = any(map(curation_options, (job, *(job.datasets or []))))
+        curating = {option.name for kind in STEPS if kind.is_curation for option in kind.options}
+        is_curated = any(
+            given_options(data).keys() & curating for data in (job, *(job.datasets or []))
+        )
         limit = job.limit or (CURATED_RECORDS if is_curated else DEFAULT_RECORDS)
         few = replace(job, save_dir=folder, limit=limit, format=["arrow"])
         planned = plan_job(few, job_file=job_file, scratch=scratch)
         plan = planned.plan
         for refused in plan.refused:
             raise InputError(refused.failure.message)
-        with remote.using(planned.credentials):
-            run_before_parts(plan)
+        planned.build_in_process()
         for output in plan.outputs:
-            staged = plan.tokenizers[output.tokenizer]
-            encoder, decode = Encoder(staged), load_reference(staged).decode
+            root = plan.output_dir(output)
+            manifest = read_manifest(root)
+            split = main_split(manifest)
+            engine = ""
             with remote.using(planned.credentials):
-                for unit in plan.units():
-                    if unit.output is output:
-                        build_part(plan, unit, encoder)
-                manifest, root = seal_output(plan, output), plan.output_dir(output)
-                split = main_split(manifest)
-                samples = samples_of(open_view(root, manifest, split), split, range(rows), decode)
+                if output.tokenizer:
+                    staged = plan.tokenizers[output.tokenizer]
+                    view = open_view(root, manifest, split)
+                    samples = samples_of(view, split, range(rows), load_reference(staged).decode)
+                    engine = staged.engine or f"none but the reference ({staged.reference})"
+                    engine += f", as {staged.why_engine}" if staged.why_engine else ""
+                else:
+                    samples = text_samples(root, manifest, split, range(rows))
             facts = facts_of(root, manifest, split, None)
-            why = f", as {staged.why_engine}" * bool(staged.why_engine)
-            engine = f"{staged.engine or f'none but the reference ({staged.reference})'}{why}"
             yield msgspec.structs.replace(
                 facts, path=output.path, samples=samples, python=[], engine=engine
             )

@@ -12,10 +12,12 @@ from prepkit.errors import InputError
 from prepkit.kernels.columns import IGNORE, Array
 from prepkit.loading.feed import Feed
 from prepkit.loading.order import Shuffle
-from prepkit.loading.origins import origins_of
+from prepkit.loading.origins import Origin, origins_of
 from prepkit.loading.padding import Batch
+from prepkit.loading.stored import StoredSplit
 from prepkit.loading.views import View
 from prepkit.review.facts import Sample, Text
+from prepkit.sources.origins import origins_in
 from prepkit.store.manifest import Manifest, Meaning
 from prepkit.store.paths import OutputDir, SaveDir
 from prepkit.tokenize.references import Reference, load_reference
@@ -117,6 +119,30 @@ def texts_of(view: View, index: int, decode: Decode) -> list[Text]:
     return _texts({name: values[0] for name, values in view.rows([index]).items()}, view, decode)
 
 
+def _places(records: list[Origin]) -> str:
+    places = []
+    for file, of_file in groupby(records, lambda record: record["file"] or record["origin"]):
+        first, *others = of_file
+        lines = (str(record["line"]) for record in others if record["file"] == file)
+        places.append(", ".join([first["origin"], *lines]))
+    return "; ".join(places)
+
+
+def text_samples(output: OutputDir, manifest: Manifest, split: str, rows: range) -> list[Sample]:
+    """Return some documents of a text output."""
+    info = manifest.splits[split]
+    if rows.start and rows.start >= info.rows:
+        raise InputError(f"--start {rows.start} is past the {info.rows:,} rows of {split}.")
+    stored = StoredSplit(output, split, info, manifest.fingerprint)
+    samples = []
+    for row in range(info.rows)[rows.start : rows.stop]:
+        part, first = stored.part_at(row)
+        (found,) = origins_in(stored.part(part), [row - first])
+        texts = [Text("text", [(stored.values(row, ["text"])["text"], False)])]
+        samples.append(Sample(split, row, found.origin, texts, [found.origin], found.origin))
+    return samples
+
+
 def samples_of(view: View, split: str, rows: range, decode: Decode) -> list[Sample]:
     indices = range(len(view))[rows.start : rows.stop]
     if rows.start and not indices:
@@ -124,6 +150,8 @@ def samples_of(view: View, split: str, rows: range, decode: Decode) -> list[Samp
     feed, samples = Feed([view], "", flatten=False), []
     found = origins_of(feed, feed.picks(indices.start, indices.stop, 0, Shuffle()))
     for index, own in groupby(found, itemgetter("row")):
-        origins = [record["origin"] for record in own]
-        samples.append(Sample(split, index, origins[0], texts_of(view, index, decode), origins))
+        records = list(own)
+        origins = [record["origin"] for record in records]
+        texts = texts_of(view, index, decode)
+        samples.append(Sample(split, index, origins[0], texts, origins, _places(records)))
     return samples

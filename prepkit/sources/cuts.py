@@ -26,20 +26,20 @@ from prepkit.store.digest import digest
 
 _BLOCK_BYTES = 1 << 18
 _pack = msgspec.msgpack.Encoder().encode
-_SCHEMA = pa.schema([("record", pa.large_binary())])
+BLOCK_SCHEMA = pa.schema([("record", pa.large_binary())])
 
 
 def cut_path(folder: Path, file: File, document: str) -> Path:
     return folder / f"{digest(file.identity(), file.change_time, document)[:32]}.arrow"
 
 
-def _block(records: list[bytes]) -> pa.RecordBatch:
+def block_of(records: list[bytes]) -> pa.RecordBatch:
     buffers = map(pa.py_buffer, (offsets_of(list(map(len, records))), b"".join(records)))
     column = pa.Array.from_buffers(pa.large_binary(), len(records), [None, *buffers])
-    return pa.record_batch([column], schema=_SCHEMA)
+    return pa.record_batch([column], schema=BLOCK_SCHEMA)
 
 
-def open_cut(path: Path) -> pa.NativeFile | None:
+def open_blocks(path: Path) -> pa.NativeFile | None:
     """None if it is lost or cut short. Once open, it can be read whoever removes it."""
     try:
         source = pa.OSFile(str(path))
@@ -68,7 +68,7 @@ def write_cut(folder: Path, file: File, document: str) -> pa.NativeFile:
     options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", -1), use_threads=False)
     with new_file(cut_path(folder, file, document)) as path:
         with (
-            pa.ipc.new_file(str(path), _SCHEMA, options=options) as writer,
+            pa.ipc.new_file(str(path), BLOCK_SCHEMA, options=options) as writer,
             ThreadPoolExecutor(1) as thread,
         ):
             pending, size, written = list[bytes](), 0, thread.submit(int)
@@ -76,10 +76,10 @@ def write_cut(folder: Path, file: File, document: str) -> pa.NativeFile:
                 pending.append(entry)
                 if (size := size + len(entry)) >= _BLOCK_BYTES:
                     written.result()
-                    written = thread.submit(writer.write_batch, _block(pending))
+                    written = thread.submit(writer.write_batch, block_of(pending))
                     pending, size = [], 0
             written.result()
-            writer.write_batch(_block(pending))
+            writer.write_batch(block_of(pending))
         require_unchanged(file)
         return pa.OSFile(str(path))
 
@@ -87,7 +87,7 @@ def write_cut(folder: Path, file: File, document: str) -> pa.NativeFile:
 def _entries_of_share(folder: Path, piece: Piece, document: str) -> Iterator[tuple[str, int, Any]]:
     assert piece.share
     share, shares = piece.share
-    found = open_cut(cut_path(folder, piece.file, document))
+    found = open_blocks(cut_path(folder, piece.file, document))
     with found or write_cut(folder, piece.file, document) as source:
         blocks = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         total = blocks.num_record_batches

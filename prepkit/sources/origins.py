@@ -19,9 +19,8 @@ from prepkit.sources.records import Fields, File, Piece, Record, Slice
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import PartDir
 
-EXCERPT_LENGTH = 200
 _NEAR_SHARES = 3
-UsedText = Callable[[Fields], str]  # gives a record's text, of the fields that are used alone
+UsedText = Callable[[Fields], str]  # gives an excerpt of the fields that are used, and no other
 
 
 class Found(NamedTuple):
@@ -36,7 +35,7 @@ def _found(record: Record, used_text: UsedText | None) -> Found:
     with suppress(PrepkitError):
         text = used_text(fields_of(record)) if used_text else ""
     origin = record.origin.describe(record.number)
-    return Found(origin, text[:EXCERPT_LENGTH], record.origin.path, int(origin.rpartition(" ")[2]))
+    return Found(origin, text, record.origin.path, record.origin.in_file(record.number))
 
 
 def is_near(stored: dict[str, Any], lines: tuple[int, int] | None) -> bool:
@@ -90,7 +89,8 @@ def origins_in(part: PartDir, rows: list[int]) -> list[Found]:
     if (receipt := read_receipt(part)) is None:
         return [Found(f"unknown: a file of {part.root} is lost", "")] * len(rows)
     places = np.load(part.origins)[rows].tolist() if part.origins.exists() else rows
-    if receipt.lines and receipt.lines[1] - receipt.lines[0] + 1 == receipt.records:
+    records = receipt.records if receipt.source_records is None else receipt.source_records
+    if receipt.lines and receipt.lines[1] - receipt.lines[0] + 1 == records:
         file = receipt.slice["pieces"][0]["file"]  # a record a line, so nothing is read
         path, unit = file["path"], "row" if file["format"] == "parquet" else "line"
         lines = (receipt.lines[0] + place for place in places)

@@ -27,6 +27,7 @@ from prepkit.sources.split_column import SPLIT_COLUMN, of_split
 _BATCH_BYTES, _BATCH_RECORDS = 1 << 20, 4096
 
 
+_MAX_SAMPLED_BYTES = 16 << 20
 _encode = msgspec.msgpack.Encoder(enc_hook=repr).encode
 
 
@@ -119,6 +120,17 @@ class SliceReader:
     @property
     def sha256(self) -> str:
         return self._hash.hexdigest()
+
+
+def first_records(slice_: Slice, cuts: Path, count: int) -> list[Record]:
+    """Return a slice's first records with all their columns, or fewer if they are very large."""
+    reader = SliceReader(slice_, None, cuts)
+    records = []
+    for record in islice(reader, count):
+        records.append(record)
+        if reader.size > _MAX_SAMPLED_BYTES:
+            break
+    return records
 
 
 def content_hash(slice_: Slice, columns: list[str] | None, cuts: Path) -> str:

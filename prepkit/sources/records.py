@@ -118,6 +118,11 @@ class Slice(Struct, frozen=True, omit_defaults=True):
     def change_times(self) -> list[int]:
         return [piece.file.change_time for piece in self.pieces]
 
+    def for_finding(self) -> "Slice":
+        """Return the slice as an output stores it, to read its records again."""
+        pieces = (replace(piece, file=replace(piece.file, change_time=0)) for piece in self.pieces)
+        return replace(self, pieces=tuple(pieces))
+
     def identity(self) -> "Slice":
         pieces = (replace(piece, file=piece.file.identity()) for piece in self.pieces)
         return replace(self, pieces=tuple(pieces))
@@ -135,17 +140,22 @@ class Origin:
     path: str
     unit: str = "line"
     start: int = 0
-    count_earlier: Callable[[], int] = int
+    count_earlier: Callable[[], int] = lambda: 0
     advice: str = ""  # for a record that lacks a column: how the columns were found
+    schema: Any = None  # Arrow's, where the file has types
 
     @cached_property
     def _earlier(self) -> int:
         return self.count_earlier()
 
+    def in_file(self, number: int) -> int:
+        """Return a record's line or row, counted from the start of the file."""
+        return number + self._earlier
+
     def describe(self, number: int, *, quickly: bool = False) -> str:
         if quickly and self.start > 1 << 28:
             return f"{self.path}, {self.unit} {number} after byte {self.start}"
-        return f"{self.path}, {self.unit} {number + self._earlier}"
+        return f"{self.path}, {self.unit} {self.in_file(number)}"
 
 
 class Record(Struct, gc=False):

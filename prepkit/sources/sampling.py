@@ -1,182 +1,141 @@
-"""From a slice's records to a recipe's examples: the held-out split, --map and bad records."""
+"""A dataset as planning may look at it: its first documents, or all of them for a short scan."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import replace
+import numpy as np
 
-from prepkit.errors import RecordError
-from prepkit.sources.fields.kept import Kept
-from prepkit.sources.fields.lookup import NoColumnError, has_column, is_null, optional_value
-from prepkit.sources.fields.parsing import fields_of
-from prepkit.sources.fields.usage import KEPT, Roles
-from prepkit.sources.holdout import Holdout, Shared, key_of, keys_of
-from prepkit.sources.read import SliceReader
+from prepkit.errors import RecordError, SkippableError
+from prepkit.sources.documents import (
+    DocumentReader,
+    Documents,
+    ReadOptions,
+    SourceDocuments,
+    bad_record,
+)
+from prepkit.sources.read import first_records
 from prepkit.sources.records import Fields, File, Piece, Record, SizedSlice, Slice
-from prepkit.sources.split_column import SPLIT_COLUMN
-from prepkit.steps.map_function import Mapper, load_mapper
+from prepkit.sources.rewritten import Rewriter, packed, rewrite_record, unpacked
+from prepkit.sources.slicing import uncut
 from prepkit.store.paths import SaveDir
 
-SKIPPED = "malformed"
-SKIP_ADVICE = " Mend it, or add --skip-bad."
-_PEEKED_FILES, _PEEKED_BYTES = 16, 16 << 20
-PEEKED_RECORDS = 100
-FindShared = Callable[[Fields], Shared]
+SAMPLED_RECORDS = 100  # of each file
+MAX_SAMPLED_FILES = 16
 
 
 class EveryRecordError(RecordError):
     """All of the first records have a fault, so it is their reading that is wrong."""
 
 
-class Selection(Struct, frozen=True, omit_defaults=True):
-    """What happens to a split's records around its recipe."""
+@dataclass(frozen=True)
+class Rewrites:
+    """A dataset's rewrites, for planning. Each sampled record goes through them only once."""
 
-    mapper: Mapper | None = None
-    holdout: Holdout | None = None
-    skip_bad: bool = False
-    kept: tuple[Kept, ...] = ()
-    tested: tuple[str, ...] = ()  # the columns of --where
-    split_key: str | None = None
-    has_split_column: bool = False
+    rewriters: Sequence[Rewriter]
+    key: str  # of all that decides their result
+    read_slice: Callable[[Slice], DocumentReader]  # it stores the documents for the run
+    _results: dict[bytes, list[bytes]] = field(default_factory=dict)
 
-    @property
-    def roles(self) -> Roles:
-        key = [(self.split_key, "split key")] if self.split_key else []
-        if self.has_split_column:
-            key.append((SPLIT_COLUMN, "split"))
-        tested = ((name, "condition") for name in self.tested)
-        return (*key, *tested, *((column.name, KEPT) for column in self.kept))
+    def _payloads(self, record: Record) -> list[bytes]:
+        source = packed(record.payload)
+        if source not in self._results:
+            records = [record]
+            for rewriter in self.rewriters:
+                contents = Documents.of(records).contents
+                payloads = [
+                    payload
+                    for content in contents
+                    for payload in rewrite_record(record, content, rewriter, skip_bad=True)
+                ]
+                records = [
+                    Record(unpacked(data), record.origin, record.number) for data in payloads
+                ]
+            self._results[source] = payloads
+        return self._results[source]
 
-    def columns(self, wanted: list[str]) -> list[str] | None:
-        """Those to read of a table; None for all."""
-        return [*wanted, *(name for name, _ in self.roles)] if wanted and not self.mapper else None
-
-
-class Outcome(Struct, gc=False):
-    """What one record gave: its examples (None for one with no text), or why it was skipped."""
-
-    examples: list[Any]
-    skipped: str | None = None
-    kept: list[list[Any]] | None = None  # for each example, the cells of its kept columns
-    fields: Fields | None = None  # the record itself, before --map
-
-
-def holdout_key(
-    holdout: Holdout, fields: Fields, samples: list[Fields], find_shared: FindShared
-) -> int | None:
-    """Return the key that draws a record's side. Its samples stay together, with the first."""
-    if holdout.key:
-        for source in (fields, *samples[:1]):
-            value = optional_value(source, holdout.key)
-            if not is_null(value) and value != "":
-                is_whole = isinstance(value, float) and value.is_integer()
-                return key_of(str(int(value) if is_whole else value))  # 7, 7.0 and "7" are one
-        if samples:
-            raise RecordError(f"it has no value in {holdout.key!r}, which --split-key names")
-        return None
-    keys = keys_of(find_shared(samples[0]), holdout.common) if samples else []
-    return keys[0] if keys else None
-
-
-def _kept_cells(kept: tuple[Kept, ...], fields: Fields, sample: Fields) -> list[Any]:
-    """From the record itself, where --map has left a column out."""
-    return [column.cell(sample if has_column(sample, column.name) else fields) for column in kept]
-
-
-def skipping(record: Record, error: RecordError, selection: Selection) -> str:
-    """What to say of a bad record. Without --skip-bad, that is raised."""
-    where = record.origin.describe(record.number, quickly=selection.skip_bad)
-    message = f"{where}: {str(error).removesuffix('.')}."
-    if isinstance(error, NoColumnError) and record.origin.advice:
-        message += f" {record.origin.advice}"
-    if not selection.skip_bad:
-        raise RecordError(message + SKIP_ADVICE) from error
-    return message
-
-
-def outcomes(
-    records: Iterable[Record],
-    selection: Selection,
-    read: Callable[[Fields], Any],
-    find_shared: FindShared | None = None,
-) -> Iterator[Outcome | None]:
-    """Each record's outcome, or None where it belongs to the other side of the held-out split."""
-    apply = load_mapper(selection.mapper) if selection.mapper else None
-    holdout, kept = selection.holdout, selection.kept
-    for record in records:
-        side = "train"  # a record that has no side is counted once, there
-        try:
-            fields = fields_of(record)
-            # A function may change the record that it is given.
-            samples = apply(dict(fields)) if apply else [fields]
-            if holdout:
-                assert find_shared
-                key = holdout_key(holdout, fields, samples, find_shared)
-                side = side if key is None else holdout.side_of(key)
-            if holdout and side != holdout.side:
-                yield None
-                continue
-            cells = [_kept_cells(kept, fields, sample) for sample in samples] if kept else None
-            yield Outcome(list(map(read, samples)), None, cells, fields)
-        except RecordError as error:
-            message = skipping(record, error, selection)
-            yield None if holdout and side != holdout.side else Outcome([], message)
+    def apply(self, records: list[Record]) -> Documents:
+        places = []
+        rewritten = []
+        for position, record in enumerate(records):
+            for piece, data in enumerate(self._payloads(record)):
+                places.append((position, piece))
+                rewritten.append(Record(unpacked(data), record.origin, record.number))
+        positions, pieces = np.array(places, np.int64).reshape(-1, 2).T
+        originals = [records[position] for position, _ in places]
+        return Documents(np.arange(len(places)), positions, pieces, rewritten, originals)
 
 
 @dataclass(frozen=True)
 class SlicedData:
-    """A user's dataset, as a recipe may look at it before the run."""
+    """A dataset, as a recipe or a step may look at it before the run."""
 
     options: dict[str, Any]  # those that were given
-    files: dict[str, list[File]]
+    files: dict[str, list[File]]  # of a user's own data
     splits: dict[str, list[SizedSlice]]
-    selection: Selection
+    read_options: ReadOptions
     save_dir: SaveDir
     mirror: Path | None = None
+    rewrites: Rewrites | None = None
 
-    def heads(self, files: list[File], most: int = PEEKED_RECORDS) -> Iterator[Record]:
-        """The first records of the first files, with all their columns."""
+    def sample_of(self, slices: Iterable[Slice], most: int = SAMPLED_RECORDS) -> Documents:
+        """Return the documents of each slice's first records, with all their columns."""
+        cuts = self.save_dir.cuts
+        records = [record for slice_ in slices for record in first_records(slice_, cuts, most)]
+        return self.rewrites.apply(records) if self.rewrites else Documents.of(records)
+
+    def sample(self, files: list[File], most: int = SAMPLED_RECORDS) -> Documents:
         limit = self.options.get("limit")
-        for file in files[: 1 if limit else _PEEKED_FILES]:
-            head = Slice((Piece(file),), document=self.options.get("document", "line"))
-            reader = SliceReader(head, None, self.save_dir.cuts)
-            for record in islice(reader, min(limit or most, most)):
-                yield record
-                if reader.size > _PEEKED_BYTES:
-                    break
+        document = self.options.get("document", "line")
+        firsts = files[: 1 if limit else MAX_SAMPLED_FILES]
+        slices = [Slice((Piece(file),), document=document) for file in firsts]
+        return self.sample_of(slices, min(limit or most, most))
 
     def peek(self, files: list[File], read: Callable[[Fields], object]) -> list[Fields]:
-        """Read the first records, so that a wrong column queues nothing. Return the good ones."""
-        sample = list[Fields]()
-
-        def read_and_keep(fields: Fields) -> object:
-            example = read(fields)
-            sample.append(fields)
-            return example
-
-        lenient = replace(self.selection, skip_bad=True, holdout=None)
-        found = [o for o in outcomes(self.heads(files), lenient, read_and_keep) if o]
-        problems = [outcome.skipped for outcome in found if outcome.skipped]
-        # Blank records are no sign that the reading is right.
-        is_all = problems and not any(example for outcome in found for example in outcome.examples)
-        if is_all and (len(problems) >= PEEKED_RECORDS or not self.selection.skip_bad):
-            count = f" All of the first {len(problems)} records are bad." * (len(problems) > 1)
+        """Read the first documents, so that a wrong column queues nothing. Return the good ones."""
+        documents = self.sample(files)
+        good = []
+        problems = []
+        has_examples = False  # blank records are no sign that the reading is right
+        for index, content in enumerate(documents.contents):
+            try:
+                if isinstance(content, RecordError):
+                    raise content
+                if isinstance(content, dict):
+                    for column in self.read_options.kept:
+                        column.cell(documents.holder_of(index, column.name))
+                    has_examples |= bool(read(content))
+                    good.append(content)
+            except RecordError as error:
+                problems.append(bad_record(documents.records[index], error, skip_bad=True))
+        skip_bad = self.read_options.skip_bad
+        if problems and not has_examples and (len(problems) >= SAMPLED_RECORDS or not skip_bad):
+            count = f" All of the first {len(problems)} records are bad." if problems[1:] else ""
             raise EveryRecordError(problems[0] + count)
-        if problems and not self.selection.skip_bad:
-            raise RecordError(problems[0] + SKIP_ADVICE)
-        return sample
+        if problems and not skip_bad:
+            raise SkippableError(problems[0])
+        return good
 
     def first_records(self, *, everywhere: bool = False) -> list[Fields]:
-        """Those of the first file, or of the first files of every split. Bad ones are left out."""
+        """Return the good documents of the first file, or of the first files of every split."""
         groups = list(self.files.values())
-        lenient = replace(self.selection, skip_bad=True, holdout=None, kept=())
         sample: list[Fields] = []
         for files in groups if everywhere else [groups[0][:1]]:
-            found = list(outcomes(self.heads(files), lenient, sample.append))
-            if all(outcome and outcome.skipped for outcome in found):
+            contents = self.sample(files).contents
+            if all(isinstance(content, RecordError) for content in contents):
                 self.peek(files, lambda _: True)  # which says what is wrong
+            sample += [content for content in contents if isinstance(content, dict)]
         return sample
+
+    def scanned_slices(self, split: str) -> list[Slice]:
+        """Return the slices by which to read a whole split here."""
+        if self.rewrites:  # the run's own, so that it finds them rewritten
+            return [sized.slice for sized in self.splits[split]]
+        return uncut(self.splits[split])
+
+    def scan(self, slice_: Slice, columns: list[str]) -> Iterator[Documents]:
+        if self.rewrites:
+            return self.rewrites.read_slice(slice_).batches()
+        wanted = self.read_options.columns(columns)
+        return SourceDocuments(slice_, wanted, self.save_dir.cuts).batches()

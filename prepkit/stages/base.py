@@ -9,13 +9,10 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from prepkit.errors import PrepkitError
 from prepkit.plan.plan import Failure, Plan
+from prepkit.steps.base import Resources
+from prepkit.store.manifest import BenchmarkInfo
 from prepkit.store.reports import CheckReport
-
-
-class NotReadyError(PrepkitError):
-    """An item needs what an earlier stage has not made, so the fault is that stage's."""
 
 
 @dataclass(frozen=True)
@@ -36,25 +33,36 @@ def outputs_of(items: list[Item]) -> set[str]:
 class Messages(Struct, frozen=True):
     warnings: list[str] = []
     notices: list[str] = []
+    dropped: dict[str, int] = {}  # by steps, for each rule
+    benchmarks: dict[str, BenchmarkInfo] = {}
 
 
 class Stage(ABC):
     """One kind of work, for one plan. An item commits by rename, so it is safe to kill."""
 
-    name: ClassVar[str]
+    name: str
     verb: ClassVar[str] = "Finished"  # for the log
     is_array: ClassVar[bool] = True  # if not, one process does every item, and may import torch
     is_main: ClassVar[bool] = False  # it makes the parts, and gets the user's GPUs
     is_final: ClassVar[bool] = False  # once it has done an output, no earlier item is needed
     is_check: ClassVar[bool] = False  # it changes no output, and runs only where asked for
-    needs_gpu: ClassVar[bool] = False
+    is_optional: ClassVar[bool] = False  # a later stage makes for itself what it lacks of this one
+    needs_gpu: ClassVar[bool] = False  # or else it says that it had none
     scratch: ClassVar[str] = ""  # a private folder, for files that only later stages read
 
     cpus_an_item = 1  # more where a worker has fewer items than CPUs
 
     def __init__(self, plan: Plan, folder: Path, no_gpu: str | None = None) -> None:
-        self.plan, self.folder, self.no_gpu = plan, folder, no_gpu  # `folder` is the run's
-        self.on_progress: Callable[[], object] = int  # within an item that commits in steps
+        self.plan = plan
+        self.folder = folder  # the run's
+        self.no_gpu = no_gpu
+        self.job = self.name  # neighbours with the same one share a Slurm job
+        self.on_progress: Callable[[], None] = lambda: None  # within an item that commits in steps
+
+    @classmethod
+    def stages(cls, plan: Plan, folder: Path, no_gpu: str | None = None) -> list["Stage"]:
+        """Return what stands for this kind of stage in a plan."""
+        return [cls(plan, folder, no_gpu)]
 
     @abstractmethod
     def list_items(self) -> list[Item]: ...
@@ -72,8 +80,8 @@ class Stage(ABC):
     def unfinished(self, items: list[Item]) -> list[Item]:
         return [item for item in items if not self.is_done(item)]
 
-    def worker_megabytes(self) -> int:
-        return 1024
+    def resources(self) -> Resources:
+        return Resources()
 
     def scratch_file(self, item: Item) -> Path:
         return self.plan.save_dir.private / self.scratch / item.name

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from prepkit.errors import NotReadyError
 from prepkit.plan.plan import Failure
-from prepkit.stages.base import Item, Messages, NotReadyError, Stage, outputs_of
+from prepkit.stages.base import Item, Messages, Stage, outputs_of
 from prepkit.stages.seal import Seal, output_items
 from prepkit.stages.verify import Verify
 from prepkit.store.commit import read_json, write_json
@@ -17,7 +18,8 @@ class Check(Stage):
     name, verb, is_array, is_check, needs_gpu = "check", "Checked", False, True, True
 
     def list_items(self) -> list[Item]:
-        return output_items(self.plan, lambda output: 0 if self._verify else output.weight / 20e6)
+        items = output_items(self.plan, lambda output: 0 if self._verify else output.weight / 20e6)
+        return [item for item in items if item.work.tokenizer]  # text has no loader
 
     @cached_property
     def _verify(self) -> Verify | None:

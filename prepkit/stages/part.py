@@ -1,172 +1,246 @@
-"""Building one part: read, tokenize, write, commit."""
+"""Building one part: read its documents, apply its selection, tokenize, write, commit."""
 
-import gc
-import re
+import os
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cache, partial
+from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 from msgspec.structs import replace
 
-from prepkit.kernels.columns import Array
+from prepkit.errors import RecordError
+from prepkit.kernels.columns import Array, from_numpy
+from prepkit.plan.lanes import SliceFiles
 from prepkit.plan.plan import PartTask, Plan
-from prepkit.sources.fields.usage import merged
-from prepkit.sources.read import SliceReader, content_hash
-from prepkit.sources.sampling import SKIPPED
-from prepkit.stages.curate.verdicts import Verdicts
-from prepkit.stages.helpers import shared_map
-from prepkit.stages.rows import (
-    DroppedRecord,
-    PartBuilder,
-    tokens_by_record,
+from prepkit.sources.documents import (
+    MALFORMED,
+    DocumentReader,
+    Documents,
+    SourceDocuments,
+    bad_record,
 )
-from prepkit.steps.opened_files import Versions
+from prepkit.sources.fields.usage import merged
+from prepkit.sources.parts import excerpt_of
+from prepkit.sources.read import content_hash
+from prepkit.stages.encoders import with_encoder
+from prepkit.stages.helpers import shared_map
+from prepkit.stages.results import SliceResults
+from prepkit.stages.rows import DroppedDocument, RowMaker
+from prepkit.steps.selection import HAS_VALUE, Selection
 from prepkit.store.commit import commit_draft, discard, sync, temporary_folder
 from prepkit.store.drops import Drops
-from prepkit.store.manifest import DOCUMENT_LAYOUTS
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, Reading, step_column_name
 from prepkit.store.parts import PartCounts, PartWriter, Receipt, read_receipt
 from prepkit.store.paths import PartDir
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.engines import EngineError
 
-_LISTED = 100  # malformed records in a receipt
-_PLACE = re.compile(r".*?, (line|row) \d+( after byte \d+)?: ")
-
-T = TypeVar("T")
+_MAX_LISTED = 100  # malformed records in a receipt
 
 
-def _columns(unit: PartTask) -> list[str] | None:
-    return unit.output.splits[unit.split].selection.columns(unit.output.recipe.fields)
+class _BatchResult(NamedTuple):
+    """What one batch of documents gave. It may come from another process."""
+
+    rows: list[tuple[pa.RecordBatch, Array]]  # with the position of each row's record
+    dropped: list[DroppedDocument]
+    skipped: list[tuple[int, str]]  # the rows of malformed documents, with what to say of them
+    counts: PartCounts
+    reading: Reading | None
+    excerpts: dict[int, str]
+    positions: Array  # of all of its documents
+    pieces: Array
 
 
-def _reader(plan: Plan, unit: PartTask) -> SliceReader:
-    return SliceReader(unit.part.slice, _columns(unit), plan.save_dir.cuts)
+def _columns(task: PartTask) -> list[str] | None:
+    return task.output.splits[task.split].options.columns(task.recipe.fields)
 
 
-def _note(losses: list[DroppedRecord], drops: Drops) -> None:
-    for reason in dict.fromkeys(reason for _, reason, _ in losses):
-        own = [loss for loss in losses if loss[1] == reason]
-        # A malformed record's place is found again, so only its cause is stored.
-        told = [_PLACE.sub("", why, 1) if reason == SKIPPED else why for *_, why in own]
-        drops.add(np.array([position for position, *_ in own]), reason, told)
-
-
-def _write(
-    plan: Plan,
-    unit: PartTask,
-    encoder: Encoder,
-    draft: Callable[[], PartDir],
-    processes: int,
-    warnings: list[str],
-) -> None:
-    verdicts, reader = Verdicts(plan, unit), _reader(plan, unit)
-    maker, tally = (
-        PartBuilder(unit, encoder, verdicts, bool(warnings)),
-        PartCounts(counts=verdicts.counts),
-    )
-    writer, readings = PartWriter(lambda: draft().data, maker.one_by_one([])[0].schema), []
-    origins, drops, skipped = [np.empty(0, np.int64)], verdicts.drops, list[str]()
-    opened_files: Versions = {}
-    longest_row = 0
-    for made in shared_map(maker.make, reader.batches(), processes):
-        opened_files |= made.opened_files
-        drops.excerpts |= made.excerpts
-        tally.add(made.tally)
-        readings.append(made.reading)
-        _note(made.losses, drops)
-        skipped = [*skipped, *(why for _, reason, why in made.losses if reason == SKIPPED)][
-            :_LISTED
-        ]
-        for rows, positions in made.rows:
-            writer.write(rows)
-            origins.append(positions)
-            if unit.recipe.is_held_out and unit.recipe.layout not in DOCUMENT_LAYOUTS:
-                longest_row = max(longest_row, unit.recipe.longest_row(rows, encoder.staged.info))
-    readings.append(maker.glance(unit.part.slice, plan.save_dir.cuts))
-    sha256, part, positions = writer.finish(), draft(), np.concatenate(origins)
-    if not np.array_equal(positions, np.arange(len(positions))):
-        np.save(part.origins, positions.astype(np.min_scalar_type(positions[-1])))
-    if dropped := drops.counts():
-        drops.write(part.drops)
-    receipt = Receipt(
-        slice=msgspec.to_builtins(unit.part.slice.identity()),
-        input_sha256=reader.sha256,
-        change_times=unit.part.slice.change_times(),
-        opened_files=opened_files,
-        engine=encoder.name,
-        records=tally.kept + sum(dropped.values()),
-        kept=tally.kept,
-        dropped=dropped,
-        counts=dict(+tally.counts),
-        label_counts=dict(tally.labels),
-        warnings=warnings,
-        skipped=skipped,
-        chunks=writer.chunks,
-        size=part.data.stat().st_size,
-        sha256=sha256,
-        longest_row=longest_row,
-        origins_size=part.origins.stat().st_size if part.origins.exists() else 0,
-        lines=None if unit.output.splits[unit.split].selection.holdout else reader.lines,
-        drops_size=part.drops.stat().st_size if dropped else 0,
-        found_items=verdicts.found_items,
-        reading=merged(filter(None, readings)) if unit.output.reading else None,
-    )
-    part.receipt.write_bytes(msgspec.json.encode(receipt))
-
-
-def _with_fallback(
-    work: Callable[[list[str]], T], unit: PartTask, encoder: Encoder, use_engine: bool = True
-) -> T:
-    """`work` gets the warnings so far, and is done again on the reference if an engine fails."""
-    recipe, usual = unit.recipe, gc.get_threshold()
-    start_part = partial(
-        encoder.start_part,
-        seed=unit.part.name,
-        as_text=recipe.splits_special_tokens,
-        live_tokens=recipe.live_tokens or (),
-    )
-    gc.set_threshold(100_000)  # or it would visit a batch's thousands of objects many times
-    try:
-        start_part(PartCounts(), use_engine=use_engine)
-        return work([])
-    except EngineError as error:
-        why = f"A part was rebuilt on the reference, because {encoder.name} failed: {error}."
-        start_part(PartCounts(), use_engine=False)
-        return work([why])
-    finally:
-        gc.set_threshold(*usual)
-
-
-def weigh_part(
-    plan: Plan, unit: PartTask, encoder: Encoder, verdicts: Verdicts
-) -> tuple[Array, Array]:
-    """The records that would give rows, and the tokens of each. Nothing is written."""
-
-    def weigh(warnings: list[str]) -> tuple[Array, Array]:
-        made = map(
-            PartBuilder(unit, encoder, verdicts, bool(warnings)).make, _reader(plan, unit).batches()
+class _PartBuilder:
+    def __init__(self, plan: Plan, task: PartTask, encoder: Encoder, warnings: list[str]) -> None:
+        self._plan = plan
+        self._task = task
+        self._encoder = encoder
+        self._warnings = warnings
+        split = task.output.splits[task.split]
+        self._options = split.options
+        recipe = task.recipe.without_shortcuts() if warnings else task.recipe
+        self._maker = RowMaker(
+            recipe, encoder, split.options, tracks_fields=bool(task.output.reading)
         )
-        found = [np.stack(tokens_by_record(rows)) for own in made for rows in own.rows]
-        positions, tokens = np.concatenate([np.empty((2, 0), np.int64), *found], axis=1)
-        return positions, tokens
 
-    return _with_fallback(weigh, unit, encoder)
+        self._results = self._rewrite = None
+        self._selection: Selection | None = None
+        self._findings: dict[str, Any] = {}
+        if split.lane is not None:
+            lane = plan.steps.lanes[split.lane]
+            files = SliceFiles(plan.save_dir, lane, task.part.folder, task.part.compare_keys)
+            self._results = SliceResults(files, task.part.slice)
+            self._rewrite = lane.last_rewrite
+            if filtering := [at for at, planned in enumerate(lane.steps) if planned.filters]:
+                count = len(self._results.file(filtering[0]))
+                self._selection = self._results.selection(count, findings=self._findings)
+        if self._selection:
+            self._is_read = self._selection.for_recipe()
+            self._is_quoted = self._selection.quoted()
+            self._untestable = self._selection.failing(MALFORMED)
+
+    def _reader(self) -> DocumentReader:
+        if self._results is None:
+            return SourceDocuments(
+                self._task.part.slice, _columns(self._task), self._plan.save_dir.cuts
+            )
+        kept = [column.name for column in self._options.kept]
+        return self._results.reader(self._rewrite, _columns(self._task), kept)
+
+    def _with_step_columns(self, batch: pa.RecordBatch, rows: Array) -> pa.RecordBatch:
+        if self._results is None or self._task.recipe.layout != "text":
+            return batch
+        places = self._results.public_columns()
+        stored = {place: self._results.rows_of(place, rows) for place in set(places.values())}
+        kept = [column.name for column in self._options.kept]
+        for name, place in places.items():
+            values = from_numpy(stored[place][name], stored[place][HAS_VALUE])
+            batch = batch.append_column(step_column_name(name, kept), values)
+        return batch
+
+    def _excerpts(self, documents: Documents, dropped: list[DroppedDocument]) -> dict[int, str]:
+        """Return the start of each dropped document's text, which its source cannot show."""
+        rows = [document.row for document in dropped if document.reason != MALFORMED]
+        if self._selection:
+            rows += documents.rows[self._is_quoted[documents.rows]].tolist()
+        reader = self._task.recipe.as_reader()
+        excerpts = {}
+        for row in rows:
+            with suppress(RecordError):
+                if isinstance(fields := documents.contents[row - documents.rows[0]], dict):
+                    excerpts[row] = excerpt_of(reader.parts(fields))
+        return excerpts
+
+    def _make(self, documents: Documents) -> _BatchResult:
+        self._encoder.tally = PartCounts()
+        staying = documents
+        skipped = []
+        if self._selection:
+            staying = documents.take(np.flatnonzero(self._is_read[documents.rows]))
+            for index, row in enumerate(documents.rows.tolist() if self._untestable else ()):
+                if cause := self._untestable.get(row):
+                    record = documents.records[index]
+                    message = bad_record(
+                        record, RecordError(cause), skip_bad=self._options.skip_bad
+                    )
+                    skipped.append((row, message))
+        made, dropped = self._maker.make(staying)
+        skipped += [(document.row, document.message) for document in dropped if document.message]
+        return _BatchResult(
+            [
+                (self._with_step_columns(batch, staying.rows[owners]), staying.positions[owners])
+                for batch, owners in made
+            ],
+            dropped,
+            sorted(skipped)[:_MAX_LISTED],
+            self._encoder.tally,
+            self._maker.take_reading(),
+            self._excerpts(documents, dropped) if self._rewrite is not None else {},
+            documents.positions,
+            documents.pieces,
+        )
+
+    def _cached_files(self) -> tuple[str | None, dict[str, str]]:
+        """Return where the documents and the public columns are, from the part's folder."""
+        if (results := self._results) is None:
+            return None, {}
+
+        def relative(place: int) -> str:
+            return os.path.relpath(results.files.path(place), self._plan.part_dir(self._task).root)
+
+        columns = {name: relative(place) for name, place in results.public_columns().items()}
+        return None if self._rewrite is None else relative(self._rewrite), columns
+
+    def write(self, draft: Callable[[], PartDir], processes: int) -> None:
+        task = self._task
+        recipe = task.recipe
+        reader = self._reader()
+        schema = self._with_step_columns(self._maker.empty_batch(), np.empty(0, np.int64)).schema
+        writer = PartWriter(lambda: draft().data, schema)
+        drops = self._selection.drops() if self._selection else Drops()
+        counts = PartCounts()
+        readings = []
+        skipped = list[str]()
+        origins, positions, pieces = ([np.empty(0, np.int64)] for _ in range(3))
+        longest_row = 0
+        for result in shared_map(self._make, reader.batches(), processes):
+            counts.add(result.counts)
+            readings.append(result.reading)
+            positions.append(result.positions)
+            pieces.append(result.pieces)
+            skipped = [*skipped, *(message for _, message in result.skipped)][:_MAX_LISTED]
+            drops.excerpts |= result.excerpts
+            for reason in dict.fromkeys(document.reason for document in result.dropped):
+                chosen = [document for document in result.dropped if document.reason == reason]
+                drops.add(np.array([d.row for d in chosen]), reason, [d.because for d in chosen])
+            for rows, of_records in result.rows:
+                writer.write(rows)
+                origins.append(of_records)
+                if recipe.is_held_out and recipe.layout not in DOCUMENT_LAYOUTS:
+                    longest_row = max(
+                        longest_row, recipe.longest_row(rows, self._encoder.staged.info)
+                    )
+        if self._rewrite is None and _columns(task):
+            readings.append(
+                self._maker.sample_other_columns(task.part.slice, self._plan.save_dir.cuts)
+            )
+
+        sha256 = writer.finish()
+        part = draft()
+        record_of_row = np.concatenate(origins)
+        if not np.array_equal(record_of_row, np.arange(len(record_of_row))):
+            np.save(part.origins, record_of_row.astype(np.min_scalar_type(record_of_row[-1])))
+        if dropped := drops.counts():
+            drops.write(part.drops, np.concatenate(positions), np.concatenate(pieces))
+        source = reader.receipt()
+        documents, step_columns = self._cached_files()
+        receipt = Receipt(
+            slice=msgspec.to_builtins(task.part.slice.for_finding()),
+            input_sha256=source.input_sha256,
+            change_times=task.part.slice.change_times(),
+            opened_files=source.opened_files,
+            engine=self._encoder.name,
+            records=counts.kept + sum(dropped.values()),
+            kept=counts.kept,
+            dropped=dropped,
+            counts=dict(+counts.counts),
+            label_counts=dict(counts.labels),
+            warnings=self._warnings,
+            skipped=skipped,
+            chunks=writer.chunks,
+            size=part.data.stat().st_size,
+            sha256=sha256,
+            longest_row=longest_row,
+            origins_size=part.origins.stat().st_size if part.origins.exists() else 0,
+            lines=source.lines,
+            drops_size=part.drops.stat().st_size if dropped else 0,
+            reading=merged(filter(None, readings)) if task.output.reading else None,
+            source_records=source.records,
+            findings=self._findings,
+            documents=documents,
+            step_columns=step_columns,
+        )
+        part.receipt.write_bytes(msgspec.json.encode(receipt))
 
 
-def _keep_earlier(plan: Plan, unit: PartTask, draft: Callable[[], PartDir]) -> bool:
+def _keep_earlier(plan: Plan, task: PartTask, draft: Callable[[], PartDir]) -> bool:
     """Link an earlier part's files into the draft, if its input has not been edited after all."""
-    if unit.part.earlier is None:
+    if task.part.earlier is None:
         return False
-    earlier = plan.output_dir(unit.output).part(unit.split, unit.part.earlier)
+    earlier = plan.output_dir(task.output).part(task.split, task.part.earlier)
     receipt = read_receipt(earlier)
-    slice_ = unit.part.slice
+    slice_ = task.part.slice
     if not receipt or receipt.input_sha256 != content_hash(
-        slice_, _columns(unit), plan.save_dir.cuts
+        slice_, _columns(task), plan.save_dir.cuts
     ):
         return False
     for file in filter(Path.exists, (earlier.data, earlier.origins, earlier.drops)):
@@ -179,18 +253,16 @@ def _keep_earlier(plan: Plan, unit: PartTask, draft: Callable[[], PartDir]) -> b
     return True
 
 
-def build_part(
-    plan: Plan, unit: PartTask, encoder: Encoder, *, processes: int = 1, use_engine: bool = True
-) -> None:
-    target = plan.part_dir(unit)
+def build_part(plan: Plan, task: PartTask, *, processes: int = 1) -> None:
+    target = plan.part_dir(task)
     with ExitStack() as stack:
         draft = cache(lambda: PartDir(stack.enter_context(temporary_folder(target.root))))
 
-        def write(warnings: list[str]) -> None:
-            _write(plan, unit, encoder, draft, 1 if warnings else processes, warnings)
+        def write(encoder: Encoder, warnings: list[str]) -> None:
+            _PartBuilder(plan, task, encoder, warnings).write(draft, 1 if warnings else processes)
 
-        if not _keep_earlier(plan, unit, draft):
-            _with_fallback(write, unit, encoder, use_engine)
+        if not _keep_earlier(plan, task, draft):
+            with_encoder(write, plan, task.output.tokenizer, task.recipe, task.part.name)
         for file in draft().root.iterdir():
             sync(file)
         if target.root.exists() and not read_receipt(target):

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -9,12 +10,14 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from prepkit.errors import InputError
+from prepkit.errors import InputError, NotReadyError
 from prepkit.plan.bundles import receipts_of, with_parts
 from prepkit.plan.plan import OutputPlan, Plan
 from prepkit.plan.replacement import MENDING, refuse_loss
-from prepkit.stages.base import Item, Messages, NotReadyError, Stage
+from prepkit.stages.base import Item, Messages, Stage
 from prepkit.stages.summary import summarise
+from prepkit.steps import RULES
+from prepkit.steps.base import Resources
 from prepkit.store.commit import (
     copy_files,
     lock,
@@ -25,7 +28,7 @@ from prepkit.store.commit import (
     write_json,
 )
 from prepkit.store.digest import checksum, digest, sizes_in
-from prepkit.store.index import kept_version, sealed_version
+from prepkit.store.index import MANY_PARTS, kept_version, sealed_version
 from prepkit.store.manifest import FileInfo, Manifest
 from prepkit.store.parts import Receipt, read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir
@@ -115,8 +118,9 @@ def _try_to_seal(plan: Plan, output: OutputPlan, manifest: Manifest) -> Manifest
         draft.root.mkdir()
         if manifest.has_words:
             _add_words(plan.tokenizers[output.tokenizer], folder)
-        files = _add_tokenizer(plan.tokenizers[output.tokenizer], output, draft)
-        manifest = replace(manifest, tokenizer_files=files)
+        if output.tokenizer:
+            files = _add_tokenizer(plan.tokenizers[output.tokenizer], output, draft)
+            manifest = replace(manifest, tokenizer_files=files)
         if formats:
             manifest = _with_exports(manifest, formats, folder, draft)
         write_index(draft, folder, manifest)
@@ -129,7 +133,7 @@ def seal_output(
 ) -> Manifest:
     """`known` holds receipts that need not be read from the parts."""
     folder = plan.output_dir(output)
-    manifest = summarise(plan, output, _receipts(folder, output, known or {}))
+    manifest = summarise(output, _receipts(folder, output, known or {}))
     with lock(plan.save_dir.locks, str(folder.root)):
         while not (sealed := _try_to_seal(plan, output, manifest)):
             log.info("Another run sealed %s at the same moment. Trying again.", output.path)
@@ -147,7 +151,11 @@ class _Sealing(Struct):
 
 
 def _remarks_of(manifest: Manifest) -> Messages:
-    return Messages(manifest.warnings, manifest.notices)
+    by_rule = Counter[str]()
+    for info in manifest.splits.values():
+        for reason in info.dropped.keys() & RULES.keys():
+            by_rule[RULES[reason]] += info.dropped[reason]
+    return Messages(manifest.warnings, manifest.notices, dict(by_rule), manifest.benchmarks)
 
 
 class Seal(Stage):
@@ -163,8 +171,9 @@ class Seal(Stage):
 
         return output_items(self.plan, seconds)
 
-    def worker_megabytes(self) -> int:
-        return 1024 + max((o.part_count for o in self.plan.stale), default=0) // _PARTS_A_MEGABYTE
+    def resources(self) -> Resources:
+        parts = max((output.part_count for output in self.plan.stale), default=0)
+        return Resources(1024 + parts // _PARTS_A_MEGABYTE)
 
     def _recorded(self) -> dict[str, Messages]:
         return (read_json(self.folder / "sealing.json", _Sealing) or _Sealing()).sealed
@@ -179,9 +188,8 @@ class Seal(Stage):
             if sealed_version(folder) not in (None, output.description.fingerprint):
                 return None
             if key not in self._manifests:
-                brief = (
-                    kept_version(folder, output.description.fingerprint) if output.bundles else None
-                )
+                is_large = output.part_count >= MANY_PARTS
+                brief = kept_version(folder, output.description.fingerprint) if is_large else None
                 old = brief or last_manifest(folder)
                 is_ours = old and output.is_sealed_by(old) and is_whole(folder, old)
                 self._manifests[key] = _remarks_of(old) if old and is_ours else None

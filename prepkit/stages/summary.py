@@ -5,11 +5,11 @@ from importlib.metadata import version
 
 from msgspec.structs import asdict, replace
 
-from prepkit.curation.rules import REASONS
 from prepkit.errors import InputError
-from prepkit.plan.plan import OutputPlan, Plan
+from prepkit.plan.plan import OutputPlan
 from prepkit.sources.fields.usage import merged
-from prepkit.stages.curate.summary import curation_remarks
+from prepkit.stages.step_reports import drop_lines, report_steps
+from prepkit.steps import RULES
 from prepkit.store.digest import digest
 from prepkit.store.manifest import (
     ColumnInfo,
@@ -61,6 +61,7 @@ def _split_info(output: OutputPlan, split: str, receipts: list[Receipt]) -> Spli
         tokens=sum(tokens for receipt in receipts for _, tokens in receipt.chunks),
         labelled=unlabelled < rows or not rows,
         held_out=output.splits[split].held_out_recipe is not None,
+        drawn=output.splits[split].is_drawn,
         longest_row=longest_row if longest_row > output.description.seq_len else 0,
         dropped=_total([receipt.dropped for receipt in receipts]),
         counts=counts,
@@ -70,20 +71,6 @@ def _split_info(output: OutputPlan, split: str, receipts: list[Receipt]) -> Spli
             PartInfo(n, r.size, r.sha256, r.chunks) for n, r in zip(names, receipts, strict=True)
         ],
     )
-
-
-def _losses(splits: dict[str, SplitInfo]) -> list[str]:
-    records = sum(info.records for info in splits.values())
-    dropped = _total([info.dropped for info in splits.values()])
-    lines = [
-        f"dropped {n:,} of {records:,} records: {reason}"
-        for reason, n in dropped.items()
-        if reason not in REASONS
-    ]
-    lines += [f"skipped {line}" for i in splits.values() for line in i.skipped][:_SHOWN_RECORDS]
-    if lost := sum(info.counts.get("dropped_samples", 0) for info in splits.values()):
-        lines.append(f"dropped {lost:,} empty samples from --map")
-    return lines
 
 
 def _oddities(split: str, info: SplitInfo) -> list[str]:
@@ -140,14 +127,30 @@ def _field_remarks(output: OutputPlan, reading: Reading) -> tuple[list[str], lis
     return warnings, notices
 
 
-def summarise(plan: Plan, output: OutputPlan, receipts: dict[str, list[Receipt]]) -> Manifest:
+def _rewrite_notices(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> list[str]:
+    """Where records were split up, the counts are of their pieces."""
+    documents = sum(receipt.records for of_split in receipts.values() for receipt in of_split)
+    records = sum(
+        receipt.source_records or 0
+        for split, of_split in receipts.items()
+        for receipt in of_split
+        if not output.splits[split].is_drawn
+    )
+    if not output.description.rewritten or documents <= records:
+        return []
+    return [f"the source's {records:,} records were rewritten into {documents:,}"]
+
+
+def summarise(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> Manifest:
     splits = {split: _split_info(output, split, found) for split, found in receipts.items()}
     everything = [receipt for found in receipts.values() for receipt in found]
-    losses = _losses(splits)
-    curated = curation_remarks(plan, output, splits, everything)
+    reasons = _total([info.dropped for info in splits.values()])
+    dropped = drop_lines(splits, [reason for reason in reasons if reason not in RULES])
+    skipped = [f"skipped {line}" for info in splits.values() for line in info.skipped]
+    losses = [*dropped, *skipped[:_SHOWN_RECORDS]]
+    curated = report_steps(output, splits, everything)
     if not any(info.rows for info in splits.values()):
-        by_rule = (line for line in curated.notices if "dropped" in line)
-        causes = "; ".join([*losses, *by_rule, *(w for w in curated.warnings if "English" in w)])
+        causes = "; ".join([*losses, *drop_lines(splits, list(RULES))])
         raise InputError(
             f"The data gave no rows ({causes or 'it has no records'}). Mend the data before a "
             "retry, or run the command again with other flags."
@@ -162,17 +165,16 @@ def summarise(plan: Plan, output: OutputPlan, receipts: dict[str, list[Receipt]]
         of_fields = _field_remarks(output, reading)
         warnings, notices = of_fields[0] + warnings, of_fields[1] + notices
 
-    kept = {
-        column.name: _KEPT for split in output.splits.values() for column in split.selection.kept
-    }
+    kept = {column.name: _KEPT for split in output.splits.values() for column in split.options.kept}
     return Manifest(
         **asdict(output.description),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         prepkit_version=version("prepkit"),
         engines=sorted({receipt.engine for receipt in everything}),
         warnings=[*losses, *curated.warnings, *warnings],
-        notices=[*curated.notices, *notices, *from_parts],
-        benchmarks=curated.benchmarks,
+        notices=[*_rewrite_notices(output, receipts), *curated.notices, *notices, *from_parts],
+        drop_warnings=len(dropped),
+        benchmarks=dict(curated.benchmarks),
         columns=output.recipe.columns(output.description.tokenizer) | kept,
         reading=reading,
         splits=splits,

@@ -3,8 +3,10 @@
 from functools import cache
 from pathlib import Path
 
+from prepkit.errors import NotReadyError
 from prepkit.plan.plan import OutputPlan
-from prepkit.stages.base import Item, NotReadyError, Stage
+from prepkit.stages.base import Item, Stage
+from prepkit.steps.base import Resources
 from prepkit.store.commit import names_in
 from prepkit.store.digest import digest
 from prepkit.store.integrity import listed_files, verify_checksums
@@ -56,5 +58,5 @@ class Verify(Stage):
         (self.folder / "verified").mkdir(exist_ok=True)
         (self.folder / "verified" / item.name).touch()
 
-    def worker_megabytes(self) -> int:
-        return 512 + sum(output.part_count for output in self.plan.stale) // 500
+    def resources(self) -> Resources:
+        return Resources(512 + sum(output.part_count for output in self.plan.stale) // 500)

@@ -1,1 +1,31 @@
-"""Steps."""
+"""All of curation. A new step is a module here and a line in this list, which is their order."""
+
+from functools import reduce
+from operator import or_
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from prepkit.steps.base import Step
+
+_LISTED = [
+    "map_function:MapFunction",
+    "holdout:Holdout",
+    "where:Where",
+    "language:Language",
+    "quality:Quality",
+    "contamination:Contamination",
+    "token_count:TokenCount",
+    "signature:Signature",
+    "duplicates:Duplicates",
+    "sample:Sample",
+    "budget:Budget",
+]
+STEPS: list[type[Step]] = [resolve_name(f"{__name__}.{name}") for name in _LISTED]
+STEP_OPTIONS = {option.name: option for kind in STEPS for option in kind.options}
+# Each reason for which a step drops a document, in order, with the rule that it belongs to.
+RULES = {reason: rule for kind in STEPS for reason, rule in kind.rules.items()}
+
+if TYPE_CHECKING:
+    AnyStep = Step
+else:  # msgspec tells a stored step by its tag
+    AnyStep = reduce(or_, STEPS)

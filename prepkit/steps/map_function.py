@@ -1,4 +1,4 @@
-"""A user's own function over records. Its source text identifies it; it is never pickled."""
+"""--map: a user's own function over records. Its source identifies it; it is never pickled."""
 
 import ast
 import importlib
@@ -16,20 +16,26 @@ from functools import cache
 from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, unknown
+from prepkit.sources.documents import Omitted
 from prepkit.sources.records import Fields
+from prepkit.sources.sampling import SAMPLED_RECORDS
+from prepkit.steps.base import Options, Rewrite, StepContext
 from prepkit.steps.opened_files import FileWatch
 from prepkit.store.digest import checksum, digest
+from prepkit.store.manifest import Description
 
 log = logging.getLogger("prepkit")
 
-MapFunction = Callable[[Fields], Any]
+FILTERED = "filtered"
+UserFunction = Callable[[Fields], Any]
 _comparable = msgspec.msgpack.Encoder(enc_hook=lambda value: type(value).__name__).encode
 
 
@@ -127,7 +133,7 @@ def _forget_edited(root: Path, module: str) -> None:
     importlib.invalidate_caches()
 
 
-def name_of(function: MapFunction) -> str:
+def name_of(function: UserFunction) -> str:
     """`module:function` for a function that a job can import."""
     file = inspect.getsourcefile(function) if inspect.isfunction(function) else None
     if not file or not Path(file).is_file() or not function.__qualname__.isidentifier():
@@ -179,11 +185,11 @@ def tried_on(mapper: Mapper, sample: list[Fields]) -> Mapper:
         if result_for(fields) != result_for(fields):
             raise InputError(
                 f"The --map function gave two results for record {number}. Jobs call it in any "
-                "order and more than once, so its result must depend on the record alone. Seed "
-                "random choices by the record, as in random.Random(record['text']). To drop "
+                "order, and again after a kill, so its result must depend on the record alone. "
+                "Seed random choices by the record, as in random.Random(record['text']). To drop "
                 "copies or take a sample, use --dedup or --sample."
             )
-    return replace(mapper, opened=digest(function.watch.take()))
+    return replace(mapper, opened=digest(function.opened_files()))
 
 
 @contextmanager
@@ -210,13 +216,18 @@ def refuse_reentry() -> None:
 class LoadedMapper:
     """The user's function, as one that always returns a list of records."""
 
-    def __init__(self, function: MapFunction, watch: FileWatch) -> None:
+    omitted = Omitted(FILTERED, "--map gave nothing for it")
+
+    def __init__(self, function: UserFunction, watch: FileWatch) -> None:
         self._function = function
-        self.watch = watch
+        self._watch = watch
 
     def __call__(self, fields: Fields) -> list[Fields]:
-        with self.watch:
-            return _apply(self._function, fields)
+        with self._watch:
+            return _apply(self._function, dict(fields))  # it may change what it is given
+
+    def opened_files(self) -> dict[str, str]:
+        return self._watch.take()
 
 
 def load_mapper(mapper: Mapper) -> LoadedMapper:
@@ -262,7 +273,7 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error} ({frame.f_code.co_filename}, line {line})"
 
 
-def _apply(function: MapFunction, fields: Fields) -> list[Fields]:
+def _apply(function: UserFunction, fields: Fields) -> list[Fields]:
     # Standard output is prepkit's: scripts read it. This is cheaper than a context manager.
     stdout, sys.stdout = sys.stdout, sys.stderr
     try:
@@ -285,3 +296,55 @@ def _apply(function: MapFunction, fields: Fields) -> list[Fields]:
                 "None, or several dicts."
             )
     return records
+
+
+class MapFunction(Rewrite, frozen=True, kw_only=True, tag="map"):
+    options: ClassVar = (
+        Option(
+            "map",
+            str,
+            "MODULE:FUNCTION or FILE.py:FUNCTION, which turns a record into none, one or many.",
+            runs_code=True,
+        ),
+        Option(
+            "map_file",
+            list[str],
+            "Files that the --map function reads through a C library, so that an edit rebuilds.",
+            is_path=True,
+            takes_many=True,
+        ),
+    )
+    is_curation: ClassVar = False
+    megabytes_per_second: ClassVar = 5
+
+    mapper: Mapper
+
+    @classmethod
+    def check(cls, options: Options) -> None:
+        refuse_reentry()
+        if "map_file" in options and "map" not in options:
+            raise InputError("--map-file goes with --map.")
+
+    @classmethod
+    def plan(cls, options: Options, context: StepContext) -> Self | None:
+        if "map" not in options:
+            return None
+        named = options["map"], tuple(options.get("map_file", ()))
+        if named not in context.job_cache:
+            context.job_cache[named] = find_mapper(*named)
+        sample = context.data.first_records(everywhere=True)[:SAMPLED_RECORDS]
+        return cls(mapper=tried_on(context.job_cache[named], sample))
+
+    def parameters(self) -> object:
+        return self.mapper.identity
+
+    @property
+    def freshness(self) -> str:
+        return self.mapper.opened
+
+    def describe(self, description: Description) -> Description:
+        options = {name: value for name, value in description.options.items() if name != "map_file"}
+        return replace(description, options=options | {"map": ":".join(self.mapper.identity)})
+
+    def load(self) -> LoadedMapper:
+        return load_mapper(self.mapper)

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,7 @@ class Drop(NamedTuple):
     value: float
     place: int
     excerpt: str = ""
+    piece: int = 0  # among the documents that a rewrite made of its record
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Drops:
 
     columns: list[tuple[Array, int, Array, Array, Array]] = field(default_factory=list)
     texts: dict[str, int] = field(default_factory=dict)
-    # By position, of records as --map left them, which the source cannot show.
+    # By row, of documents as a rewrite left them, which the source cannot show.
     excerpts: dict[int, str] = field(default_factory=dict)
 
     def _number(self, text: str) -> int:
@@ -45,19 +47,19 @@ class Drops:
 
     def add(
         self,
-        positions: Array,
+        rows: Array,
         reason: str,
         because: str | list[str],
         values: Array | float = np.nan,
         places: Array | int = -1,
     ) -> None:
-        if len(positions):
+        if len(rows):
             told = (
                 self._number(because)
                 if isinstance(because, str)
                 else list(map(self._number, because))
             )
-            own = np.broadcast_arrays(positions, told, values, places)
+            own = np.broadcast_arrays(rows, told, values, places)
             self.columns.append((own[0], self._number(reason), own[1], own[2], own[3]))
 
     def counts(self) -> dict[str, int]:
@@ -66,28 +68,41 @@ class Drops:
             counts[texts[reason]] += len(positions)
         return dict(counts)
 
-    def write(self, path: Path) -> None:
-        whole = zip(*(np.broadcast_arrays(*own) for own in self.columns), strict=True)
-        positions, reasons, because, values, places = map(np.concatenate, whole)
-        order, texts = np.argsort(positions), strings(list(self.texts))
-        batch = pa.record_batch(
-            {
-                "position": scalars(positions[order], np.uint32),
-                "reason": pa.DictionaryArray.from_arrays(scalars(reasons[order], np.int32), texts),
-                "because": pa.DictionaryArray.from_arrays(scalars(because[order], np.int32), texts),
-                "value": scalars(values[order], np.float32),
-                "place": scalars(places[order], np.int64),
-            }
-        )
+    def write(self, path: Path, positions: Array, pieces: Array) -> None:
+        """`positions` and `pieces` say where each of the slice's documents comes from."""
+        entries = zip(*(np.broadcast_arrays(*entry) for entry in self.columns), strict=True)
+        rows, reasons, because, values, places = map(np.concatenate, entries)
+        order = np.argsort(rows)
+        rows = rows[order]
+        texts = strings(list(self.texts))
+        columns = {
+            "position": scalars(positions[rows], np.uint32),
+            "reason": pa.DictionaryArray.from_arrays(scalars(reasons[order], np.int32), texts),
+            "because": pa.DictionaryArray.from_arrays(scalars(because[order], np.int32), texts),
+            "value": scalars(values[order], np.float32),
+            "place": scalars(places[order], np.int64),
+        }
         if self.excerpts:
-            excerpts = [self.excerpts.get(position, "") for position in positions[order].tolist()]
-            batch = batch.append_column("excerpt", strings(excerpts))
+            columns["excerpt"] = strings([self.excerpts.get(row, "") for row in rows.tolist()])
+        if pieces[rows].any():
+            columns["piece"] = scalars(pieces[rows], np.uint32)
+        batch = pa.record_batch(columns)
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_file(str(path), batch.schema, options=options) as writer:
             writer.write_batch(batch)
 
 
+def _values(column: pa.Array) -> list[Any]:
+    if not pa.types.is_dictionary(column.type):
+        return list(column.to_pylist())
+    texts = column.dictionary.to_pylist()  # so that each is in memory once
+    return [texts[index] for index in column.indices.to_pylist()]
+
+
 def read_drops(path: Path) -> list[Drop]:
-    table = pa.ipc.open_file(str(path)).read_all()
-    rows = zip(*(column.to_pylist() for column in table.columns), strict=True)
-    return [Drop(*row) for row in rows]
+    batch = pa.ipc.open_file(str(path)).get_batch(0)
+    columns = [
+        _values(batch[name]) if name in batch.schema.names else repeat(Drop._field_defaults[name])
+        for name in Drop._fields
+    ]
+    return list(map(Drop, *columns))

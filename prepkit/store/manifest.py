@@ -29,6 +29,7 @@ Layout = Literal[
     "sentence_pairs",
     "preferences",
     "prompts",
+    "text",
 ]
 DOCUMENT_LAYOUTS = ("blocks", "masked_blocks", "corrupted_blocks")
 NOISY_LAYOUTS = ("masked_blocks", "corrupted_blocks", "masked_rows", "sentence_pairs")
@@ -50,6 +51,7 @@ class ColumnInfo(Struct, frozen=True, omit_defaults=True):
     mask: str | None = None  # the batch's column that says where these ids are real
     choices: int = 0  # if it holds that many lists a row, and not one
     width: int = 0  # the most ids in a row, where that may be over seq_len
+    classes: int = 0  # of flags that are stored as the classes that a row has: how many there are
 
 
 Columns = dict[str, ColumnInfo]
@@ -73,6 +75,12 @@ class TokenizerInfo(Struct, frozen=True, kw_only=True):
     vocabulary: str = ""  # a hash of what each id stands for
     model_type: str = ""  # of the config.json beside it, if there is one
     added_ids: list[int] = []  # of the tokens that flags have added or named
+
+
+# What a text output has in a tokenizer's place.
+NO_TOKENIZER = TokenizerInfo(
+    name="", digest="", family="causal", vocab_size=0, pad_id=0, end_id=None, token_types=False
+)
 
 
 class SpecialTokens(Struct, frozen=True, kw_only=True):
@@ -144,6 +152,7 @@ class Description(Struct, frozen=True, kw_only=True):
     # Of a validation split that was drawn: how the first records fell, to notice another draw.
     draws: dict[str, str] = {}
     head: str | None = None  # of transformers' AutoModel classes, where the columns do not tell
+    rewritten: bool = False  # whether its documents are other than its source's records
 
 
 class PartInfo(Struct, frozen=True):
@@ -166,6 +175,7 @@ class SplitInfo(Struct, frozen=True, kw_only=True):
     tokens: int
     labelled: bool
     held_out: bool = False  # by its name, so that nothing was filtered out of it
+    drawn: bool = False  # from another split
     longest_row: int = 0  # if a held-out row was kept whole, and is over `seq_len`
     dropped: dict[str, int]
     counts: dict[str, int]
@@ -210,6 +220,7 @@ class Manifest(Description, frozen=True, kw_only=True):
     engines: list[str]
     warnings: list[str]
     notices: list[str]
+    drop_warnings: int = 0  # so many of the first warnings only repeat the splits' `dropped`
     columns: Columns = {}  # if there are none, see `older.columns_of`
     reading: Reading | None = None  # of a user's own data
     tokenizer_files: dict[str, int] = {}  # in tokenizer/, with their sizes
@@ -233,7 +244,17 @@ class Manifest(Description, frozen=True, kw_only=True):
         }
 
 
+def step_column_name(name: str, kept: Collection[str]) -> str:
+    """Return the name of a step's column beside the kept ones, which may have taken it."""
+    return f"prepkit_{name}" if name in kept else name
+
+
 def require_exportable(output: Description, formats: Collection[str]) -> None:
+    if output.layout == "text" and formats:
+        raise InputError(
+            f"{output.task} holds text and no ids, so --format {min(formats)} does not go with it. "
+            "Once it is made, `prepkit export` writes it as jsonl or parquet."
+        )
     owners = {"megatron": "Megatron", "nanotron": "nanotron", "olmo": "OLMo-core"}
     for name in owners.keys() & formats if output.layout not in DOCUMENT_LAYOUTS else ():
         raise InputError(

@@ -20,6 +20,9 @@ from prepkit.store.paths import PartDir
 
 STAGES = ("cut", "tokenize", "seal", "check")  # the plans of 0.1.0 list none
 
+# Earlier plans list these in place of the stage `curate`. Their runs are shown, and never run.
+RETIRED_STAGES = ("screen", "sign", "sort", "match", "compare", "decide", "weigh", "budget")
+
 # A tokenizer's digest has always held these. Without them, an earlier output could no longer be
 # mixed with a new one of the same tokenizer.
 TOKENIZER_DIGEST_CONSTANTS: dict[str, Any] = {
@@ -48,6 +51,11 @@ def columns_of(manifest: Manifest, schema: pa.Schema) -> Columns:
         **dict.fromkeys(("prompt_ids", "chosen_ids", "rejected_ids"), ColumnInfo("ids", False)),
     }
     return {name: known.get(name, TEXT) for name in schema.names}
+
+
+def is_rewritten(manifest: Manifest) -> bool:
+    """Return whether an output's documents are other than its source's records."""
+    return manifest.rewritten or "map" in manifest.options
 
 
 def dropped_records(part: PartDir, receipt: Receipt, manifest: Manifest) -> list[Drop] | None:

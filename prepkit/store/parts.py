@@ -39,6 +39,11 @@ class _HashedFile(io.RawIOBase):
         self._file.close()
 
 
+def _has_ids(batch: pa.RecordBatch) -> bool:
+    """A part of a text output has none."""
+    return bool(batch.schema.names[0] == "input_ids")
+
+
 class PartWriter:
     """Gathers small batches of rows into large record batches.
 
@@ -71,7 +76,8 @@ class PartWriter:
             chunk = pa.concat_batches(self._pending)
             self._pending, self._pending_bytes = [], 0
             self._stream.write_batch(chunk)
-            self.chunks.append((chunk.num_rows, count_tokens(chunk["input_ids"])))
+            tokens = count_tokens(chunk["input_ids"]) if _has_ids(chunk) else 0
+            self.chunks.append((chunk.num_rows, tokens))
 
     def finish(self) -> str:
         """Write the rest, and give the file's SHA-256."""
@@ -111,7 +117,10 @@ def map_part(
             stream = pa.ipc.open_stream(file)
             batches = list(stream)
         # Zeros read as the end of a stream, or as empty rows.
-        if chunks == [(batch.num_rows, _last_offset(batch["input_ids"])) for batch in batches]:
+        tokens = [_last_offset(batch["input_ids"]) if _has_ids(batch) else 0 for batch in batches]
+        if chunks == [
+            (batch.num_rows, count) for batch, count in zip(batches, tokens, strict=True)
+        ]:
             return stream.schema, batches
     except FileNotFoundError:
         raise DamagedError(f"{path} is missing. Run the command that made it again.") from None
@@ -125,7 +134,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     slice: dict[str, Any]
     input_sha256: str
     change_times: list[int] = []  # of the slice's files, which show an edit that hid its time
-    opened_files: dict[str, str] = {}  # what the --map function had read, each with its version
+    opened_files: dict[str, str] = {}  # what rewrites had read, each with its version
     engine: str
     records: int  # always kept + the sum of dropped
     kept: int
@@ -142,7 +151,11 @@ class Receipt(Struct, frozen=True, kw_only=True):
     reading: Reading | None = None
     drops_size: int = 0
     lines: tuple[int, int] | None = None  # of a share of a cut file: its first and last record's
-    found_items: dict[str, list[int]] = {}  # by benchmark: the items that its records held
+    source_records: int | None = None  # in the slice. `records` counts this split's documents
+    findings: dict[str, Any] = {}  # by step: what its report needs to know
+    # Cached files, by their paths from the part's folder. The rows need none of them.
+    documents: str | None = None  # as the last rewrite left them
+    step_columns: dict[str, str] = {}  # for each public column, the file that has it
 
 
 def read_receipt(part: PartDir) -> Receipt | None:

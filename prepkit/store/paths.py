@@ -8,6 +8,7 @@ from pathlib import Path
 from prepkit.errors import InputError
 
 DEFAULT_SAVE_DIR = "./prepared_benchmark_data"
+TEXT_FOLDER = "text"  # in a tokenizer's place, for the outputs that need none
 PART_NAME = re.compile(r"[0-9a-f]{64}")
 EXPORT_SUFFIXES = {"pt": ("pt",), "parquet": ("parquet",), "megatron": ("bin", "idx")}
 
@@ -76,6 +77,25 @@ class SaveDir:
     @property
     def curation(self) -> Path:
         return self.private / "curation"
+
+    def slice_folder(self, name: str) -> Path:
+        """Return the folder of all that steps have stored for one slice."""
+        return self.curation / name[:2] / name
+
+    @property
+    def pinned(self) -> Path:
+        """What steps need as they run, such as a benchmark's items."""
+        return self.curation / "pinned"
+
+    @property
+    def users(self) -> Path:
+        """The lists of the cached files that outputs rest on."""
+        return self.curation / "users"
+
+    @property
+    def planning(self) -> Path:
+        """A mark for each command that is planning a run."""
+        return self.private / "planning"
 
     @property
     def edits(self) -> Path:

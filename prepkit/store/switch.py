@@ -37,7 +37,7 @@ def _feature(kind: pa.DataType) -> dict[str, Any]:
 def features(schema: pa.Schema, columns: Columns, label_names: list[str]) -> dict[str, Any]:
     described = {field.name: _feature(field.type) for field in schema}
     for name, column in columns.items():
-        if column.meaning == "class" and label_names:
+        if column.meaning == "class" and label_names and name in described:
             described[name] = {"_type": "ClassLabel", "names": label_names}
     return described
 

@@ -24,8 +24,7 @@ SMALL = ("--slice-mb", 0.002)
 
 @pytest.fixture
 def bundled(monkeypatch):
-    monkeypatch.setattr(bundles, "BUNDLED_FROM", 8)
-    monkeypatch.setattr(bundles, "MOST_BUNDLES", 5)
+    monkeypatch.setattr(bundles, "MAX_BUNDLES", 5)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import manifest, part_stamps, stored, write_jsonl
 from support.chats import chat
-from support.corpora import document, drops, edited, jaccard, line_of, numbered, stage_items
+from support.corpora import document, drops, edited, jaccard, line_of, numbered, stage_items, stored_results
 
 
 def kept(build, texts, **options):
@@ -77,7 +77,7 @@ def test_held_out_splits_come_first_and_datasets_meet_each_other(run, save_dir, 
         '[[datasets]]\ndata = "b.jsonl"'
     )
     run(tmp_path / "job.toml")
-    assert stage_items(save_dir).items() >= {"sign": 3, "tokenize": 6}.items()
+    assert stage_items(save_dir).items() >= {"measure": 3, "tokenize": 6}.items()
     for model in ("gpt2", "bert"):
         found = [
             stored(save_dir / model / n, s)["n"]
@@ -102,8 +102,11 @@ def test_a_new_shard_threshold_or_benchmark_signs_only_what_is_new(lm, corpus_ou
         write_jsonl(tmp_path / f"c/{shard}.jsonl", map(document, range(shard * 8, shard * 8 + 10)))
 
     def signed_and_built(*flags):
+        save_dir = corpus_output.parents[1]
+        before = stored_results(save_dir, "signature")
         lm(tmp_path / "c", "--dedup", "near", *flags)
-        return [stage_items(corpus_output.parents[1])[name] for name in ("sign", "tokenize")]
+        signed = stored_results(save_dir, "signature").items() - before.items()
+        return [len(signed), stage_items(save_dir)["tokenize"]]
 
     assert signed_and_built() == [2, 2]
     before = part_stamps(corpus_output)

@@ -136,12 +136,9 @@ def test_a_run_prints_every_rules_count_however_many_there_are(lm, tmp_path):
 def test_a_texts_verdict_does_not_depend_on_its_neighbours():
     draw, marks = random.Random(0), [*".'-,@ \n", "...", "\u706f", "a", "1"]
     texts = [*BREAKING.values(), *("".join(draw.choices(marks, k=n)) for n in range(1, 90))]
-    limits = {rule.name: 0 for rule in quality.RULES if rule.name.startswith("min")}
-    for thresholds in ({}, limits):
-        together = quality.judge(texts, quality.FAMILIES, thresholds)
-        alone = [quality.judge([text], quality.FAMILIES, thresholds) for text in texts]
-        assert together.rules.tolist() == [own.rules[0] for own in alone]
-        assert together.values.tolist() == [own.values[0] for own in alone]
+    together = quality.measure_quality(texts, quality.FAMILIES)
+    alone = [quality.measure_quality([text], quality.FAMILIES)[0].tolist() for text in texts]
+    assert together.tolist() == alone
 
 
 def test_languages_and_the_warning_that_the_rules_are_for_english(build):

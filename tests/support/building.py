@@ -4,19 +4,20 @@ import dataclasses
 import re
 import shlex
 from itertools import count
-from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from prepkit.api import _read_options
 from prepkit.cli import app
-from prepkit.errors import InputError
+from prepkit.errors import InputError, RecordError
 from prepkit.job.options import overlay
 from prepkit.launch.start import plan_job
-from prepkit.stages import run_before_parts
-from prepkit.stages.part import build_part
-from prepkit.stages.seal import seal_output
-from prepkit.tokenize.encoder import Encoder
-from support import TOKENIZERS, stored, write_jsonl
+from prepkit.sources.documents import bad_record
+from prepkit.sources.fields.parsing import fields_of
+from prepkit.sources.read import SliceReader
+from prepkit.stages import encoders
+from prepkit.store.manifest import read_manifest
+from support import TOKENIZERS, as_tuple, stored, write_jsonl
 
 
 def advised(message):
@@ -29,9 +30,31 @@ def advised(message):
     return bound.arguments["what"]
 
 
+def examples_of(given, split, cuts):
+    """What a planned dataset's recipe makes of each record, short of tokenizing."""
+    examples = []
+    for sized in given.splits[split]:
+        for record in SliceReader(sized.slice, given.recipe.fields, cuts):
+            try:
+                examples.append(as_tuple(given.recipe.read(fields_of(record))))
+            except RecordError as error:
+                bad_record(record, error, skip_bad=given.read_options.skip_bad)
+    return examples
+
+
 class Builder:
     def __init__(self, folder, save_dir):
-        self._folder, self._save_dir, self._encoders, self._numbers = folder, save_dir, {}, count()
+        self._folder = folder
+        self.save_dir = save_dir
+        self._numbers = count()
+        self._encoders = {}
+
+    def job(self, job):
+        """Build a whole job, with engines however little text it has, and return its plan."""
+        planned = plan_job(job)
+        with patch.multiple(encoders, MAX_LOADED=100, MIN_ENGINE_BYTES=0, _loaded=self._encoders):
+            planned.build_in_process()
+        return planned.plan
 
     def __call__(self, recipe, data, model="smollm2", follow=None, **options):
         """`data` is records or paths. `follow` is a message whose advice is taken."""
@@ -39,23 +62,18 @@ class Builder:
         if isinstance(data, list):
             data = write_jsonl(self._folder / f"{name}.jsonl", data)
         tokenizer = TOKENIZERS.get(model, str(model))
-        given = {"data": data, "recipe": recipe, "name": name, "save_dir": self._save_dir}
+        given = {"data": data, "recipe": recipe, "name": name, "save_dir": self.save_dir}
         job, _ = _read_options(None, given | options)
-        job = dataclasses.replace(job, tokenizer=tokenizer)
-        plan = plan_job(overlay(job, advised(follow)) if follow else job).plan
-        run_before_parts(plan)
+        job = dataclasses.replace(job, tokenizer=model and tokenizer)
+        plan = self.job(overlay(job, advised(follow)) if follow else job)
         (output,) = plan.outputs
-        staged = plan.tokenizers[output.tokenizer]
-        if staged.folder not in self._encoders:
-            self._encoders[staged.folder] = Encoder(staged)
-        for unit in plan.units():
-            build_part(plan, unit, self._encoders[staged.folder])
-        manifest, path = seal_output(plan, output), Path(plan.root, output.path)
+        path = plan.output_dir(output).root
+        manifest = read_manifest(plan.output_dir(output))
         columns = stored(path)
         return SimpleNamespace(
             path=path,
             manifest=manifest,
-            built=len(list(plan.units())),
+            built=len(list(plan.missing_parts())),
             warnings="\n".join(manifest.warnings),
             columns=columns,
             rows=[

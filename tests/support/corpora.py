@@ -54,3 +54,9 @@ def numbered(texts):
 def stage_items(save_dir):
     """Of the latest run."""
     return {stage.name: len(stage.items) for stage in Run.all(SaveDir(save_dir))[-1].stages}
+
+
+def stored_results(save_dir, step):
+    """Each file that a step has stored, with when it was written."""
+    files = save_dir.glob(f".prepkit/curation/*/*/{step}-*")
+    return {path: path.stat().st_mtime_ns for path in files}

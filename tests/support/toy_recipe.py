@@ -2,9 +2,10 @@
 
 from typing import ClassVar
 
+from prepkit.declarations import Option
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded
-from prepkit.recipes.options import TEXT_COLUMN, Option
+from prepkit.recipes.options import TEXT_COLUMN
 from prepkit.sources.fields.lookup import text_of
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo
 

@@ -4,7 +4,8 @@ import os
 import time
 from pathlib import Path
 
-from prepkit.stages.base import Item, NotReadyError, Stage
+from prepkit.errors import NotReadyError
+from prepkit.stages.base import Item, Stage
 from prepkit.store.commit import write_json
 from prepkit.store.switch import last_manifest
 

@@ -59,7 +59,8 @@ class Request:
 
 def kind_of(step: str) -> type[Stage]:
     """A job that does every stage asks for what the main one does."""
-    return STAGES.get(step) or next(kind for kind in STAGES.values() if kind.is_main)
+    main = next(kind for kind in STAGES.values() if kind.is_main)
+    return STAGES.get(step.partition("-")[0], main)  # a kind's further jobs have a number
 
 
 def _megabytes(mem: str) -> int:
@@ -246,17 +247,25 @@ def _minutes(work_seconds: float, limit: scheduler.Partition) -> int:
     return min(estimate, limit.minutes or estimate)
 
 
-def _array(stage: Stage, slurm: Slurm, site: Site) -> Request:
-    costs, each_mb = [item.seconds for item in stage.items], stage.worker_megabytes()
-    usual = usual_request(stage.name, slurm)
+def _array(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
+    stage = max(stages, key=lambda stage: len(stage.items))
+    costs = [item.seconds for item in stage.items]
+    seconds = sum(item.seconds for other in stages for item in other.items)
+    longest = sum(max(item.seconds for item in other.items) for other in stages)
+    each_mb = max(other.resources().megabytes for other in stages)
+    usual = usual_request(stage.job, slurm)
+    if gpus := stage.resources().gpus:  # one worker has them all
+        kind = (gpu_gres(slurm.gres) or "gpu:1").removesuffix(":1")
+        usual = replace(usual, gres=joined_gres(other_gres(usual.gres), f"{kind}:{gpus}"))
+        slurm = replace(slurm, cpus=1)
     limit = site.limits(usual.partition)
     cpus = slurm.cpus or min(DEFAULT_CPUS, limit.cpus)
-    worthwhile = max(ceil(sum(costs) / (cpus * _LEAST_SECONDS_A_CPU)), 2)
+    worthwhile = max(ceil(seconds / (cpus * _LEAST_SECONDS_A_CPU)), 2)
     wanted = slurm.max_jobs or min(worthwhile, ceil(len(costs) / cpus), DEFAULT_MAX_JOBS)
     elements = min(wanted, len(costs), site.array_limit)
     if not slurm.cpus or not stage.is_main:
         cpus = min(cpus, ceil(len(costs) / elements))
-    work = sum(costs) / (elements * cpus) + max(costs)
+    work = seconds / (elements * cpus) + longest
     return replace(
         usual,
         elements=elements,
@@ -272,10 +281,20 @@ def _single(stage: Stage, slurm: Slurm, site: Site) -> Request:
     limit = site.limits(usual.partition)
     minutes = max(_minutes(work, limit), usual.minutes if slurm.time else 0)
     megabytes = min(
-        max(usual.megabytes, _TORCH_MEGABYTES, stage.worker_megabytes()), limit.megabytes
+        max(usual.megabytes, _TORCH_MEGABYTES, stage.resources().megabytes), limit.megabytes
     )
     return replace(usual, megabytes=megabytes, minutes=min(minutes, limit.minutes or minutes))
 
 
-def request_for(stage: Stage, slurm: Slurm, site: Site) -> Request:
-    return (_array if stage.is_array else _single)(stage, slurm, site)
+def request_for(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
+    """Return the request of the job that some stages share."""
+    return _array(stages, slurm, site) if stages[0].is_array else _single(stages[0], slurm, site)
+
+
+def by_job(stages: list[Stage]) -> dict[str, list[Stage]]:
+    """Return the stages that have work, by their jobs."""
+    jobs: dict[str, list[Stage]] = {}
+    for stage in stages:
+        if stage.items:
+            jobs.setdefault(stage.job, []).append(stage)
+    return jobs

@@ -1,4 +1,4 @@
-"""Submitting a run through submitit: a job for each stage, each after the one before."""
+"""Submitting a run through submitit: its stages' jobs, each after the one before."""
 
 import logging
 import os
@@ -20,6 +20,7 @@ from prepkit.launch.slurm.executor import Executor, runner
 from prepkit.launch.slurm.requests import (
     Request,
     Site,
+    by_job,
     directives,
     gpu_gres,
     joined_gres,
@@ -94,12 +95,12 @@ class Submission:
         named = [f"clusters={site.cluster}"] * bool(site.cluster)
         self._slurm, self._site = replace(slurm, sbatch=[*(slurm.sbatch or []), *named]), site
         self._run = Run(stages[0].folder)
-        self._stages = {stage.name: stage for stage in stages}
+        self._stages = by_job(stages)
         self._tag = secrets.token_hex(2)
         self.no_gpu: str | None = None
         self.unqueued: dict[str, str] = {}  # the checks that are left out, and why
         with clean_environment():
-            wanted = [request_for(stage, slurm, site) for stage in stages if stage.items]
+            wanted = [request_for(of_job, slurm, site) for of_job in self._stages.values()]
             self.requests = self._within_quota(list(filter(None, map(self._accepted, wanted))))
 
     def _name(self, request: Request) -> str:
@@ -177,6 +178,8 @@ class Submission:
         allowed = bisect_left(range(1, total), True, key=lambda n: bool(self._refusal(widest, n)))
         log.warning("Slurm allows only %d more queued job(s), so each does more work.", allowed)
         if allowed < len(requests):
+            of_steps = (r for r in requests if gpu_gres(r.gres) and not kind_of(r.step).is_check)
+            widest = replace(widest, gres=next(of_steps, widest).gres)
             self.no_gpu = None if gpu_gres(widest.gres) else "Slurm allows no job of its own for it"
             limit = self._site.limits(widest.partition).minutes
             minutes = sum(request.minutes * request.elements for request in requests)

@@ -16,6 +16,8 @@ from prepkit.launch.survey import Queue, Survey, Surveyor
 from prepkit.plan.plan import Failure, OutputPlan
 from prepkit.stages.base import Item, Messages, Stage, outputs_of
 from prepkit.store.commit import look_again
+from prepkit.store.index import MANY_PARTS
+from prepkit.store.manifest import BenchmarkInfo
 from prepkit.store.reports import CheckReport
 
 State = Literal["pending", "running", "done", "failed", "cancelled"]
@@ -36,6 +38,8 @@ class OutputStatus(Struct, frozen=True):
     error: str | None = None
     warnings: list[str] = []
     notices: list[str] = []
+    dropped: dict[str, int] = {}  # by curation, for each rule
+    benchmarks: dict[str, BenchmarkInfo] = {}
 
 
 class StageStatus(Struct, frozen=True):
@@ -172,6 +176,8 @@ class Monitor:
                 error=error,
                 warnings=[line for found in told for line in found.warnings],
                 notices=[line for found in told for line in found.notices],
+                dropped={rule: n for found in told for rule, n in found.dropped.items()},
+                benchmarks={name: b for found in told for name, b in found.benchmarks.items()},
             )
 
         return [*map(of, plan.outputs)] + [
@@ -207,7 +213,7 @@ class Monitor:
             folder = self.run.plan.output_dir(output)
             for path in (
                 folder.manifest,
-                *map(folder.state, {} if output.bundles else output.splits),
+                *map(folder.state, {} if output.part_count >= MANY_PARTS else output.splits),
             ):
                 look_again(path)
 

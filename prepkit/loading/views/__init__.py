@@ -38,6 +38,11 @@ def _require_infillable(output: OutputDir, manifest: Manifest, options: Options)
 
 def open_view(output: OutputDir, manifest: Manifest, split: str, **given: Any) -> View:
     """`given` are fields of Options, where None means the default."""
+    if manifest.layout == "text":
+        raise InputError(
+            f"{output.root} holds text and no ids. Give it to --data with --recipe lm to tokenize "
+            "it, or open it with datasets.load_from_disk."
+        )
     given = {name: value for name, value in given.items() if value is not None}
     options = replace(Options(manifest.seq_len), **given)
     if not 2 <= options.seq_len <= MAX_SEQ_LEN:

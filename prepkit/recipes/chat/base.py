@@ -11,18 +11,22 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
-from prepkit.recipes.base import FittedRecipe, Recipe, end_token, joining_flag
+from prepkit.recipes.base import Recipe, end_token
 from prepkit.recipes.chat import column_names, forms, probes
+from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord, Form
 from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import REASONING_KEYS, Chat, Message
 from prepkit.recipes.chat.template import ChatTemplate, Passage, Tokens, find_templates, tokenize
-from prepkit.recipes.options import POLICIES, TEXT_COLUMN, Option
+from prepkit.recipes.options import POLICIES, TEXT_COLUMN
+from prepkit.recipes.reader import FittedRecipe
+from prepkit.recipes.unused_fields import joining_flag
 from prepkit.sources.fields.lookup import strings_in
 from prepkit.sources.fields.usage import FieldTracker
-from prepkit.sources.holdout import Shared, folded
+from prepkit.sources.parts import Part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import FieldKind, Reading
@@ -145,10 +149,20 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         self.parse(record)
         return record
 
-    def shared(self, fields: Fields) -> Shared:
-        record = self._as_read(fields)
-        passages = [folded(record.passage)] if record.passage else []
-        return Shared(passages, record.questions())
+    def document(self, parsed: Any) -> ChatDocument:
+        """Return what `parse` has found, in the one form that steps and exports take."""
+        raise NotImplementedError
+
+    def parts(self, fields: Fields) -> list[Part]:
+        record = ChatRecord(fields, self.form or None)
+        if not (parsed := self.parse(record)):
+            return []
+        links = [Part("passage", record.passage, "link", "passage")] if record.passage else []
+        links += [Part("prompt", question, "link", "prompt") for question in record.questions()]
+        return self.document(parsed).parts(self.template) + links
+
+    def exported(self, fields: Fields) -> Fields:
+        return self.document(self.parse(ChatRecord(fields, self.form or None))).exported()
 
     def echoes(self, fields: Fields) -> bool:
         return self._as_read(fields).echoes()
@@ -164,11 +178,8 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         text = re.sub("</?think>", "", self.template.framing_text())
         return [token for token in staged.special_tokens_by_text if token in text]
 
-    def text(self, fields: Fields) -> str:
-        return self._as_read(fields).text()
-
     def as_reader(self) -> Self:
-        return replace(self, sample=())
+        return replace(super().as_reader(), sample=(), seq_len=0)
 
     @property
     def fields(self) -> list[str]:

@@ -9,17 +9,18 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from msgspec.structs import replace
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe
+from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, is_answer
 from prepkit.recipes.chat.pairs import Pair, Turns, as_messages
 from prepkit.recipes.chat.shortening import shorter_prompt
 from prepkit.recipes.chat.template import Passage, Tokens
-from prepkit.recipes.options import Option
 from prepkit.recipes.prompted import shared_length
 from prepkit.sources.fields.lookup import is_null
 from prepkit.tokenize.encoder import Encoder
@@ -115,6 +116,23 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
                 "a message of the assistant's"
             )
         return Answered(record.chat(asked + messages), len(asked))
+
+    @staticmethod
+    def document_of(sides: dict[str, Answered | Passage], **labels: object) -> ChatDocument:
+        """Return the document of a prompt with its completions, which come by their columns."""
+        turns: dict[str, Turns] = {}
+        chat = None
+        for column, side in sides.items():
+            if isinstance(side, Passage):
+                seam = side.answers[0][0]
+                turns |= {"prompt": side.text[:seam], column: side.text[seam:]}
+            else:
+                chat = side.chat
+                turns |= {
+                    "prompt": chat.messages[: side.first],
+                    column: chat.messages[side.first :],
+                }
+        return ChatDocument(turns, chat, labels)
 
     def rendered(self, side: Answered | Passage) -> Side:
         if isinstance(side, Passage):

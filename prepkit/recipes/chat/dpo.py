@@ -5,11 +5,12 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from prepkit.kernels.columns import as_numpy
+from prepkit.kernels.columns import Array, tokens_per_row
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import OMIT_REASONING
 from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions, Side
+from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.template import Passage
@@ -34,9 +35,15 @@ class Dpo(Completions, frozen=True, kw_only=True, tag="dpo"):
         sides = zip(column_names.PAIR_COLUMNS, pair[1:], strict=True)
         return [self.completed(record, pair.prompt, name, side) for name, side in sides]
 
+    def document(self, parsed: list[Answered | Passage]) -> ChatDocument:
+        return self.document_of(dict(zip(column_names.PAIR_COLUMNS, parsed, strict=True)))
+
+    def side_lengths(self, rows: pa.RecordBatch, tokenizer: TokenizerInfo) -> list[Array]:
+        prompt, *sides = (tokens_per_row(rows[name]) for name in _PIECES)
+        return [prompt + side for side in sides]
+
     def longest_row(self, rows: pa.RecordBatch, tokenizer: TokenizerInfo) -> int:
-        prompt, *sides = (np.diff(as_numpy(rows[name].offsets)) for name in _PIECES)
-        return int((prompt + np.maximum(*sides)).max(initial=0))
+        return int(np.max(self.side_lengths(rows, tokenizer), initial=0))
 
     def render(self, parsed: list[Answered | Passage]) -> list[Side]:
         sides = list(map(self.rendered, parsed))

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 from prepkit.errors import RecordError
 from prepkit.recipes.answer_marks import place_of_answer
-from prepkit.recipes.base import same_text
 from prepkit.recipes.chat.column_names import (
     ANSWER_COLUMNS,
     CHAT_COLUMNS,
@@ -46,6 +45,7 @@ from prepkit.recipes.chat.pairs import (
     split_texts,
 )
 from prepkit.recipes.options import PASSAGE_COLUMNS
+from prepkit.recipes.reader import same_text
 from prepkit.sources.fields.lookup import (
     fold,
     has_column,

@@ -4,6 +4,8 @@ A trainer tokenizes the `prompt` column again, so a long prompt is cut as text a
 chat loses its oldest exchanges, and plain text its start.
 """
 
+import json
+import re
 from bisect import bisect_left
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple, Self
@@ -16,11 +18,13 @@ from prepkit.errors import InputError, RecordError
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names, forms
 from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe
+from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import SYSTEM_ROLES, Chat, content_text, half_a_pair, is_answer
 from prepkit.recipes.chat.template import Passage, Tokens, tokenize
 from prepkit.recipes.encoded import Encoded
+from prepkit.sources.fields.lookup import fold
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, TEXT, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
@@ -29,6 +33,11 @@ from prepkit.tokenize.staged import Staged
 REFERENCE = "reference_answer"  # in `extra`: the answer that was taken off the end of a chat
 NOT_AS_TEXT = "a trainer would tokenize the rendered prompt differently"
 
+# The columns that a reward goes by. Others, such as an id, do not make two prompts different.
+_ANSWER = re.compile(
+    r"(^|_)(answers?|solutions?|ground_truth|targets?|labels?|outputs?|responses?|completion|"
+    r"tests?|reward_model|chosen|rejected|verification_info)($|_)"
+)
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -127,6 +136,15 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
                 f"messages, which cannot hold them. Put a record with {what} first"
             )
         return Question(asking, _json(extra))
+
+    def document(self, parsed: Question) -> ChatDocument:
+        extra = json.loads(parsed.extra)
+        answers = {name: extra.pop(name) for name in list(extra) if _ANSWER.search(fold(name))}
+        for name in ("tools", column_names.VARIABLES):  # the chat has them
+            extra.pop(name, None)
+        if isinstance(parsed.prompt, str):
+            return ChatDocument({"prompt": parsed.prompt}, None, answers, extra)
+        return ChatDocument({"prompt": parsed.prompt.messages}, parsed.prompt, answers, extra)
 
     def passage(self, chat: Chat) -> Passage:
         return self.template.prompted(chat)

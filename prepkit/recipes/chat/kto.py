@@ -10,6 +10,7 @@ from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import OMIT_REASONING
 from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions, Side
+from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import is_answer, truth_of
 from prepkit.recipes.chat.pairs import Turns, last_turn
@@ -66,6 +67,12 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
         if (found := self._split(record)) is None:
             return None
         return [(self.completed(record, found[0], "completion", found[1]), self._verdict(record))]
+
+    def document(self, parsed: list[tuple[Answered | Passage, bool]]) -> ChatDocument:
+        sides = [side for side, _ in parsed]
+        if len(sides) == 2:
+            return self.document_of(dict(zip(column_names.PAIR_COLUMNS, sides, strict=True)))
+        return self.document_of({"completion": sides[0]}, label=parsed[0][1])
 
     def render(self, parsed: list[tuple[Answered | Passage, bool]]) -> list[tuple[Side, bool]]:
         return [(self.rendered(side), is_good) for side, is_good in parsed]

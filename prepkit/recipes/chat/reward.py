@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from prepkit.errors import RecordError
 from prepkit.kernels.columns import Array
 from prepkit.recipes.base import TOO_LONG, require_room
+from prepkit.recipes.chat.column_names import PAIR_COLUMNS
 from prepkit.recipes.chat.completions import Answered, Completions, Side
+from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, content_text, truth_of
 from prepkit.recipes.chat.pairs import Turns, as_messages
@@ -98,6 +100,13 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
         asked = as_messages(prompt, "user")
         chats = [record.chat(asked + as_messages(side, "assistant")) for side in pair[1:]]
         return Comparison("", [Answered(chat, len(asked)) for chat in chats], margin)
+
+    def as_reader(self) -> Self:
+        return replace(super().as_reader(), as_pairs=False)
+
+    def document(self, parsed: Comparison) -> ChatDocument:
+        margin = {} if parsed.margin is None else {"margin": parsed.margin}
+        return self.document_of(dict(zip(PAIR_COLUMNS, parsed.sides, strict=True)), **margin)
 
     def rendered(self, side: Answered | Passage) -> Side:
         if isinstance(side, Passage):

@@ -13,18 +13,20 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
+from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import IGNORE
 from prepkit.recipes.answer_marks import require_known_start
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import CHAT_OPTIONS, OMIT_REASONING, ChatRecipe
+from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, Message, content_text, is_answer, truth_of
 from prepkit.recipes.chat.pairs import as_messages, last_turn
 from prepkit.recipes.chat.template import Passage
 from prepkit.recipes.encoded import Encoded, written_labels
-from prepkit.recipes.options import LABELS, TARGET_COLUMN, Option
+from prepkit.recipes.options import LABELS, TARGET_COLUMN
 from prepkit.sources.fields.lookup import fold, optional_value, split_commas, strings_in, text_of
 from prepkit.sources.fields.usage import flag_in
 from prepkit.sources.records import Fields
@@ -220,6 +222,16 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
             muted = set(weights)
         odd = sum(weight not in (0, 1) for weight in weights.values())
         return AnsweredChat(record.chat(messages), first, muted, odd)
+
+    def document(self, parsed: AnsweredChat | Passage) -> ChatDocument:
+        if isinstance(parsed, Passage):
+            return ChatDocument.of_passage(parsed)
+        messages = []
+        for place, message in enumerate(parsed.chat.messages):
+            plain = {key: value for key, value in message.items() if not self.obeys(message, key)}
+            is_context = is_answer(message) and (place < parsed.first or place in parsed.muted)
+            messages.append(plain | {"weight": 0} if is_context else plain)
+        return ChatDocument({"messages": messages}, parsed.chat)
 
     def render(self, parsed: AnsweredChat | Passage) -> Example:
         if isinstance(parsed, Passage):

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from prepkit.curation.rules import REASONS
 from prepkit.errors import InputError, explain
 from prepkit.kernels.columns import Array
 from prepkit.loading.order import permute
@@ -19,8 +18,9 @@ from prepkit.loading.views import View, open_view
 from prepkit.loading.views.packed import why_not_packable
 from prepkit.review.dropped import Dropped, first_dropped
 from prepkit.review.facts import PARTS_MEASURED, Facts, Sample, facts_of, lengths_in, main_split
-from prepkit.review.samples import find_tokenizer, samples_of, texts_of
+from prepkit.review.samples import find_tokenizer, samples_of, text_samples, texts_of
 from prepkit.sources.origins import is_near
+from prepkit.steps import RULES
 from prepkit.store.index import brief_manifest
 from prepkit.store.manifest import Manifest, added_up, unknown_share
 from prepkit.store.parts import read_receipt
@@ -92,9 +92,7 @@ class Output:
     def rules(self) -> list[Rule]:
         """In the order in which they are applied, over all splits."""
         counts = added_up(info.dropped for info in self.manifest.splits.values())
-        order = {
-            reason: at for at, reason in enumerate(("malformed", "filtered", "empty", *REASONS))
-        }
+        order = {reason: at for at, reason in enumerate(("malformed", "filtered", "empty", *RULES))}
         left, found = self.total("records"), []
         for reason in sorted(
             counts, key=lambda reason: order.get(reason, order["min_tokens"] - 0.5)
@@ -214,11 +212,6 @@ def _look_into(
 ) -> None:
     folder, manifest, split = output.folder, output.manifest, output.split
     output.facts = facts_of(folder, manifest, split, None, parts)
-    view = open_view(folder, manifest, split)
-    batches, output.parts = view.stored.spread(parts), view.stored.part_count
-    output.parts_measured, output.training_rows = min(len(batches), parts), len(view)
-    _measure(output, view, batches)
-
     searched = []
     for name, info in manifest.splits.items():
         stored = StoredSplit(folder, name, info, manifest.fingerprint)
@@ -229,6 +222,13 @@ def _look_into(
         len(searched),
     )
 
+    if manifest.layout == "text":
+        output.samples = text_samples(folder, manifest, split, range(_SAMPLE_ROWS))
+        return
+    view = open_view(folder, manifest, split)
+    batches, output.parts = view.stored.spread(parts), view.stored.part_count
+    output.parts_measured, output.training_rows = min(len(batches), parts), len(view)
+    _measure(output, view, batches)
     if manifest.tokenizer.digest not in tokenizers:
         tokenizers[manifest.tokenizer.digest] = find_tokenizer(folder, manifest, None)
     output.tokenizer, control = tokenizers[manifest.tokenizer.digest]
@@ -276,7 +276,7 @@ def survey(folders: list[OutputDir]) -> Survey:
             output.problem = explain(error)
             log.warning("The report on %s is not whole. %s", output.name, output.problem)
     by_model, by_task = defaultdict[str, Counter[str]](Counter), defaultdict(list)
-    for output in outputs:
+    for output in (output for output in outputs if output.manifest.layout != "text"):
         by_model[output.manifest.model][output.manifest.task] += output.total("tokens")
         by_task[output.manifest.task].append(output)
     compared = {task: _compare(own) for task, own in by_task.items() if own[0].facts}

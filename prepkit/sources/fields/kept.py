@@ -33,6 +33,13 @@ class Kept(Struct, frozen=True):
     name: str
     kind: str  # a key of _TYPES, or its plural for a list. Anything can be kept as text.
 
+    @classmethod
+    def of_type(cls, name: str, stored: pa.DataType) -> "Kept":
+        """Return a column as an output has stored it."""
+        is_list = pa.types.is_large_list(stored)
+        kind = next(k for k, t in _TYPES.items() if t == (stored.value_type if is_list else stored))
+        return cls(name, f"{kind}s" if is_list else kind)
+
     def cell(self, fields: Fields) -> Any:
         if is_null(value := optional_value(fields, self.name)):
             return None

@@ -175,6 +175,7 @@ def parquet_records(
     origin, reordering = Origin(file.path, "row"), _reordering(file)
     with _readable(file):
         for first, batch in batches:
+            origin.schema = batch.schema
             rows = _rows(
                 batch.select(_wanted(batch.schema.names, columns)) if columns else batch, reordering
             )
@@ -217,7 +218,7 @@ def _arrow_batches(piece: Piece) -> Iterator[tuple[int, pa.RecordBatch]]:
 def read_arrow(piece: Piece, columns: list[str] | None) -> Iterator[Record]:
     reordering = _reordering(piece.file)
     for index, whole in _arrow_batches(piece):
-        origin = Origin(piece.file.path, f"record batch {index + 1}, row")
+        origin = Origin(piece.file.path, f"record batch {index + 1}, row", schema=whole.schema)
         with _readable(piece.file):
             batch = whole.select(_wanted(whole.schema.names, columns))
             batch.validate(full=True)  # Arrow trusts a file's offsets, and bad ones crash it

@@ -115,6 +115,20 @@ def pin_local(path: Path, chosen: Chosen = None) -> File:
     return replace(file, change_time=status.st_ctime_ns)
 
 
+def split_places(entries: list[str] | None) -> list[str]:
+    """Split A,B into names, paths and URLs. A comma inside a URL is part of it."""
+    places = []
+    for entry in entries or []:
+        pieces = list[str]()
+        for piece in entry.split(","):
+            if pieces and "://" in pieces[-1] and "://" not in piece:
+                pieces[-1] += f",{piece}"
+            else:
+                pieces.append(piece)
+        places += [piece.strip() for piece in pieces if piece.strip()]
+    return list(dict.fromkeys(places))
+
+
 def natural(path: str) -> list[str | int]:
     """Orders part-2 before part-10."""
     return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"([0-9]+)", path))]

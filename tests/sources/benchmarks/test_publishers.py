@@ -5,7 +5,8 @@ import json
 import re
 
 import pytest
-from support import DATA, MIRROR, as_tuple, gpt2_documents, manifest, prose, stored
+from support import DATA, MIRROR, gpt2_documents, manifest, prose, stored
+from support.building import examples_of
 from support.mirrors import write_glue
 
 import prepkit
@@ -13,8 +14,6 @@ from prepkit.job.choices import catalogue
 from prepkit.job.options import Job
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.task_inputs import task_input
-from prepkit.sources.read import SliceReader
-from prepkit.sources.sampling import Selection, outcomes
 
 
 def planned(task, root, save_dir, **options):
@@ -25,12 +24,7 @@ def planned(task, root, save_dir, **options):
 def read(made, cuts):
     """Each split's examples: all that a recipe's rows are made from."""
 
-    def of(part):
-        reader = SliceReader(part.slice, made.recipe.fields, cuts)
-        seen = outcomes(reader, Selection(), made.recipe.read)
-        return [as_tuple(example) for outcome in seen for example in outcome.examples]
-
-    return {split: [e for part in parts for e in of(part)] for split, parts in made.splits.items()}
+    return {split: examples_of(made, split, cuts) for split in made.splits}
 
 
 @pytest.fixture

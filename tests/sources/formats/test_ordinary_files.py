@@ -14,15 +14,15 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import as_tuple, auto_tokenizer, manifest, stored
+from support import auto_tokenizer, manifest, stored
+from support.building import examples_of
 
 import prepkit
-from prepkit.job.options import Data
+from prepkit.job.options import Data, Job
+from prepkit.plan.dataset_steps import DatasetSteps
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.user_datasets import user_dataset
 from prepkit.sources.formats import delimited
-from prepkit.sources.read import SliceReader
-from prepkit.sources.sampling import outcomes
 from prepkit.store.paths import SaveDir
 
 TEXTS = ["Café, cheap; fine", 'He said "no"', "007", "NA", "null", "2024-01-02", "a\x85b\u2028c"]
@@ -54,19 +54,14 @@ def save(folder, name, content):
 
 def planned(folder, name, content, slice_bytes=1 << 20, **options):
     data = Data(data=[str(save(folder, name, content))], **{"recipe": "classify"} | options)
-    return user_dataset(data, PlanContext(SaveDir.at(folder), None, slice_bytes), download=False)
+    context = PlanContext(SaveDir.at(folder), None, slice_bytes)
+    return user_dataset(data, context, DatasetSteps(Job(), context, []), download=False)
 
 
 def examples(folder, *file, split="train", **options):
     """What the recipe makes of each record, short of tokenizing: None where it has no text."""
     made = planned(folder, *file, **options)
-    recipe, selection, cuts = made.recipe, made.selections[split], SaveDir.at(folder).cuts
-    readers = (SliceReader(part.slice, recipe.fields, cuts) for part in made.splits[split])
-    seen = (outcomes(reader, selection, recipe.read, recipe.shared) for reader in readers)
-    found = (
-        example for part in seen for outcome in part if outcome for example in outcome.examples
-    )
-    return list(map(as_tuple, found))
+    return examples_of(made, split, SaveDir.at(folder).cuts)
 
 
 def parquet(rows):

@@ -1,1 +1,0 @@
-"""Judging records before they are tokenized: filters, signatures and benchmark items."""

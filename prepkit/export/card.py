@@ -1,0 +1,107 @@
+"""The dataset card of a text export. It may be published, so it names no folder."""
+
+import html
+import json
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from prepkit.errors import printable
+from prepkit.store.manifest import Manifest, added_up
+
+_DTYPES = {"double": "float64", "float": "float32", "halffloat": "float16", "date32[day]": "date32"}
+
+
+def _feature(kind: pa.DataType) -> dict[str, Any]:
+    """Describe a type as `datasets` reads it from a card."""
+    if pa.types.is_struct(kind):
+        return {"struct": _features(kind)}
+    if pa.types.is_list(kind):
+        inner = _feature(kind.value_type)
+        return {"list": inner.get("dtype") or inner.get("struct") or inner}
+    return {"dtype": _DTYPES.get(str(kind), str(kind))}
+
+
+def _features(fields: Any) -> list[dict[str, Any]]:
+    return [{"name": field.name} | _feature(field.type) for field in fields]
+
+
+def _code(value: object) -> str:
+    """Return a user's value as Markdown that shows it, and does nothing else."""
+    text = html.escape(printable(" ".join(str(value).split())), quote=False)
+    return "<code>" + re.sub(r"[\\`*_\[\]|~$]", lambda mark: f"&#{ord(mark[0])};", text) + "</code>"
+
+
+def _without_folders(value: object) -> str:
+    places = value if isinstance(value, list) else [value]
+    return ", ".join(
+        re.sub(r"(?<![^,=])(?:[\w+.-]+:/)?[~.]*/[^,]*/(?=[^/,])", "", str(p)) for p in places
+    )
+
+
+def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+    return ["", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])]
+
+
+def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[str, int]]) -> str:
+    """`shards` has each split's files, with their rows."""
+    patterns = {
+        split: re.sub(r"-\d+-of-", "-*-of-", next(iter(files))) for split, files in shards.items()
+    }
+    data_files = [{"split": split, "path": pattern} for split, pattern in patterns.items()]
+    metadata = {
+        "configs": [{"config_name": "default", "data_files": data_files}],
+        "dataset_info": {"features": _features(schema)},
+    }
+    source = manifest.source
+    origin = _without_folders(source.paths[:10]) if source.paths else source.name
+    if source.revision:
+        origin += f" at {source.revision}"
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---", ""]
+    lines += [f"# {_code(manifest.task)}", ""]
+    if manifest.synthetic:
+        lines += ["**These rows are SYNTHETIC. They are made up, and are no real data.**", ""]
+    lines.append(
+        f"prepkit {manifest.prepkit_version} made this dataset on {manifest.created[:10]} from "
+        f"{_code(origin)}, with the recipe {_code(manifest.recipe['name'])}. Its fingerprint is "
+        f"{_code(manifest.fingerprint[:16])}."
+    )
+    if source.limit:
+        lines.append(f"Only the first {source.limit:,} records of each split were read.")
+    splits = {split: manifest.splits[split] for split in shards}
+    lines += _table(
+        ["Split", "Documents read", "Documents kept", "Files"],
+        [
+            [_code(s), f"{i.records:,}", f"{sum(shards[s].values()):,}", f"{len(shards[s]):,}"]
+            for s, i in splits.items()
+        ],
+    )
+    if options := {name: value for name, value in manifest.options.items() if name != "rebuild"}:
+        lines += ["", "## How it was made"]
+        lines += _table(
+            ["Option", "Value"],
+            [
+                [_code(n), _code(_without_folders(v) if isinstance(v, list) else v)]
+                for n, v in options.items()
+            ],
+        )
+    if dropped := added_up(info.dropped for info in splits.values()):
+        lines += ["", "## What was dropped"]
+        lines += _table(
+            ["Reason", "Documents"], [[_code(r), f"{n:,}"] for r, n in dropped.most_common()]
+        )
+    if manifest.benchmarks:
+        lines += _table(
+            ["Benchmark", "Items", "Found and removed", "Too short to look for"],
+            [
+                [
+                    _code(_without_folders(name)),
+                    f"{info.items:,}",
+                    f"{info.found:,}",
+                    f"{info.too_short:,}",
+                ]
+                for name, info in manifest.benchmarks.items()
+            ],
+        )
+    return "\n".join(lines) + "\n"

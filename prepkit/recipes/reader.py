@@ -1,0 +1,140 @@
+"""The half of a recipe that knows no tokenizer: its options, and what it reads of a record."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self
+
+from msgspec.structs import asdict, replace
+
+from prepkit.declarations import Option
+from prepkit.recipes.options import POLICIES
+from prepkit.recipes.unused_fields import FieldAdvice
+from prepkit.sources.fields.lookup import columns_holding, optional_value, strings_in
+from prepkit.sources.fields.usage import KEPT, FieldTracker, Roles
+from prepkit.sources.parts import Part, Ties, exact_part
+from prepkit.sources.records import Fields
+from prepkit.sources.sampling import SlicedData
+
+
+class FittedRecipe(NamedTuple):
+    """A recipe that has met its data, and what the data says of itself."""
+
+    recipe: Any
+    seq_len: int | None = None
+    synthetic: bool = False
+
+
+def same_text(first: object, second: object) -> bool:
+    """Case and spacing count, as restoring them is a task of its own."""
+    is_text = isinstance(first, str) and isinstance(second, str) and first.strip() != ""
+    return is_text and str(first).strip() == str(second).strip()
+
+
+class RecordReader(FieldAdvice, frozen=True, kw_only=True):
+    version: ClassVar[int] = 1
+    summary: ClassVar[str] = ""  # none: it serves the catalogue, and --recipe does not offer it
+    options: ClassVar[tuple[Option, ...]] = ()
+    chosen_by: ClassVar[str] = ""  # the option that puts it in the place of its base class
+    file_forms: ClassVar[tuple[str, ...]] = ()  # publishers' files that it takes as a user's data
+    has_text: ClassVar[bool] = True  # that rules about words can judge
+    takes_conll: ClassVar[bool] = False
+
+    @classmethod
+    def from_options(cls, given: dict[str, Any]) -> Self:
+        """The recipe for those of its `options` that were given, but for the POLICIES."""
+        return cls(**given)
+
+    def with_shared(self, given: dict[str, Any]) -> Self:
+        """With options that are also fields. A policy that is the default stays as it is."""
+        return replace(self, **{n: v for n, v in given.items() if v != "cut"})
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        policies = {o.name: given[o.name] for o in POLICIES if o.name in given}
+        own = {name: value for name, value in given.items() if name not in policies}
+        return cls.from_options(own).with_shared(policies)
+
+    def learn(self, data: SlicedData) -> FittedRecipe:
+        """Find out, before the run, what must be the same in every part."""
+        return FittedRecipe(self.with_sample(data.first_records()))
+
+    @classmethod
+    def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
+        """Options to try on a record that cannot be read. `texts` are its columns with text."""
+        return ({"text_column": column} for column in texts)
+
+    def with_sample(self, sample: list[Fields]) -> Any:
+        """The recipe, with whatever it takes from a dataset's first records."""
+        return self
+
+    @property
+    def text_fields(self) -> list[str]:
+        """The fields that identify a record. By default, the one that `text_column` names."""
+        return [asdict(self)["text_column"]]
+
+    @property
+    def fields(self) -> list[str]:
+        """Every field that `read` looks at; none if it may look at any."""
+        return [name for name, _ in self.roles]
+
+    @property
+    def roles(self) -> Roles:
+        """Each field that `read` uses, and as what."""
+        return tuple((name, "text") for name in self.text_fields)
+
+    @property
+    def class_columns(self) -> list[str]:
+        """The fields whose numbers may stand for classes that their files declare."""
+        return []
+
+    def read(self, fields: Fields) -> Any:
+        """One record's example; None if it has no text. Raises RecordError."""
+        raise NotImplementedError
+
+    def read_columns(self, records: list[Fields]) -> list[Any] | None:
+        """What `read` gives for each, by a quicker way; None if these records need `read`."""
+        return None
+
+    def read_all(self, records: list[Fields], ledger: FieldTracker | None) -> list[Any]:
+        """As `accounted`, for records whose texts are known to be valid Unicode."""
+        examples = self.read_columns(records) or list(map(self.read, records))
+        if ledger:
+            ledger.account_all(records, self.roles)
+        return examples
+
+    def accounted(self, ledger: FieldTracker) -> Callable[[Fields], Any]:
+        """`read`, which also tells the ledger what became of each field."""
+        roles = self.roles
+
+        def read(fields: Fields) -> Any:
+            example = self.read(fields)
+            ledger.account(fields, roles)
+            return example
+
+        return read
+
+    def echoes(self, fields: Fields) -> bool:
+        """Return whether a record's target only repeats its input."""
+        return False
+
+    def parts(self, fields: Fields) -> list[Part]:
+        """Return all of a record that will reach its ids and labels; nothing if it is blank.
+
+        Every step, the drawn split and the excerpts go by these. It raises RecordError only where
+        `read` does. By default each text is a part, and any other field a label.
+        """
+        if self.read(fields) is None:
+            return []
+        parts: list[Part] = []
+        for name, role in self.roles:
+            value = optional_value(fields, name)
+            if name in self.text_fields:
+                ties: Ties | None = None if parts else "passage"
+                parts.append(Part(role, "\n\n".join(strings_in(value)), ties=ties))
+            elif role != KEPT:
+                parts.append(exact_part(role, value))
+        return parts
+
+    def exported(self, fields: Fields) -> Fields:
+        """Return a record as a text export holds it, which this recipe reads to the same rows."""
+        names = (name for column in self.fields for name in columns_holding(fields, column))
+        return {name: fields[name] for name in names}

@@ -1,0 +1,65 @@
+"""Finding again the documents that gave a sealed part its rows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from prepkit.errors import InputError
+from prepkit.sources.documents import DocumentReader, Documents, SourceDocuments
+from prepkit.sources.pieces import require_unchanged
+from prepkit.sources.records import Slice
+from prepkit.sources.rewritten import RewrittenDocuments, rewrite_receipt
+from prepkit.store.drops import read_drops
+from prepkit.store.parts import read_receipt
+from prepkit.store.paths import PartDir
+
+_PIECE_BITS = 32
+
+
+class KeptDocuments:
+    """Raises InputError, with a cause that has no remedy, unless the documents can be read."""
+
+    def __init__(self, part: PartDir, *, is_rewritten: bool) -> None:
+        if (receipt := read_receipt(part)) is None:
+            raise InputError("a part has lost its receipt")
+        self._part = part
+        self.receipt = receipt
+        self.slice = msgspec.convert(receipt.slice, Slice)
+        self._rewritten = self.cached_file(receipt.documents) if receipt.documents else None
+        if not is_rewritten:
+            self.require_source()
+        elif not (self._rewritten and rewrite_receipt(self._rewritten)):
+            raise InputError("its records were rewritten, and the result is no longer stored")
+
+    def cached_file(self, relative: str) -> Path:
+        return (self._part.root / relative).resolve()
+
+    def require_source(self) -> None:
+        for file in {piece.file for piece in self.slice.pieces}:
+            try:
+                require_unchanged(file)
+            except InputError:
+                raise InputError(f"its source {file.path} has changed or gone") from None
+
+    def batches(self, cuts: Path, original_columns: list[str] | None = None) -> Iterator[Documents]:
+        reader: DocumentReader = SourceDocuments(self.slice, None, cuts)
+        dropped = np.empty(0, np.int64)
+        if self._rewritten:
+            reader = RewrittenDocuments(self._rewritten, self.slice, cuts, original_columns)
+            drops = read_drops(self._part.drops) if self.receipt.drops_size else []
+            dropped = np.array([drop.position << _PIECE_BITS | drop.piece for drop in drops], int)
+        if self._part.origins.exists():
+            with_rows = np.unique(np.load(self._part.origins)).astype(np.int64)
+        else:
+            with_rows = np.arange(sum(rows for rows, _ in self.receipt.chunks))
+        for documents in reader.batches():
+            positions = documents.positions
+            span = with_rows.searchsorted([positions[0], positions[-1] + 1])
+            is_kept = np.isin(positions, with_rows[span[0] : span[1]])
+            is_kept &= ~np.isin(positions << _PIECE_BITS | documents.pieces, dropped)
+            if is_kept.any():
+                yield documents.take(np.flatnonzero(is_kept))
+        if self.receipt.source_records not in (None, reader.receipt().records):
+            raise InputError(f"{self.slice.describe()} has changed since the output was made.")

@@ -1,0 +1,81 @@
+"""A worker's tokenizer, and doing work again on the reference if its engine fails."""
+
+import gc
+import multiprocessing
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from prepkit.plan.plan import Plan
+from prepkit.recipes.base import Recipe
+from prepkit.store.manifest import NO_TOKENIZER
+from prepkit.store.parts import PartCounts
+from prepkit.tokenize.encoder import Encoder
+from prepkit.tokenize.engines import EngineError
+from prepkit.tokenize.references import hide_torch
+
+T = TypeVar("T")
+
+MAX_LOADED = 1  # a large vocabulary takes hundreds of megabytes
+# For less text than this, the reference is done before the engine would have loaded.
+MIN_ENGINE_BYTES = 1 << 15
+_LARGE_VOCABULARY = 1 << 16  # it takes 32 times as long to load
+
+_loaded: dict[str, Encoder] = {}
+
+
+class _NoEncoder:
+    """For a recipe that needs no tokenizer. It only holds the part's counts."""
+
+    name = "none"
+    tally = PartCounts()
+
+    class staged:
+        info = NO_TOKENIZER
+
+    def start_part(self, tally: PartCounts, **_: Any) -> None:
+        self.tally = tally
+
+
+def _encoder(plan: Plan, tokenizer: str) -> Encoder:
+    staged = plan.tokenizers[tokenizer]
+    if multiprocessing.parent_process():  # only a worker can do without torch for good
+        hide_torch()
+    key = f"{staged.folder} {tokenizer}"
+    if key not in _loaded:
+        if len(_loaded) >= MAX_LOADED:
+            _loaded.clear()
+        staged.require_whole()
+        _loaded[key] = Encoder(staged)
+    return _loaded[key]
+
+
+def _is_worth_an_engine(plan: Plan, tokenizer: str) -> bool:
+    """It goes by all of a tokenizer's bytes, so that a resumed run chooses as the first did."""
+    weight = sum(output.weight for output in plan.outputs if output.tokenizer in (tokenizer, ""))
+    is_large = plan.tokenizers[tokenizer].info.vocab_size > _LARGE_VOCABULARY
+    return weight >= MIN_ENGINE_BYTES * (32 if is_large else 1)
+
+
+def with_encoder(
+    work: Callable[[Encoder, list[str]], T], plan: Plan, tokenizer: str, recipe: Recipe, seed: str
+) -> T:
+    """Call `work` with an encoder and the warnings so far. `seed` chooses its spot checks."""
+    encoder: Any = _encoder(plan, tokenizer) if tokenizer else _NoEncoder()
+    start = partial(
+        encoder.start_part,
+        seed=seed,
+        as_text=recipe.splits_special_tokens,
+        live_tokens=recipe.live_tokens or (),
+    )
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)  # or it would visit a batch's thousands of objects many times
+    try:
+        start(PartCounts(), use_engine=bool(tokenizer) and _is_worth_an_engine(plan, tokenizer))
+        return work(encoder, [])
+    except EngineError as error:
+        why = f"A part was rebuilt on the reference, because {encoder.name} failed: {error}."
+        start(PartCounts(), use_engine=False)
+        return work(encoder, [why])
+    finally:
+        gc.set_threshold(*usual)

@@ -1,0 +1,158 @@
+"""The files through which the groups of a Compare talk, and the slices that each group holds.
+
+A group commits one folder in each round. What it sends lies there in one file, sorted by the group
+that it goes to, so a round opens as many files as there are pairs of groups.
+"""
+
+import resource
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from prepkit.errors import NotReadyError
+from prepkit.kernels.columns import Array
+from prepkit.plan.lanes import SliceFiles, SliceTask
+from prepkit.plan.plan import Plan
+from prepkit.stages.results import SliceResults
+from prepkit.steps.base import Compare
+from prepkit.steps.selection import HAS_VALUE, stored_type, with_gaps
+from prepkit.store.column_files import ColumnFile, ColumnWriter, Notes, new_column_file
+from prepkit.store.commit import look_again, read_json
+from prepkit.store.drops import Cause
+from prepkit.store.spill import Spill
+
+_ROWS_PER_BATCH = 1 << 14
+CONTENTS = "contents.json"  # of a group's folder: the names of its other files
+
+
+def is_complete(folder: Path) -> bool:
+    names = read_json(folder / CONTENTS, list[str])
+    return names is not None and all(ColumnFile.if_complete(folder / n) is not None for n in names)
+
+
+class GroupSlice:
+    """As `steps.base.ComparedSlice` describes."""
+
+    def __init__(self, plan: Plan, task: SliceTask, slot: int) -> None:
+        self._task = task
+        self._lane = plan.steps.lanes[task.lane]
+        self._results = SliceResults(
+            SliceFiles(plan.save_dir, self._lane, task.folder, task.compare_keys), task.slice
+        )
+        self._place = next(
+            at for at, planned in enumerate(self._lane.steps) if planned.slot == slot
+        )
+        self.step: Any = self._lane.steps[self._place].step
+        self.dataset = self._lane.dataset
+        self.role = self._lane.role
+        self.needs_result = task.steps_needed > self._place
+
+    def has_result(self) -> bool:
+        return self._results.files.is_complete(self._place)
+
+    def __len__(self) -> int:
+        return len(self._results.file(self._lane.provider_of(self.step.reads[0])))
+
+    def selected(self, *names: str) -> Iterator[tuple[Array, dict[str, Array]]]:
+        is_selected = self._results.selection(len(self), self._place).is_selected
+        places = {name: self._lane.provider_of(name) for name in names}
+        for start in range(0, len(self), _ROWS_PER_BATCH):
+            stop = start + _ROWS_PER_BATCH
+            stored = {at: self._results.file(at).read(start, stop) for at in set(places.values())}
+            is_given = np.all(
+                [is_selected[start:stop], *(rows[HAS_VALUE] for rows in stored.values())], axis=0
+            )
+            if is_given.any():
+                columns = {name: stored[place][name][is_given] for name, place in places.items()}
+                yield start + np.flatnonzero(is_given), columns
+
+    def cause(self) -> str:
+        lane = self._lane
+        is_as_in_file = not (lane.is_rewritten or lane.decoder)
+        reader = msgspec.to_builtins(lane.reader) if is_as_in_file else None
+        slice_ = msgspec.to_builtins(self._task.slice.for_finding())
+        return msgspec.json.encode(Cause(lane.dataset, lane.split, slice_, reader)).decode()
+
+    def write(self, rows: Array, columns: Array, notes: Notes) -> None:
+        step: Compare = self.step
+        with new_column_file(self._results.files.path(self._place), stored_type(step)) as writer:
+            writer.write(with_gaps(step, len(self), rows, columns))
+            writer.notes = notes
+
+
+class ShuffleGroup:
+    """As `steps.base.Group` describes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        tasks: list[SliceTask],
+        slot: int,
+        number: int,
+        earlier: list[list[Path]],
+        draft: Path,
+    ) -> None:
+        """`earlier` has each group's folders of the earlier rounds."""
+        self._plan = plan
+        self._tasks = tasks
+        self._slot = slot
+        self._earlier = earlier
+        self._draft = draft
+        self._open: dict[tuple[str, int], ColumnFile] = {}
+        self.number = number
+        self.count = len(earlier)
+        # A few files of every group stay open, and the usual limit is 1,024.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(most, 1 << 16) if most > 0 else 1 << 16, most)
+        )
+
+    def slices(self) -> Iterator[GroupSlice]:
+        return (GroupSlice(self._plan, task, self._slot) for task in self._tasks)
+
+    def publish(self, name: str, dtype: np.dtype[Any]) -> AbstractContextManager[ColumnWriter]:
+        return new_column_file(self._draft / name, dtype)
+
+    @cached_property
+    def _round_of(self) -> dict[str, int]:
+        """The round in which each name was published, as this group's own folders show."""
+        rounds: dict[str, int] = {}
+        for number, folder in enumerate(self._earlier[self.number]):
+            if not (folder / CONTENTS).exists():
+                look_again(folder / CONTENTS)
+            if (names := read_json(folder / CONTENTS, list[str])) is None:
+                raise NotReadyError(f"{folder} is not there, or is cut short.")
+            rounds |= dict.fromkeys(names, number)
+        return rounds
+
+    def _file(self, name: str, group: int) -> ColumnFile:
+        return ColumnFile.awaited(self._earlier[group][self._round_of[name]] / name)
+
+    def published(self, name: str, group: int) -> ColumnFile:
+        if (name, group) not in self._open:
+            self._open[name, group] = self._file(name, group)
+        return self._open[name, group]
+
+    @contextmanager
+    def send(self, name: str, dtype: np.dtype[Any]) -> Iterator[Spill]:
+        with closing(Spill(dtype, self.count)) as spill, self.publish(name, dtype) as writer:
+            yield spill
+            starts = [0]
+            for group in range(self.count):
+                for rows in spill.read(group):
+                    writer.write(rows)
+                starts.append(writer.rows)
+            writer.notes = {"starts": starts}
+
+    def received(self, name: str) -> tuple[int, Iterator[Array]]:
+        files = [self._file(name, group) for group in range(self.count)]
+        spans = [file.notes["starts"][self.number : self.number + 2] for file in files]
+        pieces = (
+            rows for file, span in zip(files, spans, strict=True) for rows in file.batches(*span)
+        )
+        return sum(stop - start for start, stop in spans), pieces

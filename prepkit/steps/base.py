@@ -1,0 +1,317 @@
+"""What every step is, and its three kinds.
+
+A Rewrite changes documents. A Measure and a Compare add columns, and their conditions on those
+columns choose the documents that stay. A step's fields are its parameters.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from prepkit.declarations import Option, flag
+from prepkit.errors import InputError, RecordError
+from prepkit.kernels.columns import Array
+from prepkit.sources.documents import Documents, bad_record
+from prepkit.sources.fields.usage import Roles
+from prepkit.sources.parts import Part, prose_of
+from prepkit.sources.records import Fields, Slice
+from prepkit.sources.rewritten import Rewriter
+from prepkit.sources.sampling import SlicedData
+from prepkit.store.column_files import ColumnFile, ColumnWriter, Notes
+from prepkit.store.keys import key_of
+from prepkit.store.manifest import BenchmarkInfo, Description, SplitInfo
+from prepkit.store.spill import Spill
+
+Options = dict[str, Any]  # those that were given, by name
+# What a split is to the steps, in the order in which documents are compared: part of an earlier
+# output; held out by its name; drawn from another split; or trained on.
+Role = Literal["earlier", "held_out", "drawn", "train"]
+
+# Two reasons that drop nothing. Later steps pass such a document by.
+OTHER_SPLIT = "(other split)"  # it is not of this split at all
+LEFT_TO_RECIPE = "(left to the recipe)"  # it gives no row, and the recipe will say why
+
+
+class Resources(NamedTuple):
+    """What each worker of a step or a stage needs."""
+
+    megabytes: int = 1024
+    gpus: int = 0
+
+
+class Benchmark(NamedTuple):
+    """Test items, as planning has found them for a name that the user gave."""
+
+    slices: list[Slice]
+    text_fields: list[str]  # those of a task. None are known of a user's files
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepContext:
+    """What a step may know and do as it is planned for one dataset, on the head node."""
+
+    dataset: str
+    data: SlicedData
+    job_options: list[Options]  # of each of the job's datasets
+    find_benchmark: Callable[[str], Benchmark]
+    job_cache: dict[Any, Any]  # for what the job's datasets need work out only once
+    pinned_files: dict[Path, bytes]  # a step adds those that the run must write before it starts
+    # A rewrite is planned before the recipe, and knows none of the rest.
+    parts_of: Callable[[Fields], list[Part]] = lambda _: []
+    recipe_fields: list[str] = field(default_factory=list)
+    recipe_key: str = ""
+    has_text: bool = True
+    may_give_no_row: bool = False  # whether the recipe can drop a document that has text
+    step_columns: dict[str, np.dtype[Any]] = field(default_factory=dict)  # the public ones
+
+    def require_text(self, option: str) -> None:
+        if not self.has_text:
+            raise InputError(f"{flag(option)} judges text, and {self.dataset} holds only ids.")
+
+
+class Condition(NamedTuple):
+    """Which documents fail for one reason."""
+
+    reason: str
+    fails: Array
+    because: str | Callable[[Array], list[str]] = ""  # for all, or for the rows that it is given
+    values: Array | None = None  # what was measured, to show before `because`
+    places: Array | None = None  # for a copy: its original's position, in the Cause `because`
+    is_quoted: bool = True  # whether an excerpt of the text helps to understand it
+    applies_to_all: bool = False  # also to the documents that have no value, whose rows are zero
+
+
+class Report(NamedTuple):
+    """What the makers of an output are told of a step."""
+
+    warnings: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+    benchmarks: tuple[tuple[str, BenchmarkInfo], ...] = ()
+
+
+class Step(Struct, frozen=True, kw_only=True, tag_field="step"):
+    version: ClassVar[int] = 1  # raise it when the same input gives another result
+    options: ClassVar[tuple[Option, ...]] = ()
+    is_curation: ClassVar[bool] = True  # if not, its options go only with a user's own data
+    rules: ClassVar[dict[str, str]] = {}  # each of its reasons, with the rule that has it
+    thresholds: ClassVar[tuple[str, ...]] = ()  # the fields that only its conditions use
+    not_in_key: ClassVar[tuple[str, ...]] = ()  # the fields that decide nothing
+    is_sample: ClassVar[bool] = False  # it draws at random, so its dataset yields to whole ones
+    sees_step_columns: ClassVar[bool] = False  # so it is planned after all the others
+    needs_tokenizer: ClassVar[bool] = False
+    megabytes_per_second: ClassVar[float] = 20  # a cautious guess, which sizes requests
+
+    @classmethod
+    def tag(cls) -> str:
+        return str(cls.__struct_config__.tag)
+
+    @classmethod
+    def check(cls, options: Options) -> None:
+        """Raise InputError for options that no data could make right."""
+
+    @classmethod
+    def plan(cls, options: Options, context: StepContext) -> Self | None:
+        """Return the step for a dataset, or None if it is not asked for.
+
+        By default, it is asked for by any of its options, which are its fields.
+        """
+        given = {
+            option.name: options[option.name] for option in cls.options if option.name in options
+        }
+        return cls(**given) if given else None
+
+    def for_split(self, split: str, role: Role) -> Self | None:
+        """Return the step as it applies to a split, or None if it leaves the split whole.
+
+        Its columns are still measured there if another step reads them.
+        """
+        return self if role in ("drawn", "train") else None
+
+    def require_fit(self, output: Path, row_length: int | None) -> None:
+        """Raise InputError if it makes no sense for an output, whose rows may have a limit."""
+
+    @property
+    def resources(self) -> Resources:
+        return Resources()
+
+    @property
+    def fields_used(self) -> Roles:
+        """The records' fields that it reads beside the recipe's, and as what."""
+        return ()
+
+    @property
+    def new_splits(self) -> dict[str, str]:
+        """The splits that it draws, each with the one that it is drawn from."""
+        return {}
+
+    def parameters(self) -> object:
+        """Return all of its own that decides what it stores."""
+        left_out = (*self.thresholds, *self.not_in_key)
+        return {name: value for name, value in asdict(self).items() if name not in left_out}
+
+    def key(self, *inputs: object) -> str:
+        return key_of(self.tag(), self.version, self.parameters(), *inputs)
+
+    def describe(self, description: Description) -> Description:
+        """Return an output's description, with whatever the given options do not say."""
+        return description
+
+    @classmethod
+    def loss(cls, old: Description, new: Description) -> str | None:
+        """Say what would be lost if one version of an output took the place of another."""
+        return None
+
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+        """Sum up an output, from each part's `findings`. Raise InputError if it is unsound."""
+        return Report()
+
+
+class Rewrite(Step, frozen=True, kw_only=True):
+    """Documents in, documents out. It may drop or split them, and its result is stored."""
+
+    def for_split(self, split: str, role: Role) -> Self | None:
+        return None if role == "earlier" else self
+
+    @property
+    def freshness(self) -> str:
+        """What may change its result, and is known only for the first records."""
+        return ""
+
+    def load(self) -> Rewriter:
+        raise NotImplementedError
+
+
+class ColumnStep(Step, frozen=True, kw_only=True):
+    """A step that adds columns, with a row for each document."""
+
+    public: ClassVar[tuple[str, ...]] = ()  # the columns that --where sees, and text outputs hold
+
+    @property
+    def columns(self) -> np.dtype[Any]:
+        """Their names, which no other step uses, and their types."""
+        raise NotImplementedError
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The other steps' columns that it needs."""
+        return ()
+
+    @property
+    def has_conditions(self) -> bool:
+        return True
+
+    def conditions(self, columns: Array, notes: Notes) -> Iterable[Condition]:
+        return ()
+
+    def findings(self, columns: Array, notes: Notes, reached: Array) -> Any:
+        """Return what `report` needs to know of a part, as JSON's types.
+
+        `reached` marks the documents that no earlier step has dropped.
+        """
+        return None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The documents that a Measure is given."""
+
+    documents: Documents
+    parts: list[list[Part]]  # of each document, if the step reads them
+    columns: dict[str, tuple[Array, Array]]  # those that it reads, and where they have a value
+    notes: Notes  # stored with the slice's columns, unless the step is costly
+    skip_bad: bool
+    # Gives each document's tokens in all, and those of its shortest and longest side.
+    count_tokens: Callable[[Documents], Array]
+
+    def __len__(self) -> int:
+        return len(self.documents)
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return list(map(prose_of, self.parts))
+
+    def refuse(self, index: int, error: RecordError) -> None:
+        """Stop at a bad document, unless such are skipped."""
+        bad_record(self.documents.records[index], error, skip_bad=self.skip_bad)
+
+
+class Measure(ColumnStep, frozen=True, kw_only=True):
+    """Documents in, columns out, row for row."""
+
+    reads_parts: ClassVar[bool] = True  # then it gets no document that is blank or bad
+    # A costly one gets only the documents that are still selected and have no value yet.
+    is_costly: ClassVar[bool] = False
+
+    def measure(self, batch: Batch) -> Array:
+        """Return a row of `columns` for each document."""
+        raise NotImplementedError
+
+
+class ComparedSlice(Protocol):
+    """One slice of a group."""
+
+    step: Any  # as it applies to the slice's split
+    dataset: str
+    role: Role
+    needs_result: bool
+
+    def __len__(self) -> int: ...
+
+    def selected(self, *names: str) -> Iterator[tuple[Array, dict[str, Array]]]:
+        """Yield, in batches, the rows that are still selected and have these columns' values."""
+
+    def cause(self) -> str:
+        """Return how a dropped copy names this slice."""
+
+    def write(self, rows: Array, columns: Array, notes: Notes) -> None:
+        """Store the step's columns. The slice's other rows get no value."""
+
+
+class Group(Protocol):
+    """A run of neighbouring slices in a round of a Compare. Groups talk through files alone.
+
+    What a group sends or publishes in one round, any group can read in the later ones.
+    """
+
+    number: int
+    count: int  # of groups. It sizes the work, and must never change a result
+
+    def slices(self) -> Iterator[ComparedSlice]: ...
+
+    def publish(self, name: str, dtype: np.dtype[Any]) -> AbstractContextManager[ColumnWriter]: ...
+
+    def published(self, name: str, group: int) -> ColumnFile: ...
+
+    def send(self, name: str, dtype: np.dtype[Any]) -> AbstractContextManager[Spill]:
+        """Open a shuffle, whose buckets are the groups that the rows go to."""
+
+    def received(self, name: str) -> tuple[int, Iterator[Array]]:
+        """Return the number of rows sent to this group, and the rows, in their senders' order."""
+
+
+class Compare(ColumnStep, frozen=True, kw_only=True):
+    """All slices' columns in, columns out for each slice, in rounds over groups of slices."""
+
+    rounds: ClassVar[tuple[str, ...]]  # the last one writes the columns
+    spans_datasets: ClassVar[bool] = False  # if not, each split is compared with itself alone
+    looks_only_back: ClassVar[bool] = False  # a slice's result depends on no later slice
+
+    @property
+    def earlier_outputs(self) -> tuple[str, ...]:
+        """The outputs whose documents come before the job's own."""
+        return ()
+
+    @property
+    def is_lenient(self) -> bool:
+        """Whether their documents may come with other case or spacing than they had."""
+        return False
+
+    def compare(self, round_name: str, group: Group) -> None:
+        raise NotImplementedError

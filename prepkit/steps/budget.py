@@ -1,0 +1,176 @@
+"""--token-budget: documents are taken in the order of their draws, until the next would not fit.
+
+Equal texts have equal draws, and are taken in the order of the data. No round sorts the corpus:
+the first finds the narrow range of draws in which the budget ends, and the second lists only that.
+"""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from prepkit.declarations import Option
+from prepkit.errors import InputError
+from prepkit.kernels.columns import Array
+from prepkit.steps.base import (
+    Compare,
+    ComparedSlice,
+    Condition,
+    Group,
+    Options,
+    Report,
+    Role,
+    StepContext,
+)
+from prepkit.steps.sample import DRAWS, SAMPLE_HASH, draws_of
+from prepkit.steps.token_count import TOKEN_COUNT
+from prepkit.store.column_files import Notes
+from prepkit.store.manifest import SplitInfo
+
+TOKEN_BUDGET = "token_budget"
+_AMOUNT = re.compile(r"(\d[\d_]*(?:,\d{3})*(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.I)
+_POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+_RANGES = 1 << 14
+_RANGE_WIDTH = DRAWS // _RANGES
+_TOTALS = np.dtype([("draw", "<i8"), ("tokens", "<i8")])
+
+
+def parse_tokens(written: str, flag: str = "--token-budget") -> int:
+    match = _AMOUNT.fullmatch(written.strip())
+    tokens = match and int(Decimal(re.sub("[,_]", "", match[1])).scaleb(_POWERS[match[2].lower()]))
+    if not tokens or tokens >= 2**62:
+        raise InputError(f"{flag} takes a number such as 500M or 10B, not {written!r}.")
+    return tokens
+
+
+def _totals(draws: Array, tokens: Array) -> Array:
+    """Return the tokens of each distinct draw, in order."""
+    distinct, place_of_draw = np.unique(draws, return_inverse=True)
+    totals = np.zeros(len(distinct), _TOTALS)
+    totals["draw"] = distinct
+    np.add.at(totals["tokens"], place_of_draw, tokens)
+    return totals
+
+
+def _added(*totals: Array) -> Array:
+    joined = np.concatenate(totals)
+    return _totals(joined["draw"], joined["tokens"])
+
+
+def _first_over(totals: Array, room: int) -> tuple[int, int]:
+    """Return the first draw whose tokens do not all fit, and the room that is left for them."""
+    sums = np.cumsum(totals["tokens"])
+    fitting = int(sums.searchsorted(room, "right"))
+    if fitting == len(totals):
+        return DRAWS, 0
+    return int(totals["draw"][fitting]), room - int(sums[fitting] - totals["tokens"][fitting])
+
+
+class Budget(Compare, frozen=True, kw_only=True, tag="budget"):
+    options: ClassVar = (
+        Option(
+            TOKEN_BUDGET,
+            str,
+            "Keep a random sample of them that has at most this many tokens, such as 10B.",
+        ),
+    )
+    rules: ClassVar = {TOKEN_BUDGET: TOKEN_BUDGET}
+    rounds: ClassVar = ("sum", "narrow", "take")
+    is_sample: ClassVar = True
+    megabytes_per_second: ClassVar = 1000
+
+    tokens: int
+    seed: int
+
+    @classmethod
+    def check(cls, options: Options) -> None:
+        if TOKEN_BUDGET in options:
+            parse_tokens(options[TOKEN_BUDGET])
+
+    @classmethod
+    def plan(cls, options: Options, context: StepContext) -> Self | None:
+        if TOKEN_BUDGET not in options:
+            return None
+        return cls(tokens=parse_tokens(options[TOKEN_BUDGET]), seed=options.get("sample_seed", 0))
+
+    def for_split(self, split: str, role: Role) -> Self | None:
+        return self if role == "train" else None
+
+    @property
+    def columns(self) -> np.dtype[Any]:
+        return np.dtype([("is_in_budget", "?")])
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return SAMPLE_HASH, TOKEN_COUNT
+
+    def _documents(self, slice_: ComparedSlice) -> Iterator[tuple[Array, Array, Array]]:
+        for rows, columns in slice_.selected(*self.reads):
+            yield rows, draws_of(columns[SAMPLE_HASH], self.seed), columns[TOKEN_COUNT]
+
+    @staticmethod
+    def _of_all_groups(group: Group, name: str) -> Array:
+        totals = np.empty(0, _TOTALS)
+        for number in range(group.count):
+            totals = _added(totals, group.published(name, number).read())
+        return totals
+
+    def _publish_totals(self, group: Group, name: str, last_range: int | None) -> None:
+        """Publish the tokens of each range, or those of each draw in the last range."""
+        totals = np.empty(0, _TOTALS)
+        for slice_ in group.slices():
+            for _, draws, tokens in self._documents(slice_):
+                starts = draws - draws % _RANGE_WIDTH
+                if last_range is None:
+                    totals = _added(totals, _totals(starts, tokens))
+                else:
+                    is_inside = starts == last_range
+                    totals = _added(totals, _totals(draws[is_inside], tokens[is_inside]))
+        with group.publish(name, _TOTALS) as writer:
+            writer.write(totals)
+
+    def _take(self, group: Group, room: int) -> None:
+        last_draw, room = _first_over(self._of_all_groups(group, "draws"), room)
+        for number in range(group.number):
+            earlier = group.published("draws", number).read()
+            room -= int(earlier["tokens"][earlier["draw"] == last_draw].sum())
+        for slice_ in group.slices():
+            all_rows = [np.empty(0, np.int64)]
+            verdicts = [np.empty(0, bool)]
+            for rows, draws, tokens in self._documents(slice_):
+                is_last = draws == last_draw
+                used = np.cumsum(tokens * is_last)
+                all_rows.append(rows)
+                verdicts.append((draws < last_draw) | (is_last & (used <= room)))
+                room -= int(tokens[is_last].sum())
+            if slice_.needs_result:
+                slice_.write(
+                    np.concatenate(all_rows), np.concatenate(verdicts).view(self.columns), {}
+                )
+
+    def compare(self, round_name: str, group: Group) -> None:
+        if round_name == "sum":
+            self._publish_totals(group, "ranges", None)
+            return
+        last_range, room = _first_over(self._of_all_groups(group, "ranges"), self.tokens)
+        if round_name == "narrow":
+            self._publish_totals(group, "draws", last_range)
+        else:
+            self._take(group, room)
+
+    def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
+        because = "it was not drawn for --token-budget"
+        yield Condition(TOKEN_BUDGET, ~columns["is_in_budget"], because, is_quoted=False)
+
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+        warnings = [
+            f"{split} has only {info.tokens:,} of the {self.tokens:,} tokens asked for"
+            if info.tokens
+            else f"{split} has fewer than the {self.tokens:,} tokens asked for"
+            for split, info in splits.items()
+            if not (info.held_out or info.drawn or TOKEN_BUDGET in info.dropped)
+            and info.tokens < self.tokens
+        ]
+        return Report(warnings=tuple(warnings))

@@ -1,0 +1,127 @@
+"""The types that a document's values have in SQL: those that DuckDB would give the same file.
+
+A file with a schema says them. In JSON a value has its own type. A CSV file has only texts, so a
+column's *reading* says whether they stand for numbers, flags or times.
+"""
+
+import json
+import re
+from datetime import date, datetime
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+
+from prepkit.sources.fields.lookup import is_null, ways_in
+from prepkit.steps.sql import Hint
+
+# With `own`, each value keeps its JSON type.
+# A `decimal` column's whole numbers are doubles too, as some of its first values have a fraction.
+TextReading = Literal["own", "text", "number", "decimal", "flag", "time"]
+
+_FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?)?")
+
+
+class SqlType(NamedTuple):
+    arrow: pa.DataType
+    cast: str = ""
+
+
+NULL = SqlType(pa.null())
+_TEXT = SqlType(pa.string())
+_FLAG = SqlType(pa.bool_())
+_DOUBLE = SqlType(pa.float64())
+_BIGINT = SqlType(pa.int64())
+_HUGEINT = SqlType(pa.string(), "HUGEINT")
+_DATE = SqlType(pa.string(), "DATE")
+_TIMESTAMP = SqlType(pa.string(), "TIMESTAMP")
+
+
+@lru_cache(maxsize=256)
+def type_in(schema: pa.DataType, column: str) -> pa.DataType | None:
+    """Return the type of a column, nested or not, in a file's struct of all its columns."""
+    if not pa.types.is_struct(schema):
+        return None
+    for name, rest in ways_in(column, tuple(field.name for field in schema)):
+        found = schema.field(name).type
+        if found := type_in(found, rest) if rest else found:
+            return found.value_type if pa.types.is_dictionary(found) else found
+    return None
+
+
+def is_text_type(kind: pa.DataType) -> bool:
+    """Texts go by their column's reading. JSON that a table holds has been parsed."""
+    is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
+    return is_text or isinstance(kind, pa.BaseExtensionType)
+
+
+def _number(value: Any) -> int | float:
+    if isinstance(value, str):
+        return int(value) if re.fullmatch(r"\s*[+-]?\d{1,38}\s*", value) else float(value)
+    return value if type(value) is int else float(value)
+
+
+def _as_number(value: Any, reading: TextReading) -> tuple[Any, SqlType]:
+    number = _number(value)
+    if is_null(number):
+        return None, NULL
+    if reading == "decimal" or isinstance(number, float) or abs(number) >= 2**127:
+        return float(number), _DOUBLE
+    return (number, _BIGINT) if abs(number) < 2**63 else (str(number), _HUGEINT)
+
+
+def _as_list(items: list[Any], reading: TextReading) -> tuple[Any, SqlType]:
+    typed = [as_sql(item, reading if reading != "time" else "text") for item in items]
+    kinds = {kind for _, kind in typed} - {NULL}
+    if kinds == {_BIGINT, _DOUBLE}:
+        kinds = {_DOUBLE}
+    if len(kinds) > 1 or any(kind.cast for kind in kinds):
+        return [json.dumps(item, default=str) for item in items], SqlType(pa.list_(pa.string()))
+    return [item for item, _ in typed], SqlType(pa.list_(next(iter(kinds), NULL).arrow))
+
+
+def as_sql(value: Any, reading: TextReading) -> tuple[Any, SqlType]:
+    """Return a value that has no declared type, with its type. Raises ValueError."""
+    if is_null(value) or (value == "" and reading not in ("own", "text")):
+        return None, NULL
+    if isinstance(value, list):
+        return _as_list(value, reading)
+    try:
+        if reading in ("number", "decimal"):
+            return _as_number(value, reading)
+        if reading == "flag":
+            return _FLAGS[str(value).strip().lower()], _FLAG
+    except (KeyError, TypeError, OverflowError):
+        raise ValueError from None
+    if reading == "time" or isinstance(value, date):
+        text = value.isoformat() if isinstance(value, date | datetime) else str(value)
+        if not (match := _TIME.fullmatch(text)):
+            raise ValueError
+        return text, _TIMESTAMP if match[1] else _DATE
+    if reading == "own" and isinstance(value, bool):
+        return value, _FLAG
+    if reading == "own" and isinstance(value, int | float):
+        return _as_number(value, "number")
+    text = json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value)
+    return text if text.isascii() else text.encode(errors="replace").decode(), _TEXT
+
+
+def reading_of(sample: list[Any], hint: Hint) -> TextReading:
+    """Choose how to read a column, from its first values and its place in the expression."""
+    values = [item for value in sample for item in (value if isinstance(value, list) else [value])]
+    values = [value for value in values if not is_null(value) and value != ""]
+    texts = [value for value in values if isinstance(value, str)]
+    if hint == "flag":
+        return "flag"
+    if texts and hint != "number" and all(map(_TIME.fullmatch, texts)):
+        return "time"
+    if texts and hint in ("text", "unchanged"):
+        return "text"
+    try:
+        numbers = [_number(value) for value in values if not isinstance(value, bool)]
+    except (ValueError, TypeError):
+        return "number" if hint == "number" else "text"
+    if any(isinstance(number, float) for number in numbers):
+        return "decimal"
+    return "number" if numbers or hint == "number" else "own"
