@@ -173,17 +173,12 @@ def main():
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("--data", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--models", default=",".join((*BYTE_LEVEL, *OTHERS, *ENGLISH_ONLY)))
-    parser.add_argument("--only", default="library,lm,recipes,first-run")
+    parser.add_argument("--only", default="lm,recipes,first-run")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     speed_inputs.make(args.work, args.data)
     os.environ["PREPKIT_CACHE"] = str(cache := args.work / "cache")
     shutil.rmtree(cache, ignore_errors=True)
-    if "library" in args.only:
-        tests = [HERE.parent / "tests/tokenize/test_library.py", "--noconftest", "--quiet"]
-        subprocess.run(
-            [args.work / "one/bin/python", "-m", "pytest", *tests], cwd=HERE.parent, check=True
-        )
     if "lm" in args.only:
         language_models(args.work, args.models.split(","), args.repeats)
     if "recipes" in args.only:

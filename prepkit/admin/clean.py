@@ -211,7 +211,7 @@ def remove_all(
 
     `last_run` is the number of the latest run from before the leftovers were looked for.
     """
-    removed = []
+    removed: list[Leftover] = []
     for place, leftover in enumerate(leftovers):
         is_planning = is_being_planned(save_dir)  # first, as its mark goes once it has a run
         if is_planning or last_run_number(save_dir) > last_run:

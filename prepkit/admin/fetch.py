@@ -7,9 +7,9 @@ from pathlib import Path
 from prepkit.errors import UnreachableError
 from prepkit.job import choices
 from prepkit.job.options import Job, check_ranges
-from prepkit.sources.benchmarks.mirror import from_hub
+from prepkit.sources.benchmarks.mirror import fill_mirror
 from prepkit.store.commit import new_file, require_writable, temporary_folder
-from prepkit.store.hub import download, hub_errors, hub_fault, mirrored_model
+from prepkit.store.hub import hub_errors, hub_fault, mirrored_model, read_file
 
 log = logging.getLogger("prepkit")
 
@@ -36,7 +36,7 @@ def _fetch_tokenizer(repo: str, mirror: Path) -> None:
             if _TOKENIZER_FILE.fullmatch(file.rfilename):
                 log.info("Downloading %s/%s", repo, file.rfilename)
                 with new_file(folder / file.rfilename) as path:
-                    download(repo, "model", info.sha, file.rfilename, path)
+                    path.write_bytes(read_file(repo, "model", info.sha, file.rfilename))
         folder.rename(target)
 
 
@@ -47,7 +47,7 @@ def fetch(job: Job, mirror: Path) -> list[str]:
     repos = [model.name for model in choices.chosen_models(job) if not model.is_folder]
     require_writable(mirror)
     for task in tasks:
-        from_hub(task.source, mirror, task.shards and (job.c4_shards or task.shards))
+        fill_mirror(task.source, mirror, task.shards and (job.c4_shards or task.shards))
     for repo in repos:
         _fetch_tokenizer(repo, mirror)
     return [*(task.source.name for task in tasks), *repos]

@@ -78,9 +78,7 @@ def clean(
         _show_leftovers("kept", kept)
         say("Once no run trains on these, `clean --versions` removes those past --older-than.")
     if deferred:
-        say(
-            f"{deferred:,} item(s) stay, as a run that is starting may need them. Clean again."
-        )
+        say(f"{deferred:,} item(s) stay, as a run that is starting may need them. Clean again.")
     if refused := len(chosen) - len(done) - deferred:
         warn(f"{refused} item(s) belong to another user, and could not be removed.")
     return int(bool(refused))

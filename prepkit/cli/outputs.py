@@ -238,7 +238,7 @@ def export(
 
     Args:
         output: A sealed output, SAVE_DIR/<model>/<task>; or a job file, for its mixture.
-        format: Any of parquet, pt, megatron, nanotron and olmo, as A,B; or jsonl, for the documents.
+        format: Any of parquet, pt, megatron, nanotron and olmo, as A,B; or jsonl, for the text.
         to: A folder or s3:// URL for <split>.<suffix>; or, for one split, a file such as a.parquet.
         split: The splits, as A,B. Default: all.
         seq_len: The width of a .pt file's rows. Default: as prepared.

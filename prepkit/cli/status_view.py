@@ -15,6 +15,7 @@ from prepkit.cli.terminal import Cell, columns, line, warn
 from prepkit.launch.run import LOCAL, short_path
 from prepkit.launch.status.elements import ElementStatus
 from prepkit.launch.status.monitor import OutputStatus, Status
+from prepkit.review.durations import duration
 
 WIDTH = 80
 _MOST_NOTICES, _MOST_STALLED = 10, 3
@@ -29,13 +30,6 @@ _REASONS = {
 }
 
 
-def _duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60} min"
-
-
 def headline(status: Status, *, with_pace: bool = True) -> Text:
     outputs = status.outputs
     done = sum(output.state == "done" for output in outputs)
@@ -45,7 +39,7 @@ def headline(status: Status, *, with_pace: bool = True) -> Text:
     if with_pace and status.megabytes_per_second is not None and status.seconds_left is not None:
         facts += [
             f"{status.megabytes_per_second:.1f} MB/s",
-            f"{_duration(status.seconds_left)} left",
+            f"{duration(status.seconds_left)} left",
         ]
     return line(
         f"{status.run}: ", (status.state, _STYLES.get(status.state, "")), ", ", ", ".join(facts)
@@ -80,8 +74,8 @@ def grid(status: Status) -> list[Text]:
 def _clock(element: ElementStatus) -> str:
     if element.elapsed_seconds is None:
         return ""
-    limit = f" of {_duration(element.limit_seconds)}" if element.limit_seconds else ""
-    return _duration(element.elapsed_seconds) + limit
+    limit = f" of {duration(element.limit_seconds)}" if element.limit_seconds else ""
+    return duration(element.elapsed_seconds) + limit
 
 
 def _under_way(elements: list[ElementStatus]) -> list[Text]:
@@ -94,7 +88,7 @@ def _under_way(elements: list[ElementStatus]) -> list[Text]:
     text = _clock(max(running, key=lambda element: element.elapsed_seconds or 0))
     text += f" on {named}" * bool(nodes)
     if quiet := [e.seconds_since_part for e in running if e.seconds_since_part is not None]:
-        text += f", {_duration(min(quiet))} since the last part"
+        text += f", {duration(min(quiet))} since the last part"
     return [line(f"  {text.strip()}")]
 
 
@@ -117,7 +111,7 @@ def alarms(status: Status, *, with_pace: bool = True) -> list[Text]:
     lines = [line(("Warning: ", "yellow"), text) for text in status.warnings]
     stalled = [element for element in status.elements if element.stalled]
     for element in stalled[:_MOST_STALLED]:
-        quiet = f", no part for {_duration(element.seconds_since_part or 0)}" * with_pace
+        quiet = f", no part for {duration(element.seconds_since_part or 0)}" * with_pace
         lines += [
             line(("Stalled: ", "bold red"), f"{element.id} on {element.node}{quiet}"),
             line(("  at: ", "dim"), element.working_on[0]),
@@ -136,7 +130,7 @@ def elements(chosen: list[ElementStatus]) -> list[Text]:
         quiet = element.seconds_since_part
         return [
             *(element.id, element.step, state, element.node or "", _clock(element)),
-            "" if quiet is None else _duration(quiet),
+            "" if quiet is None else duration(quiet),
             next(iter(element.working_on), ""),
         ]
 

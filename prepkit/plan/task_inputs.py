@@ -72,7 +72,7 @@ def _task_files(task: Task, places: PlanContext, shards: int | None) -> tuple[Fi
     if places.mirror:
         files, revision = _from_data_root(task, places.mirror, shards)
     else:
-        files = _pinned(from_hub(task.source, places.save_dir.downloads, shards))
+        files = from_hub(task.source, places.save_dir.downloads, shards)
         revision = task.source.revision
         _check_records(task, files)
     if absent := [split for split in task.splits if split not in files]:

@@ -20,8 +20,8 @@ from prepkit.sources.benchmarks.publishers import PUBLISHERS
 from prepkit.sources.formats.tables import count_rows
 from prepkit.sources.records import File
 from prepkit.sources.split_names import TRAIN, in_usual_order, splits_of_paths
-from prepkit.sources.storage import remote
 from prepkit.sources.storage.cards import as_in_card, options_of
+from prepkit.sources.storage.downloads import download_all, file_cache, to_download, with_copy
 from prepkit.sources.storage.files import (
     CONLL_SUFFIXES,
     Listing,
@@ -33,7 +33,6 @@ from prepkit.sources.storage.files import (
     starts_with,
 )
 from prepkit.sources.storage.hub_datasets import hub_dataset
-from prepkit.store.digest import digest, has_size
 from prepkit.store.manifest import SourceInfo
 from prepkit.store.paths import folder_name
 
@@ -231,14 +230,11 @@ def _refuse_crawl_archives(files: Files) -> None:
             )
 
 
-def _downloaded(file: File, places: PlanContext) -> File:
-    if not file.is_remote or file.hub:
-        return file
-    target = places.save_dir.downloads / "urls" / digest(file)[:32]
-    if not has_size(target, file.size):
-        log.info("Downloading %s", file.path)
-        remote.download(file.path, file.size, target)
-    return replace(file, copy=str(target))
+def _downloaded(files: list[File], places: PlanContext) -> list[File]:
+    cache = file_cache(places.save_dir.downloads)
+    files = [with_copy(file, cache) if file.is_remote and not file.hub else file for file in files]
+    download_all(to_download(file for file in files if file.copy))
+    return files
 
 
 def _enough(files: list[File], limit: int | None) -> list[File]:
@@ -278,7 +274,7 @@ def user_files(data: Data, places: PlanContext, *, download: bool = False) -> Us
     else:
         files, source = _listed_files(data)
     if download and not places.is_dry_run:
-        files = {split: [_downloaded(file, places) for file in files[split]] for split in files}
+        files = {split: _downloaded(files[split], places) for split in files}
     _refuse_crawl_archives(files)
     ordered = {folder_name("split", split): files[split] for split in in_usual_order(files)}
     return UserFiles(ordered, replace(source, limit=data.limit), data)

@@ -1,6 +1,6 @@
 """What `inspect` says of an output. The fields are those of its --json."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -107,15 +107,25 @@ class Facts(Struct, frozen=True, kw_only=True):
     engine: str = ""
 
 
-def _lengths(lengths: Array, seq_len: int) -> Lengths:
+class Binned(NamedTuple):
+    edges: Array  # the longest length of each bin
+    counts: Array
+    is_logarithmic: bool
+
+
+def binned(lengths: Array, seq_len: int, bins: int) -> Binned:
+    """Count lengths in about so many bins. None has lengths on both sides of the cut-off."""
     longest = int(lengths.max())
-    if longest <= seq_len:
-        edges = np.ceil(np.linspace(0, longest, _BINS + 1)[1:])
-    else:  # the cut-off is an edge, with half of the bins on each side
-        beyond = np.geomspace(seq_len, longest, _BINS // 2 + 1)[1:].round()
-        edges = np.concatenate([np.ceil(np.linspace(0, seq_len, _BINS // 2 + 1)[1:]), beyond])
-    edges = np.unique(edges).astype(int)
-    counts = np.bincount(np.searchsorted(edges, lengths), minlength=len(edges))
+    is_logarithmic = longest > 4 * max(float(np.median(lengths)), 16)
+    least = max(min(int(lengths.min()), seq_len) - 1, 1) if is_logarithmic else 0
+    spaced = (np.geomspace if is_logarithmic else np.linspace)(least, longest, bins + 1)
+    edges = np.unique([*spaced[1:].round().astype(int), min(seq_len, longest)])
+    counts = np.bincount(edges.searchsorted(lengths), minlength=len(edges))
+    return Binned(edges, counts, is_logarithmic)
+
+
+def _lengths(lengths: Array, seq_len: int) -> Lengths:
+    edges, counts, _ = binned(lengths, seq_len, _BINS)
     points = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
     found = np.percentile(lengths, list(points.values()), method="inverted_cdf")
     return Lengths(

@@ -1,7 +1,6 @@
-"""Requests to the Hub: within its rate limits, resumed where they break, with no shared lock."""
+"""Calls to the Hub's client that take no file lock, and what to say when they fail."""
 
 import logging
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -9,9 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
-from urllib.parse import quote, urlsplit
 
-import msgspec
 from msgspec import Struct
 
 from prepkit.errors import UnreachableError
@@ -35,10 +32,10 @@ _LIMITED = (
 class HubFault(NamedTuple):
     reason: str
     answered: bool
+    is_rate_limit: bool = False
 
 
 _timeouts: list[tuple[float, HubFault]] = []
-_paused_until = [0.0]  # for every thread, once one has met the limit
 
 
 def _status(error: Exception) -> int | None:
@@ -51,7 +48,7 @@ def _fault(error: Exception, repo: str) -> HubFault:
     if isinstance(error, HFValidationError):
         return HubFault("it is not a valid Hub name", True)
     if (status := _status(error)) == 429:
-        return HubFault(_LIMITED, False)
+        return HubFault(_LIMITED, False, is_rate_limit=True)
     if status:
         remedy = "; if it is private or gated, set HF_TOKEN" * (status in (401, 403))
         return HubFault(f"the Hub answered {status} for {repo}{remedy}", status < 500)
@@ -65,25 +62,17 @@ def _asked_wait(error: Any) -> float:
     return min(int(found[1]), _WINDOW_SECONDS) if found else 0
 
 
-def _patiently(ask: Callable[[], T], *, through_outages: bool = True) -> T:
-    from huggingface_hub import constants
-
+def _within_rate_limit(ask: Callable[[], T]) -> T:
+    """Sit out the rate limit of an API call. The client does that only for downloads."""
     for delay in RETRY_DELAYS:
-        time.sleep(max(_paused_until[0] - time.monotonic(), 0))
         try:
             return ask()
         except Exception as error:
-            status, is_disk = _status(error), isinstance(error, OSError) and error.errno
-            if status == 429:
-                delay = _asked_wait(error) or delay
-                if _paused_until[0] < time.monotonic():
-                    log.warning("Waiting %g s: %s.", delay, _LIMITED)
-            elif (
-                is_disk or (status or 500) < 500 or constants.HF_HUB_OFFLINE or not through_outages
-            ):
+            if _status(error) != 429:
                 raise
-            _paused_until[0] = max(_paused_until[0], time.monotonic() + delay)
-    time.sleep(max(_paused_until[0] - time.monotonic(), 0))
+            wait = _asked_wait(error) or delay
+            log.warning("Waiting %g s: %s.", wait, _LIMITED)
+            time.sleep(wait)
     return ask()
 
 
@@ -104,7 +93,7 @@ def hub_commit(
         info, repo, revision=revision, timeout=PROBE_SECONDS, expand=["sha"]
     )
     try:
-        return str((_patiently(ask, through_outages=False) if waits else ask()).sha)
+        return str((_within_rate_limit(ask) if waits else ask()).sha)
     except Exception as error:
         if time.monotonic() - started >= PROBE_SECONDS:
             _timeouts.append((time.monotonic(), _fault(error, repo)))
@@ -117,7 +106,7 @@ def hub_fault(repo: str, kind: RepoType, revision: str | None = None) -> HubFaul
 
 
 def _remedy(fault: HubFault) -> str:
-    others = "" if fault.reason == _LIMITED else ", or give a mirror with --data-root"
+    others = "" if fault.is_rate_limit else ", or give a mirror with --data-root"
     return f"Run the command again later, which goes on from here{others}."
 
 
@@ -142,102 +131,66 @@ def dataset_commit(repo: str, revision: str | None, *, is_task: bool = False) ->
     mirror = (
         f"Give a mirror with --data-root (see `prepkit fetch`){', or use --synthetic' * is_task}."
     )
-    remedy = _remedy(found) if found.reason == _LIMITED else mirror
+    remedy = _remedy(found) if found.is_rate_limit else mirror
     raise UnreachableError(f"Cannot get the dataset {repo}: {found.reason}. {remedy}")
 
 
-@contextmanager
-def _get(url: str, **more: str) -> Iterator[Any]:
-    """The client's session obeys proxies, and takes the token to no other host."""
-    from huggingface_hub import get_session, get_token, hf_raise_for_status
+class Entry(Struct, frozen=True):
+    """A file of a repository."""
 
-    headers = more | ({"Authorization": f"Bearer {token}"} if (token := get_token()) else {})
-    with get_session().stream(
-        "GET", url, headers=headers, timeout=_READ_SECONDS, follow_redirects=True
-    ) as response:
-        if response.status_code >= 400:
-            response.read()
-            hf_raise_for_status(response)
-        yield response
-
-
-class _Large(Struct, frozen=True):
-    oid: str  # the content's SHA-256
-
-
-class Entry(Struct, frozen=True, omit_defaults=True):
-    """Of a repository's tree."""
-
-    type: str
     path: str
-    size: int = 0
-    oid: str = ""
-    lfs: _Large | None = None
+    size: int
+    content: str  # its SHA-256 if it is a large file, or else its hash in git
 
 
 def list_dataset(repo: str, revision: str, folder: str = "") -> list[Entry]:
-    """Every file, at one call a page."""
-    from huggingface_hub import constants
+    from huggingface_hub import HfApi
+    from huggingface_hub.hf_api import RepoFile
 
-    def page(query: str) -> tuple[list[Entry], str]:
-        with _get(f"{url}?{query}") as response:
-            later = urlsplit(response.links.get("next", {}).get("url", "")).query
-            return msgspec.json.decode(response.read(), type=list[Entry]), later
+    def ask() -> list[Entry]:
+        tree = HfApi().list_repo_tree(
+            repo, folder or None, recursive=True, revision=revision, repo_type="dataset"
+        )
+        return [
+            Entry(file.path, file.size, file.lfs.sha256 if file.lfs else file.blob_id)
+            for file in tree
+            if isinstance(file, RepoFile)
+        ]
 
-    url = f"{constants.ENDPOINT}/api/datasets/{repo}/tree/{quote(revision, safe='')}"
-    url, query, files = url + f"/{quote(folder)}" * bool(folder), "recursive=true", list[Entry]()
     with hub_errors(repo):
-        while query:
-            entries, query = _patiently(partial(page, query))
-            files += (entry for entry in entries if entry.type == "file")
-    return files
+        return _within_rate_limit(ask)
 
 
-@contextmanager
-def _get_from(
-    repo: str, kind: RepoType, revision: str | None, file: str, span: str | None
-) -> Iterator[Any]:
+def read_file(
+    repo: str, kind: RepoType, revision: str | None, name: str, span: tuple[int, int] | None = None
+) -> bytes:
+    """Return a file's bytes, or those from span[0] up to span[1].
+
+    HfFileSystem would spend an API call in each process to find the repository, and the Hub
+    allows far fewer of those than downloads. hf_hub_download would take a file lock.
+    """
     from huggingface_hub import hf_hub_url
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        http_backoff,
+    )
 
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
-    with _get(hf_hub_url(repo, file, repo_type=kind, revision=revision), **headers) as response:
-        yield response
-
-
-def read_range(repo: str, revision: str, file: str, start: int, stop: int) -> bytes:
-    def ask() -> bytes:
-        with _get_from(repo, "dataset", revision, file, f"{start}-{stop - 1}") as response:
-            data: bytes = response.read()
-        data = data if response.status_code == 206 else data[start:stop]
-        if len(data) != stop - start:
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    if span:
+        headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
+    url = hf_hub_url(repo, name, repo_type=kind, revision=revision)
+    with hub_errors(repo):
+        response = http_backoff(
+            "GET", url, headers=headers, timeout=_READ_SECONDS, follow_redirects=True
+        )
+        hf_raise_for_status(response)
+        if span is None:
+            return response.content
+        data = response.content if response.status_code == 206 else response.content[slice(*span)]
+        if len(data) != span[1] - span[0]:
             raise EOFError
         return data
-
-    with hub_errors(repo):
-        return _patiently(ask)
-
-
-def download(
-    repo: str,
-    kind: RepoType,
-    revision: str | None,
-    file: str,
-    target: Path,
-    on_bytes: Callable[[int], object] = int,
-) -> None:
-    """Goes on from what `target` holds. Two writers put the same bytes in the same places."""
-
-    def go_on() -> None:
-        with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as written:
-            # The last byte comes again, as a range cannot start at the end.
-            start = max(written.seek(0, os.SEEK_END) - 1, 0)
-            with _get_from(repo, kind, revision, file, f"{start}-" if start else None) as response:
-                written.seek(start if response.status_code == 206 else 0)
-                for block in response.iter_bytes():
-                    on_bytes(written.write(block))
-
-    with hub_errors(repo):
-        _patiently(go_on)
 
 
 def mirrored_model(mirror: Path, repo: str) -> Path:

@@ -84,8 +84,6 @@ def _guard(backend: Spec, safe: set[str], hidden: list[Spec]) -> Guard:
 
 def _before_marks(backend: Spec) -> list[str]:
     """For scripts that have no spaces: the punctuation at which the pre-tokenizer ends a word."""
-    if library.is_compiling():
-        return []
     starts = library.word_starts(backend)
     marks = [m for m in MARKS if all(1 in starts(f"{a}{m}{a}") for a in "aЯあア灯한")]
     return [f"(?<=[{_LETTERS}])(?=[{''.join(marks)}])"] if marks else []
@@ -170,11 +168,6 @@ def from_backend(backend: Spec) -> Iterator[Derived]:
             yield _unigram(backend)
         case _:
             raise EngineError(f"no engine takes its pipeline ({describe(backend)})")
-
-
-def as_it_is(backend: Spec) -> Derived:
-    """For tokenizers 1.0, which takes any pipeline and needs no guard."""
-    return Derived("tokenizers-1", backend, Guard(), [])
 
 
 def describe(backend: Spec) -> str:

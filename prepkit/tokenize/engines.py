@@ -102,7 +102,6 @@ ENGINES: dict[str, Callable[[Path], Encode]] = {
     "tokie": _tokie,
     "gigatoken": _Gigatoken,
     "word-bpe": _WordBpe,
-    "tokenizers-1": lambda path: library.Pipeline(path.read_text(encoding="utf-8")).encode_flat,
 }
 
 

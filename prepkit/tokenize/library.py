@@ -1,14 +1,9 @@
-"""Every use of the `tokenizers` library, on both sides of its release 1.0.
-
-Release 1.0 compiles a pipeline and is many times faster. It gives no offsets, and does not run one
-step of a pipeline alone.
-"""
+"""Every use of the `tokenizers` library."""
 
 import json
 from base64 import b64decode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,21 +13,8 @@ from prepkit.kernels.ragged import Ragged
 
 Spec = dict[str, Any]
 
-# Before 1.0 an Encoding costs some 100 bytes a character, so few are alive at once.
+# An Encoding costs some 100 bytes a character, so few are alive at once.
 _TEXTS_A_CALL = 16
-
-
-@cache
-def is_compiling() -> bool:
-    """Whether release 1.0 or a later one is installed."""
-    import tokenizers
-
-    return hasattr(tokenizers.Tokenizer, "compile")
-
-
-def _require_steps() -> None:
-    if is_compiling():
-        raise NotImplementedError("tokenizers 1.0 does not offer that")
 
 
 def located(ids: list[int], offsets: list[tuple[int, int]]) -> tuple[Array, Array]:
@@ -49,12 +31,9 @@ def _parse(serialized: str) -> Any:
     # Python's gives back exactly what was written. A stand-in model holds the added tokens' ids
     # meanwhile, as a second copy of XLM-R's would take 300 MB.
     pieces = list(map(tuple, model.pop("vocab")))
-    if is_compiling():
-        tokenizer = Tokenizer.from_str(serialized)
-    else:
-        added = {token["content"]: token["id"] for token in spec["added_tokens"]}
-        spec["model"] = {"type": "WordLevel", "vocab": added, "unk_token": ""}
-        tokenizer = Tokenizer.from_str(json.dumps(spec))
+    added = {token["content"]: token["id"] for token in spec["added_tokens"]}
+    spec["model"] = {"type": "WordLevel", "vocab": added, "unk_token": ""}
+    tokenizer = Tokenizer.from_str(json.dumps(spec))
     tokenizer.model = models.Unigram(pieces, model["unk_id"], model.get("byte_fallback", False))
     return tokenizer
 
@@ -63,19 +42,9 @@ class Pipeline:
     """AutoTokenizer's own Rust pipeline, without the seconds that importing transformers takes."""
 
     def __init__(self, serialized: str) -> None:
-        self._tokenizer, self._is_splitting = _parse(serialized), False
-        if is_compiling():
-            from tokenizers import set_max_threads
-
-            set_max_threads(1)
-            self._tokenizer = self._tokenizer.compile()
+        self._tokenizer = _parse(serialized)
 
     def encode(self, texts: list[str]) -> list[Array]:
-        if is_compiling():
-            encodings = self._tokenizer.encode_batch(
-                texts, add_special_tokens=False, encode_special_tokens=self._is_splitting
-            )
-            return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
         return [
             np.array(encoding.ids, np.uint32)
             for start in range(0, len(texts), _TEXTS_A_CALL)
@@ -88,22 +57,16 @@ class Pipeline:
         return Ragged.of(self.encode(texts))
 
     def locate(self, text: str) -> tuple[Array, Array]:
-        _require_steps()
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         return located(encoding.ids, encoding.offsets)
 
-    def _set_splitting(self, value: bool) -> None:
-        self._is_splitting = value
-        if not is_compiling():
-            self._tokenizer.encode_special_tokens = value
-
     @contextmanager
     def splitting(self) -> Iterator[None]:
-        self._set_splitting(True)
+        self._tokenizer.encode_special_tokens = True
         try:
             yield
         finally:
-            self._set_splitting(False)
+            self._tokenizer.encode_special_tokens = False
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
@@ -112,7 +75,6 @@ class Pipeline:
 def _steps_of(spec: Spec) -> Any:
     from tokenizers import Tokenizer
 
-    _require_steps()
     empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
     return Tokenizer.from_str(json.dumps(spec | {"added_tokens": [], "model": empty}))
 
@@ -125,7 +87,6 @@ def character_map(step: Spec) -> Callable[[str], str]:
     """SentencePiece's precompiled normalizer."""
     from tokenizers.normalizers import Precompiled
 
-    _require_steps()
     normalize: Callable[[str], str]
     normalize = Precompiled(b64decode(step["precompiled_charsmap"])).normalize_str
     return normalize
@@ -141,7 +102,6 @@ def word_bpe(symbols: list[str], merges: list[list[str]], unknown: str) -> Calla
     """A word's tokens, each with its symbol's position as its `id`."""
     from tokenizers.models import BPE
 
-    _require_steps()
     tokenize: Callable[[str], Any] = BPE(
         {symbol: index for index, symbol in enumerate(symbols)},
         list(map(tuple, merges)),

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
 from prepkit.kernels.ragged import Ragged
-from prepkit.tokenize import derive, library
+from prepkit.tokenize import derive
 from prepkit.tokenize.derive import Derived
 from prepkit.tokenize.encoder import in_pieces
 from prepkit.tokenize.engines import ENGINES, EngineError, engine_faults
@@ -108,7 +108,7 @@ class Trial:
             raise EngineError(f"{derived.engine} differs on the hard string {name}")
 
     def _spelling(self, backend: Spec, folder: Path) -> Spelling | None:
-        if library.is_compiling() or not (found := spelling_of(backend)):
+        if not (found := spelling_of(backend)):
             return None
         np.save(folder / SPELLING_FILE, found[1])
         texts = [text for _, text in self._cases]
@@ -129,10 +129,8 @@ class Trial:
                 yield from (
                     derive.from_backend(backend) if backend else [derive.from_python(tokenizer)]
                 )
-            except (EngineError, NotImplementedError) as error:
+            except EngineError as error:
                 faults.append(error)
-            if backend and library.is_compiling():
-                yield derive.as_it_is(backend)
 
         for derived in candidates():
             try:

@@ -7,7 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import manifest, part_stamps, stored, write_jsonl
 from support.chats import chat
-from support.corpora import document, drops, edited, jaccard, line_of, numbered, stage_items, stored_results
+from support.corpora import (
+    document,
+    drops,
+    edited,
+    jaccard,
+    line_of,
+    numbered,
+    stage_items,
+    stored_results,
+)
 
 
 def kept(build, texts, **options):

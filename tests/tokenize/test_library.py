@@ -1,10 +1,8 @@
-"""The module that holds every use of `tokenizers`. The benchmark runs these on release 1.0 too."""
+"""The module that holds every use of `tokenizers`."""
 
 import json
 import re
 from pathlib import Path
-
-import pytest
 
 from prepkit.tokenize import library
 from prepkit.tokenize.library import Pipeline
@@ -40,24 +38,16 @@ def test_a_unigrams_scores_decide_and_its_added_tokens_keep_their_ids():
     assert ids(Pipeline(pipeline(model, "WhitespaceSplit")), "ab ba<s>") == [[1, 2, 4, 5]]
 
 
-def test_single_steps_work_or_say_that_they_cannot():
+def test_a_pipelines_steps_run_alone():
     spec = json.loads(pipeline())
-    calls = [
-        (lambda: library.normalizer(spec)("A"), "a"),
-        (lambda: library.word_starts(spec)("a, a"), [0, 1, 3]),
-        (lambda: Pipeline(pipeline()).locate(" a")[1].tolist(), [[1, 2]]),
-    ]
-    for call, expected in calls:
-        if library.is_compiling():
-            with pytest.raises(NotImplementedError):
-                call()
-        else:
-            assert call() == expected
+    assert library.normalizer(spec)("A") == "a"
+    assert library.word_starts(spec)("a, a") == [0, 1, 3]
+    assert Pipeline(pipeline()).locate(" a")[1].tolist() == [[1, 2]]
 
 
-def test_a_pipeline_that_no_other_engine_takes_gets_release_1(tmp_path):
+def test_a_pipeline_that_no_engine_takes_is_named(tmp_path):
     found = Trial(Pipeline(pipeline()), ["<s>"]).choose_engine(tmp_path, pipeline())
-    assert found.get("engine") == ("tokenizers-1" if library.is_compiling() else None)
+    assert "engine" not in found
     assert "Lowercase, Whitespace, WordLevel" in found["why_engine"]
 
 

@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from prepkit.errors import printable
+from prepkit.review.durations import duration
 from prepkit.review.facts import PADDINGS, cut_off_effect
 from prepkit.review.report.mixtures import Outlook
 from prepkit.review.report.outputs import MOST_DETAILED, survey
@@ -19,13 +20,6 @@ from prepkit.store.paths import OutputDir
 def _as_text(value: object) -> object:
     """Control characters are shown, as on a terminal. Jinja escapes the markup."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.{1 + (seconds < 1)}f} s"
 
 
 def is_report(path: Path) -> bool:
@@ -44,7 +38,7 @@ def write_report(to: Path, title: str, outputs: list[OutputDir], mixtures: list[
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"n": "{:,.0f}".format, "share": "{:.1%}".format, "duration": _duration}
+    pages.filters |= {"n": "{:,.0f}".format, "share": "{:.1%}".format, "duration": duration}
     found = survey(outputs)
     page = pages.get_template("page.html").render(
         title=title,

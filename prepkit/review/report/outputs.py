@@ -17,7 +17,15 @@ from prepkit.loading.stored import Column, StoredSplit
 from prepkit.loading.views import View, open_view
 from prepkit.loading.views.packed import why_not_packable
 from prepkit.review.dropped import Dropped, first_dropped
-from prepkit.review.facts import PARTS_MEASURED, Facts, Sample, facts_of, lengths_in, main_split
+from prepkit.review.facts import (
+    PARTS_MEASURED,
+    Facts,
+    Sample,
+    binned,
+    facts_of,
+    lengths_in,
+    main_split,
+)
 from prepkit.review.samples import find_tokenizer, samples_of, text_samples, texts_of
 from prepkit.sources.origins import is_near
 from prepkit.steps import RULES
@@ -122,13 +130,10 @@ def largest(amounts: dict[str, int]) -> Bars:
 
 
 def histogram(lengths: Array, seq_len: int) -> Histogram:
-    """No bin has lengths on both sides of the cut-off."""
-    top = max(int(lengths.max()), seq_len)
-    is_logarithmic = top > 4 * max(float(np.median(lengths)), 16)
-    least = max(min(int(lengths.min()), seq_len) - 1, 1) if is_logarithmic else 0
-    spaced = (np.geomspace if is_logarithmic else np.linspace)(least, top, _BINS + 1)
-    edges = np.unique([*spaced[1:].round().astype(int), seq_len])
-    counts = np.bincount(edges.searchsorted(lengths), minlength=len(edges)).tolist()
+    edges, found, is_logarithmic = binned(lengths, seq_len, _BINS)
+    if edges[-1] < seq_len:  # an empty bin, so that the plot shows the cut-off
+        edges, found = np.append(edges, seq_len), np.append(found, 0)
+    counts = found.tolist()
     bins = list(
         zip(
             [int(min(lengths.min(), edges[0])), *(edges[:-1] + 1).tolist()],

@@ -1,9 +1,10 @@
 """A catalogue dataset's files: from the Hub, or in a mirror as the Hub or a publisher has them."""
 
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,14 +12,20 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, UnreachableError
 from prepkit.sources.benchmarks.publishers import pin_folder
-from prepkit.sources.records import File, Format
-from prepkit.sources.storage.downloads import in_parallel
+from prepkit.sources.records import File, Format, OnHub
+from prepkit.sources.storage.downloads import (
+    download_all,
+    file_cache,
+    hub_path,
+    to_download,
+    whole_copy,
+)
 from prepkit.sources.storage.files import natural, pin_local
-from prepkit.store.commit import read_json, write_json
+from prepkit.sources.storage.hub_datasets import pin_entry
+from prepkit.store.commit import discard, read_json, write_json
 from prepkit.store.copies import is_kept, new_copy, renew_note
-from prepkit.store.hub import dataset_commit, download, list_dataset
-
-log = logging.getLogger("prepkit")
+from prepkit.store.digest import digest
+from prepkit.store.hub import Entry, dataset_commit, list_dataset
 
 # Written before the downloads, so that a fetch that was killed cannot pass for a smaller dataset.
 _LISTING = ".listing.json"
@@ -80,35 +87,58 @@ def from_mirror(source: HubFolder, mirror: Path, shards: int | None) -> dict[str
     return splits
 
 
-def _download_files(repo: str, revision: str, files: dict[str, Path]) -> None:
-    """Download the files, given by their names in the repository, that are not there yet."""
-
-    def fetch(name: str) -> None:
-        log.info("Downloading %s/%s", repo, name)
-        with new_copy(files[name]) as path:
-            download(repo, "dataset", revision, name, path)
-
-    in_parallel(fetch, [name for name, target in files.items() if not is_kept(target)])
-    for target in files.values():
-        renew_note(target)
+def _listed(source: HubFolder) -> list[Entry]:
+    dataset_commit(source.repo, source.revision, is_task=True)
+    return list_dataset(source.repo, source.revision, source.folder)
 
 
-def from_hub(source: HubFolder, mirror: Path, shards: int | None) -> dict[str, list[Path]]:
-    """Download into a mirror what it lacks. With nothing missing, it makes no network call."""
+def _names(source: HubFolder, entries: list[Entry]) -> list[str]:
+    return sorted(entry.path.removeprefix(f"{source.folder}/") for entry in entries)
+
+
+def _pinned(
+    source: HubFolder, entries: list[Entry], cache: Path, shards: int | None
+) -> dict[str, list[File]]:
+    by_path = {Path(source.repo, entry.path): entry for entry in entries}
+    place = OnHub(source.repo, source.revision, str(cache))
+    splits = by_split(Path(source.name), _names(source, entries), shards)
+    return {split: [pin_entry(by_path[path], place) for path in splits[split]] for split in splits}
+
+
+def from_hub(source: HubFolder, downloads: Path, shards: int | None) -> dict[str, list[File]]:
+    """Download what the cache lacks. With nothing missing, this makes no network call."""
+    listing = downloads / "listings" / f"{digest(source)[:32]}.json"
+    known = read_json(listing, list[Entry])
+    if not (entries := known):
+        write_json(listing, entries := _listed(source), indent=-1)
+    splits = _pinned(source, entries, file_cache(downloads), shards)
+    missing = to_download(chain.from_iterable(splits.values()))
+    if missing and known:  # so that a node with no network says so at once
+        dataset_commit(source.repo, source.revision, is_task=True)
+    download_all(missing)
+    return splits
+
+
+def fill_mirror(source: HubFolder, mirror: Path, shards: int | None) -> None:
+    """Download into a mirror what it lacks. With nothing missing, this makes no network call."""
     place = mirror / source.name
-    listing = read_json(place / _LISTING, _Listing)
-    has_asked = listing is None
-    if listing is None:
-        dataset_commit(source.repo, source.revision, is_task=True)
-        tree = list_dataset(source.repo, source.revision, source.folder)
-        names = [entry.path.removeprefix(f"{source.folder}/") for entry in tree]
-        write_json(place / _LISTING, listing := _Listing(source.revision, sorted(names)))
-    paths = [path for files in by_split(place, listing.files, shards).values() for path in files]
-    if not has_asked and not all(map(is_kept, paths)):
-        dataset_commit(source.repo, source.revision, is_task=True)
-    files = {str(path.relative_to(mirror / source.repo)): path for path in paths}
-    _download_files(source.repo, source.revision, files)
-    return from_mirror(source, mirror, shards)
+    if (place / _LISTING).exists():
+        with suppress(InputError):
+            from_mirror(source, mirror, shards)
+            return
+    entries = _listed(source)
+    write_json(place / _LISTING, _Listing(source.revision, _names(source, entries)))
+    cache, folder = place / ".downloads", hub_path(source.repo, f"{source.folder}/")
+    files = chain.from_iterable(_pinned(source, entries, cache, shards).values())
+    targets = {file: place / file.path.removeprefix(folder) for file in files}
+    missing = [file for file, target in targets.items() if not is_kept(target)]
+    download_all(to_download(missing))
+    for file in missing:
+        with new_copy(targets[file]) as path:
+            Path(str(whole_copy(file))).replace(path)
+    for target in targets.values():
+        renew_note(target)
+    discard(cache)
 
 
 _GLUE_FILES = (("train", "train.tsv"), ("validation", "dev.tsv"), ("test", "test.tsv"))

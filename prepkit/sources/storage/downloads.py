@@ -1,6 +1,6 @@
-"""The bytes of a Hub dataset's files: whole downloads, or only the blocks that are read.
+"""The cache of remote files: whole downloads, or only the blocks of a Hub file that are read.
 
-Both are kept by content, so a new commit with the same files fetches nothing.
+Files are kept by path and content, so a new commit with the same files fetches nothing.
 """
 
 import logging
@@ -9,14 +9,16 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
 from rich.filesize import decimal
 
 from prepkit.errors import DamagedError
 from prepkit.sources.records import File
-from prepkit.sources.storage.remote import RangedFile
+from prepkit.sources.storage import remote
 from prepkit.store import hub
 from prepkit.store.commit import discard, new_file, sync
 from prepkit.store.digest import checksum, digest, has_size
@@ -26,16 +28,19 @@ log = logging.getLogger("prepkit")
 T = TypeVar("T")
 
 BLOCK_BYTES = 1 << 20
+_REQUEST_BYTES = 32 << 20  # of a download, which goes on from its last whole request
 _MOST_BLOCKS = 32  # of one reader. Then the whole file takes fewer requests.
 _THREADS = 8
 _PROGRESS_SECONDS = 10
 _LARGE_BYTES = 100e9
 
 
-def in_parallel(work: Callable[[T], object], items: Iterable[T]) -> None:
+def _in_parallel(work: Callable[[T], object], items: Iterable[T]) -> None:
     pool = ThreadPoolExecutor(_THREADS, "prepkit-download")
     try:
-        list(pool.map(work, items))
+        # The context holds the credentials.
+        for download in [pool.submit(copy_context().run, work, item) for item in items]:
+            download.result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
@@ -44,33 +49,66 @@ def hub_path(repo: str, name: str) -> str:
     return f"hf://datasets/{repo}/{name}"
 
 
-def _place(file: File) -> tuple[str, str, str]:
+def _read_from_hub(file: File, start: int, stop: int) -> bytes:
     assert file.hub
-    return file.hub.repo, file.hub.commit, file.path.removeprefix(hub_path(file.hub.repo, ""))
+    name = file.path.removeprefix(hub_path(file.hub.repo, ""))
+    span = None if (start, stop) == (0, file.size) else (start, stop)
+    return hub.read_file(file.hub.repo, "dataset", file.hub.commit, name, span)
+
+
+def file_cache(downloads: Path) -> Path:
+    return downloads.resolve() / "files"
+
+
+def _place_in(cache: Path, file: File) -> Path:
+    name = digest(file.path, file.size, file.stamp)[:32]
+    return cache / name[:2] / name
+
+
+def with_copy(file: File, cache: Path) -> File:
+    """Return a URL's file with the place of its download."""
+    return replace(file, copy=str(_place_in(cache, file)))
 
 
 def _target(file: File) -> Path | None:
-    if not (file.hub and file.hub.downloads):
-        return None
-    name = digest(file.path, file.size, file.stamp)[:32]
-    return Path(file.hub.downloads, name[:2], name)
+    if file.hub:
+        return _place_in(Path(file.hub.downloads), file) if file.hub.downloads else None
+    return Path(file.copy) if file.copy else None
 
 
 def whole_copy(file: File) -> Path | None:
     return target if (target := _target(file)) and has_size(target, file.size) else None
 
 
+def _complete_from_hub(file: File, partial: Path, on_bytes: Callable[[int], object]) -> None:
+    """Go on from what `partial` holds. Two writers put the same bytes in the same places."""
+    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as written:
+        for start in range(written.seek(0, os.SEEK_END), file.size, _REQUEST_BYTES):
+            stop = min(start + _REQUEST_BYTES, file.size)
+            on_bytes(written.write(_read_from_hub(file, start, stop)))
+
+
+def _require_whole(file: File, path: Path) -> None:
+    has_hash = file.hub and len(file.stamp) == 64
+    if path.stat().st_size != file.size or (has_hash and checksum(path) != file.stamp):
+        path.unlink()
+        raise DamagedError(f"{file.path} arrived damaged. Run the same command again.")
+
+
 def _download(file: File, on_bytes: Callable[[int], object] = int) -> None:
-    target, (repo, commit, name) = _target(file), _place(file)
+    target = _target(file)
     assert target
+    if not file.hub:  # in one request, as some servers ignore ranges
+        with new_file(target) as path:
+            remote.download(file.path, path)
+            _require_whole(file, path)
+        on_bytes(file.size)
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_suffix(f".partial-{os.getuid()}")
-    hub.download(repo, "dataset", commit, name, partial, on_bytes)
+    _complete_from_hub(file, partial, on_bytes)
     with suppress(FileNotFoundError):  # another process has finished it
-        has_hash = len(file.stamp) == 64
-        if partial.stat().st_size != file.size or (has_hash and checksum(partial) != file.stamp):
-            partial.unlink()
-            raise DamagedError(f"{file.path} arrived damaged. Run the same command again.")
+        _require_whole(file, partial)
         sync(partial)
         partial.replace(target)
     discard(target.with_suffix(".blocks"))
@@ -91,15 +129,18 @@ def download_all(files: list[File]) -> None:
             log.info("Downloaded %s of %s", decimal(done), decimal(total))
 
     if files:
-        hint = " With --stream, the jobs read them from the Hub instead." * (total > _LARGE_BYTES)
+        can_stream = files[0].hub is not None and total > _LARGE_BYTES
+        hint = " With --stream, the jobs read them from the Hub instead." if can_stream else ""
         log.info("Downloading %s file(s), %s in all.%s", f"{len(files):,}", decimal(total), hint)
-    in_parallel(lambda file: _download(file, on_bytes), files)
+    _in_parallel(lambda file: _download(file, on_bytes), files)
 
 
-class HubFile(RangedFile):
+class HubReader:
+    """Reads ranges of one file of the Hub, through the cache where the file has a place there."""
+
     def __init__(self, file: File) -> None:
-        super().__init__(file.size)
-        self._file, self._fetched = file, 0
+        self._file = file
+        self._blocks_fetched = 0
 
     def _block(self, target: Path, number: int) -> bytes:
         start, path = number * BLOCK_BYTES, target.with_suffix(".blocks") / str(number)
@@ -107,15 +148,17 @@ class HubFile(RangedFile):
         with suppress(FileNotFoundError):
             if len(data := path.read_bytes()) == stop - start:
                 return data
-        data, self._fetched = hub.read_range(*_place(self._file), start, stop), self._fetched + 1
+        data = _read_from_hub(self._file, start, stop)
+        self._blocks_fetched += 1
         with suppress(FileNotFoundError), new_file(path) as new:  # a whole download removes it
             new.write_bytes(data)
         return data
 
-    def fetch(self, start: int, stop: int) -> bytes:
+    def read(self, start: int, stop: int) -> bytes:
+        """Return at least the first byte of the range."""
         if (target := _target(self._file)) is None:
-            return hub.read_range(*_place(self._file), start, stop)
-        is_cheaper_whole = self._file.size <= BLOCK_BYTES or self._fetched >= _MOST_BLOCKS
+            return _read_from_hub(self._file, start, stop)
+        is_cheaper_whole = self._file.size <= BLOCK_BYTES or self._blocks_fetched >= _MOST_BLOCKS
         if is_cheaper_whole and not whole_copy(self._file):
             _download(self._file)
         if whole_copy(self._file):

@@ -22,13 +22,13 @@ from msgspec.structs import replace
 from prepkit.errors import InputError, UnreachableError, explain
 from prepkit.sources.records import File, OnHub
 from prepkit.sources.storage.cards import Card, card_of
-from prepkit.sources.storage.downloads import hub_path
+from prepkit.sources.storage.downloads import file_cache, hub_path
 from prepkit.sources.storage.files import Chosen, pin, pin_local
 from prepkit.starting import python_running
 from prepkit.store.commit import read_json, temporary_folder, write_json
 from prepkit.store.copies import is_kept, new_copy
 from prepkit.store.digest import checksum, digest
-from prepkit.store.hub import Entry, dataset_commit, download, list_dataset, private_caches
+from prepkit.store.hub import Entry, dataset_commit, list_dataset, private_caches, read_file
 
 log = logging.getLogger("prepkit")
 
@@ -62,7 +62,7 @@ def _resolve(folder: Path, name: str, config: str | None) -> _Resolved:
             check=False,
         )
     answer = json.loads(result.stdout.splitlines()[-1]) if result.stdout else "no answer"
-    if not isinstance(answer, dict) and "zip" in str(answer).lower():
+    if not isinstance(answer, dict) and any(folder.rglob("*.zip")):
         raise InputError(
             f"The dataset {name} is in zip archives, which prepkit does not open. Open it with "
             "datasets.load_dataset, and give the result to prepkit.prepare(data=...); or unpack "
@@ -89,7 +89,7 @@ def _list(repo: str, commit: str, config: str | None) -> _Listing:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             if name in _CARDS:
-                download(repo, "dataset", commit, name, path)
+                path.write_bytes(read_file(repo, "dataset", commit, name))
         resolved = _resolve(folder, repo, config)
     found = resolved.splits
     names = {s: [path.removeprefix(f"{folder}/") for path in found[s]] for s in found}
@@ -115,6 +115,11 @@ def _listing(repo: str, config: str | None, revision: str | None, downloads: Pat
     return listing
 
 
+def pin_entry(entry: Entry, place: OnHub, chosen: Chosen = None) -> File:
+    stamp = entry.content if _HASH.fullmatch(entry.content) else place.commit
+    return replace(pin(hub_path(place.repo, entry.path), (entry.size, stamp), chosen), hub=place)
+
+
 def hub_dataset(
     name: str,
     config: str | None,
@@ -136,14 +141,11 @@ def hub_dataset(
             return HubDataset(files, None, resolved.card)
     listing = _listing(name, config, revision, downloads)
 
-    place = OnHub(name, listing.commit, None if streams else str(downloads.resolve() / "hub"))
-
-    def pinned(entry: Entry) -> File:
-        content = entry.lfs.oid if entry.lfs else entry.oid
-        version = entry.size, content if _HASH.fullmatch(content) else listing.commit
-        return replace(pin(hub_path(name, entry.path), version, chosen), hub=place)
-
-    files = {split: list(map(pinned, entries)) for split, entries in listing.splits.items()}
+    place = OnHub(name, listing.commit, None if streams else str(file_cache(downloads)))
+    files = {
+        split: [pin_entry(entry, place, chosen) for entry in entries]
+        for split, entries in listing.splits.items()
+    }
     return HubDataset(files, listing.commit, listing.card)
 
 

@@ -1,6 +1,5 @@
 """Buckets and web servers, through fsspec. Credentials live in memory and the environment only."""
 
-import io
 import json
 import os
 import re
@@ -14,7 +13,6 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from prepkit.errors import InputError, PrepkitError, UnreachableError
-from prepkit.store.commit import new_file
 from prepkit.store.digest import digest
 
 T = TypeVar("T")
@@ -179,15 +177,8 @@ def find(url: str) -> dict[str, tuple[int, str]]:
     }
 
 
-def download(url: str, size: int, target: Path) -> None:
-    with new_file(target) as path:
-
-        def copy(filesystem: Any, name: str) -> None:
-            filesystem.get_file(name, str(path))
-            if path.stat().st_size != size:
-                raise EOFError
-
-        _retried(url, copy)
+def download(url: str, target: Path) -> None:
+    _retried(url, lambda filesystem, path: filesystem.get_file(path, str(target)))
 
 
 def exists(url: str) -> bool:
@@ -212,48 +203,13 @@ def upload(source: Path, url: str) -> None:
     _retried(url, lambda filesystem, path: filesystem.put_file(str(source), path))
 
 
-class Readable(io.RawIOBase):
-    def readable(self) -> bool:
-        return True
+def read_range(url: str, start: int, stop: int) -> bytes:
+    def ask(filesystem: Any, path: str) -> bytes:
+        data: bytes = filesystem.cat_file(path, start=start, end=stop)
+        if len(data) > stop - start:
+            raise InputError(f"The server of {url} ignores ranges. Add --download.")
+        if len(data) < stop - start:
+            raise EOFError
+        return data
 
-
-class RangedFile(Readable):
-    """A seekable file whose every read is one call of `fetch`."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._position = size, 0
-
-    def fetch(self, start: int, stop: int) -> bytes:
-        """At least the first byte of the range."""
-        raise NotImplementedError
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any, /) -> int:
-        stop = min(self._position + len(buffer), self._size)
-        data = self.fetch(self._position, stop) if self._position < stop else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
-class RemoteFile(RangedFile):
-    def __init__(self, url: str, size: int) -> None:
-        super().__init__(size)
-        self._url = url
-
-    def fetch(self, start: int, stop: int) -> bytes:
-        def ask(filesystem: Any, path: str) -> bytes:
-            data: bytes = filesystem.cat_file(path, start=start, end=stop)
-            if len(data) > stop - start:
-                raise InputError(f"The server of {self._url} ignores ranges. Add --download.")
-            if len(data) < stop - start:
-                raise EOFError
-            return data
-
-        return _retried(self._url, ask)
+    return _retried(url, ask)

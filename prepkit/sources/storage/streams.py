@@ -8,6 +8,7 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +17,7 @@ import pyarrow as pa
 from prepkit.errors import InputError
 from prepkit.sources.records import File
 from prepkit.sources.storage import remote
-from prepkit.sources.storage.downloads import HubFile, whole_copy
+from prepkit.sources.storage.downloads import HubReader, whole_copy
 
 # A compressed file may expand to this much, plus this many times its size. Text gives 3 to 10.
 EXPANSION_FLOOR = 256 << 20
@@ -41,11 +42,18 @@ def local_path(file: File) -> str | None:
 def open_raw(file: File, remote_block: int = remote.BLOCK_BYTES) -> io.BufferedReader:
     if path := local_path(file):
         return Path(path).open("rb")
-    ranged = HubFile(file) if file.hub else remote.RemoteFile(file.path, file.size)
-    return io.BufferedReader(ranged, remote_block)
+    from prepkit.sources.storage.ranged import RangedFile
+
+    fetch = HubReader(file).read if file.hub else partial(remote.read_range, file.path)
+    return io.BufferedReader(RangedFile(file.path, file.size, fetch), remote_block)
 
 
-class _Range(remote.Readable):
+class _Readable(io.RawIOBase):
+    def readable(self) -> bool:
+        return True
+
+
+class _Range(_Readable):
     """The next `size` bytes of a stream."""
 
     def __init__(self, stream: io.BufferedReader, size: int) -> None:
@@ -57,7 +65,7 @@ class _Range(remote.Readable):
         return count
 
 
-class _Expanded(remote.Readable):
+class _Expanded(_Readable):
     def __init__(self, file: File, raw: IO[bytes]) -> None:
         self._file = file
         self._stream = _DECOMPRESSORS[file.compression or ""](raw)
@@ -83,11 +91,8 @@ class _Expanded(remote.Readable):
         return count
 
 
-codecs.register_error("prepkit-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
-
-
-class _Recoded(remote.Readable):
-    """Text in another encoding, as UTF-8. A bad byte is marked first, so that its line is known."""
+class _Recoded(_Readable):
+    """Text in another encoding, as UTF-8."""
 
     def __init__(self, file: File, stream: io.BufferedReader) -> None:
         head, is_wide = stream.peek(3), str(file.encoding).startswith(("utf-16", "utf-32"))
@@ -97,23 +102,37 @@ class _Recoded(remote.Readable):
             raise InputError(
                 f"{file.path}, line 1: it is marked as UTF-16. Give --encoding utf-16."
             )
-        self._file, self._line, self._ready = file, 1, io.BytesIO()
-        self._text = io.TextIOWrapper(stream, file.encoding, "prepkit-mark", newline="")
+        self._file = file
+        self._lines_read = 0
+        self._ready = io.BytesIO()
+        self._text = io.TextIOWrapper(stream, file.encoding, newline="\n")
+
+    def _next_lines(self) -> bytes:
+        lines, size = list[str](), 0
+        try:
+            while size < _BUFFER_BYTES and (line := self._text.readline(_BUFFER_BYTES)):
+                lines.append(line)
+                size += len(line)
+                self._lines_read += line.endswith("\n")
+            return "".join(lines).encode()
+        except UnicodeError as error:
+            raise InputError(
+                f"{self._file.path}, line {self._line_of(error)}: it is not "
+                f"{self._file.encoding}. Give the right --encoding."
+            ) from error
+
+    def _line_of(self, error: UnicodeError) -> int:
+        """The error holds the bytes that were read ahead of the lines counted so far."""
+        if not isinstance(error, UnicodeDecodeError):
+            return self._lines_read + 1
+        encoding = error.encoding if error.encoding.startswith("utf") else "latin-1"
+        ahead = error.object[: error.start].decode(encoding, "replace")
+        return self._lines_read + ahead.count("\n") + 1
 
     def readinto(self, buffer: Any, /) -> int:
         if count := self._ready.readinto(buffer):
             return count
-        text = ""
-        try:
-            text = self._text.read(_BUFFER_BYTES)
-            self._ready = io.BytesIO(text.encode())
-        except UnicodeError as error:
-            line = self._line + text.count("\n", 0, getattr(error, "start", 0))
-            raise InputError(
-                f"{self._file.path}, line {line}: it is not {self._file.encoding}. "
-                "Give the right --encoding."
-            ) from error
-        self._line += text.count("\n")
+        self._ready = io.BytesIO(self._next_lines())
         return self._ready.readinto(buffer)
 
 

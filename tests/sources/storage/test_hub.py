@@ -161,9 +161,9 @@ def test_downloads_finish_where_locks_hang(hub, tmp_path, broken_locks):
 def test_a_download_that_is_lost_or_cut_short_is_fetched_again_and_rebuilds_nothing(hub, save_dir):
     arguments = ("run", "--tasks", "sst2", "--format", "arrow", "--save-dir", save_dir)
     assert command(*arguments, env=hub.env).returncode == 0
-    place = save_dir / ".prepkit/downloads/nyu-mll/glue/sst2"
-    harmed = [*place.glob("*.parquet"), place / ".listing.json"]
+    place = save_dir / ".prepkit/downloads"
+    harmed = [*place.glob("files/*/*"), *place.glob("listings/*")]
     for path, harm in zip(harmed, [*HARMS.values(), HARMS["cut short"]], strict=True):
         harm(path)
     again = command(*arguments, env=hub.env)
-    assert (again.stderr.count("Downloading"), "1 cached" in again.stdout) == (3, True), again
+    assert "Downloading 3 file(s)" in again.stderr and "1 cached" in again.stdout, again

@@ -6,8 +6,11 @@ import time
 import pytest
 from support import gpt2_documents, manifest, part_stamps, prose, stored
 from support.mirrors import write_split
-from support.servers import Hub, reach_hub, serve
+from support.servers import COMMIT, Hub, reach_hub, serve
 
+from prepkit.sources.records import OnHub
+from prepkit.sources.storage import downloads
+from prepkit.sources.storage.hub_datasets import pin_entry
 from prepkit.store import hub as client
 
 FILES, ROWS = 40, 30
@@ -63,12 +66,29 @@ def test_limits_and_broken_downloads_are_sat_out_and_a_new_commit_costs_nothing(
     started, result = time.monotonic(), run(*FLAGS)
     assert time.monotonic() - started > 2 and "HF_TOKEN" in result.stderr
     assert "file(s), 2.7 MB in all" in result.stderr
-    assert [span for name, span in hub.fetched if "00030-of" in name] == [None, "bytes=4999-"]
+    assert [span for name, span in hub.fetched if "00030-of" in name] == [None, None]
     output = save_dir / "gpt2/logs"
     assert stored(output)["input_ids"] == gpt2_documents(TEXTS)
     before, hub.commit, hub.fetched = part_stamps(output), "decade" + "0" * 34, []
     assert "1 cached" in run(*FLAGS).stdout
     assert (hub.fetched, part_stamps(output)) == ([], before)
+
+
+def test_a_download_goes_on_from_its_last_whole_request(hub, run, save_dir, hub_root, monkeypatch):
+    monkeypatch.setattr(downloads, "_REQUEST_BYTES", 500_000)
+    (entry,) = client.list_dataset("keeper/logs", COMMIT)[:1]
+    file = pin_entry(entry, OnHub("keeper/logs", COMMIT, str(save_dir)))
+
+    def stop(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        downloads._download(file, stop)
+    downloads.download_all([file])
+    spans = ["bytes=0-499999", "bytes=500000-999999", f"bytes=1000000-{file.size - 1}"]
+    assert [span for _, span in hub.fetched] == spans
+    original = hub_root / "keeper/logs" / entry.path
+    assert downloads.whole_copy(file).read_bytes() == original.read_bytes()
 
 
 def test_a_limit_that_does_not_end_is_named(hub, run, monkeypatch):
@@ -81,7 +101,7 @@ def test_a_limit_that_does_not_end_is_named(hub, run, monkeypatch):
 def test_with_stream_the_jobs_read_for_themselves_and_give_the_same_parts(hub, run, save_dir):
     run(*FLAGS, "--stream")
     assert stored(save_dir / "gpt2/logs")["input_ids"] == gpt2_documents(TEXTS)
-    assert not (save_dir / ".prepkit/downloads/hub").exists()
+    assert not (save_dir / ".prepkit/downloads/files").exists()
     version = manifest(save_dir / "gpt2/logs")["fingerprint"]
     assert "1 cached" in run(*FLAGS).stdout
     assert manifest(save_dir / "gpt2/logs")["fingerprint"] == version
