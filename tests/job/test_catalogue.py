@@ -218,7 +218,7 @@ def assert_prompted(found, model, prompts, answers):
             continue
         bos = [tokenizer.bos_token_id] * (model == "llama")
         (whole,) = plain_ids(model, [f"{prompt} {answer}"])
-        assert ids == bos + [*whole, tokenizer.eos_token_id][len(bos) - 512 :]
+        assert ids == [*bos, *whole, tokenizer.eos_token_id]
         trained = [label for label in labels if label != -100]
         assert labels == [-100] * (len(ids) - len(trained)) + ids[-len(trained) :]
         assert tokenizer.decode(trained).lstrip() == answer + tokenizer.eos_token

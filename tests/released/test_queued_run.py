@@ -35,5 +35,5 @@ def test_it_can_be_watched_and_retried(queued, cli, save_dir):
 
 
 def test_its_jobs_stop_and_say_to_submit_it_again(queued, cli, save_dir):
-    result = cli("work", save_dir / RUN)
+    result = cli("work", save_dir / RUN, "tokenize")
     assert result.returncode and "Submit it again: prepkit retry" in result.stderr

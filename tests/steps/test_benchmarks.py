@@ -6,7 +6,8 @@ import random
 
 import pyarrow.parquet as pq
 import pytest
-from support import MIRROR, stored, write_jsonl
+from support import MIRROR, manifest, stored, write_jsonl
+from support.chats import chat
 from support.corpora import document, drops, numbered
 
 LAYOUTS = (
@@ -49,6 +50,62 @@ def test_items_are_found_in_any_layout_and_short_ones_by_their_answers(build, tm
     assert f"{path}: 2 of its 4 items found; 1 too short to look for" in made.manifest.notices
     clean = build("lm", [document(20)], "gpt2", decontaminate=path)
     assert "none of its 4 items found" in clean.manifest.notices[0]
+
+
+QUESTIONS = [document(n, 30) for n in range(20)]
+
+
+def _lines(record):
+    return "".join(json.dumps(record(question)) + "\n" for question in QUESTIONS)
+
+
+_SQUAD = [{"qas": [{"id": "1", "question": q, "answers": []}], "context": "A"} for q in QUESTIONS]
+_ROWS = "".join(f"{question},Oil,Gas,Wax,Tin,B\n" for question in QUESTIONS)
+FILES = {
+    "alpaca.jsonl": _lines(lambda q: {"instruction": q, "input": "", "output": document(999)}),
+    "chats.jsonl": _lines(lambda q: {"messages": chat(q, "Six.", system=document(999))}),
+    "turns.jsonl": _lines(lambda q: {"question_id": 1, "turns": [q, "Go on."]}),
+    "odd.jsonl": _lines(lambda q: {"id": 1, "puzzle": q}),
+    "task.json": json.dumps(
+        {"description": document(999), "examples": [{"input": q, "target": "7"} for q in QUESTIONS]}
+    ),
+    "squad.json": json.dumps({"version": "1", "data": [{"title": "T", "paragraphs": _SQUAD}]}),
+    "headless.csv": _ROWS,
+    "titled.csv": f"Our exam\nquestion,a,b,c,d,answer\n{_ROWS}",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_benchmark_is_read_in_the_form_that_it_was_saved_in(lm, corpus_output, tmp_path, name):
+    (tmp_path / name).write_text(FILES[name])
+    texts = [f"{document(50 + n)} {question}" for n, question in enumerate(QUESTIONS)]
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", [*texts, document(999)])
+    told = lm(corpus, "--decontaminate", tmp_path / name).stderr
+    assert manifest(corpus_output)["splits"]["train"]["dropped"] == {"contaminated": 20}
+    assert f"such as: {QUESTIONS[0][:40]}" in told
+
+
+def test_a_benchmark_whose_questions_cannot_be_told_is_refused(build, tmp_path):
+    path = write_jsonl(tmp_path / "exam.jsonl", [{"left": q, "right": q[::-1]} for q in QUESTIONS])
+    message = build.refusal("text", ["Fog"], None, decontaminate=path)
+    assert "left, right" in message and "`question`" in message
+
+
+def test_items_that_share_a_stem_are_each_found_by_their_own_choices(build, tmp_path):
+    stem = "Which of the following is true?"
+    choices = [[document(4 * n + k, 3) for k in range(4)] for n in range(2000)]
+    items = [{"question": stem, "choices": own, "answer": 0} for own in choices[:1000]]
+    texts = [f"{stem} {' '.join(own)}" for own in choices]
+    exam = write_jsonl(tmp_path / "exam.jsonl", items)
+    assert build("text", texts, None, decontaminate=exam).columns["text"] == texts[1000:]
+
+
+@pytest.mark.data
+def test_a_few_digits_in_common_are_no_benchmark_item(build):
+    (path,) = MIRROR.glob("openai/gsm8k/main/train*")
+    texts = [f"{row['question']}\n{row['answer']}" for row in pq.read_table(path).to_pylist()]
+    made = build("text", ["Sort 4, 3, 7, 1.", *texts], None, decontaminate="mmlu", data_root=MIRROR)
+    assert made.manifest.splits["train"].dropped == {}
 
 
 @pytest.mark.data
