@@ -1,6 +1,6 @@
 """Curation: what it finds, against brute force and datatrove, and its CPU time beside datatrove's.
 
-    python benchmarks/curation.py WORK --data SAMPLES
+    python benchmarks/curation.py WORK --data SAMPLES [--only beside_datatrove,...]
 
 WORK and SAMPLES are as for speed.py. It exits 1 if a target is missed.
 """
@@ -14,17 +14,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 import speed_inputs
-from measure import measure
-from prepkit.curation.plan import kept_file
+from measure import disk_mb, measure
 
 from prepkit.job.options import Job
 from prepkit.kernels import quality
+from prepkit.launch.run import Run, store_draft
 from prepkit.launch.start import plan_job
-from prepkit.stages import run_before_parts
+from prepkit.review.dropped import dropped_records
+from prepkit.stages import stages_of
+from prepkit.steps.contamination import MAX_CHARACTERS
+from prepkit.store.manifest import read_manifest
+from prepkit.store.paths import SaveDir
 
 WORD = re.compile(r"[\u3040-\u9fff]|(?:(?![\u3040-\u9fff])[^\W_])+")
 missed = []
@@ -44,18 +49,38 @@ def write(path, texts):
     return path
 
 
-def curate(scratch, data, **options):
-    """The CPU seconds of every stage before tokenizing, and the plan."""
-    job = Job(
-        data=[str(data)],
-        recipe="lm",
-        models=["gpt2"],
-        save_dir=tempfile.mkdtemp(dir=scratch),
-        **options,
+def planned(scratch, data, **options):
+    save_dir = tempfile.mkdtemp(dir=scratch)
+    return plan_job(
+        Job(data=[str(data)], recipe="lm", models=["gpt2"], save_dir=save_dir, **options)
     )
-    plan, started = plan_job(job).plan, time.process_time()
-    run_before_parts(plan)
-    return time.process_time() - started, plan
+
+
+def curate(scratch, data, **options):
+    """The CPU seconds of every stage before tokenizing, and the save folder."""
+    job = planned(scratch, data, **options)
+    (folder := Path(tempfile.mkdtemp(dir=scratch), "run-0")).mkdir()
+    store_draft(job.draft, folder)
+    started = time.process_time()
+    for stage in takewhile(lambda s: not s.is_main, stages_of(job.draft.stored_plan, folder)):
+        for item in stage.items:
+            stage.run(item)
+    return time.process_time() - started, job.plan.save_dir
+
+
+def dropped(scratch, data, **options):
+    """Each dropped record's place, with that of the record that it is a copy of, if any."""
+    job = planned(scratch, data, **options)
+    job.build_in_process()
+    output = job.plan.output_dir(job.plan.outputs[0])
+    manifest = read_manifest(output)
+    reasons = set(manifest.splits["train"].dropped)
+
+    def place(origin):
+        return int(line[1]) - 1 if (line := re.search(r"line (\d+)$", origin)) else None
+
+    records = dropped_records(output, manifest, ["train"], reasons, None)
+    return {place(record.origin): place(record.because) for record in records}
 
 
 def shingles(text):
@@ -67,7 +92,14 @@ def jaccard(first, second):
     return len(first & second) / len(first | second)
 
 
-def against_brute_force(name, texts, scratch):
+def against_brute_force(work, data, scratch):
+    for name in ("english", "cjk"):
+        texts = texts_in(speed_inputs.corpora(work)[name])
+        pieces = (text[at : at + 3000] for text in texts for at in (0, 3000))
+        edited_copies(name, [piece for piece in pieces if len(piece) > 200], scratch)
+
+
+def edited_copies(name, texts, scratch):
     """5,000 documents, then 2,000 copies with up to a twentieth of their words replaced."""
     draw, texts = random.Random(0), texts[:5000]
     for original in texts[:2000]:
@@ -78,11 +110,8 @@ def against_brute_force(name, texts, scratch):
                 original,
             )
         )
-    _, plan = curate(
-        scratch, write(Path(scratch, f"{name}.jsonl"), texts), dedup="near", slice_mb=999
-    )
-    copies = np.load(kept_file(plan.save_dir, plan.curation.shares[0].copies))
-    causes, sets = dict(copies[["record", "other"]].tolist()), list(map(shingles, texts))
+    causes = dropped(scratch, write(Path(scratch, f"{name}.jsonl"), texts), dedup="near")
+    sets = list(map(shingles, texts))
     close = [
         n
         for n in range(len(texts) - 2000, len(texts))
@@ -108,7 +137,8 @@ def beside_datatrove(work, data, scratch):
     command = [python, Path(__file__).with_name("curation_peer.py"), head, web]
     theirs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     for family in quality.FAMILIES:
-        same = np.mean((quality.judge(texts_in(web), (family,), {}).rules < 0) == theirs[family])
+        failed = dropped(scratch, web, quality=[family])
+        same = np.mean([(n not in failed) == passes for n, passes in enumerate(theirs[family])])
         report(f"{family}: C4 pages with datatrove's verdict", f"{same:.1%}", same >= 0.98)
 
     def speed(path, **options):
@@ -133,55 +163,89 @@ def beside_datatrove(work, data, scratch):
     report("--decontaminate mmlu,gsm8k: MB a CPU-second", f"{scan:.0f}", scan >= 30)
 
 
-def at_ten_times(work, scratch):
+def at_ten_times(work, data, scratch):
     """Short documents, a fifth of them copies, as they cost the most for their size."""
     lines, seconds = texts_in(speed_inputs.corpora(work)["short"]), []
     for count in (100_000, 1_000_000):
         draws = (random.Random(n if n % 5 else n // 2 + 1) for n in range(count))
-        data = write(
-            Path(scratch, f"{count}.jsonl"), (" ".join(d.choices(lines, k=3)) for d in draws)
-        )
-        spent, plan = curate(scratch, data, dedup="near")
+        texts = (" ".join(draw.choices(lines, k=3)) for draw in draws)
+        spent, save_dir = curate(scratch, write(Path(scratch, "many.jsonl"), texts), dedup="near")
         seconds.append(spent)
-    flags = [
-        "--recipe",
-        "lm",
-        "--models",
-        "gpt2",
-        "--dedup",
-        "near",
-        "--save-dir",
-        f"{scratch}/run",
-    ]
-    peak = measure([sys.executable, "-m", "prepkit", "run", "--data", data, *flags]).peak_mb
-    report(
-        "Time for 1,000,000 documents over 100,000",
-        f"{seconds[1] / seconds[0]:.1f}×",
-        seconds[1] < 13 * seconds[0],
-    )
-    report("Peak MB of any process of that run", f"{peak:.0f}", peak < 1000)
-    for name in ("curation", "matches"):
-        size = sum(path.stat().st_size for path in (plan.save_dir.private / name).rglob("*.npy"))
+    ratio = seconds[1] / seconds[0]
+    report("Time for 1,000,000 documents over 100,000", f"{ratio:.1f}×", ratio < 13)
+    for name in ("curation", "shuffles"):
+        size = disk_mb(save_dir.private / name) * 1e6
         report(f"Bytes a document in .prepkit/{name}", f"{size / count:.0f}")
 
 
+def made_up(seed, words):
+    return " ".join(f"w{n}" for n in random.Random(seed).choices(range(50_000), k=words))
+
+
+def hard_cases(work, data, scratch):
+    words, chain = made_up(0, 400).split(), []
+    for step in range(4000):
+        words[random.Random(step).randrange(400)] = f"x{step}"
+        chain.append(" ".join(words))
+    path = write(Path(scratch, "chain.jsonl"), chain)
+    whole, sliced = (curate(scratch, path, dedup="near", slice_mb=mb)[0] for mb in (64, 0.09))
+    report(
+        "A chain of 4,000 near copies, in slices of 90 KB and in one",
+        f"{sliced:.1f} s and {whole:.1f} s",
+        sliced < 2 * whole + 1,
+    )
+
+    def with_one_stem(count):
+        stem = "Which of the following is true?"
+        choices = [[made_up(4 * n + k, 3) for k in range(4)] for n in range(count)]
+        items = (json.dumps({"question": stem, "choices": own}) + "\n" for own in choices)
+        (exam := Path(scratch, "exam.jsonl")).write_text("".join(items))
+        texts = write(Path(scratch, "stems.jsonl"), (f"{stem} {' '.join(own)}" for own in choices))
+        return curate(scratch, texts, decontaminate=[str(exam)])[0]
+
+    ratio = with_one_stem(20_000) / with_one_stem(2000)
+    report("20,000 items and records with one stem, over 2,000", f"{ratio:.1f}×", ratio < 15)
+
+
+def memory(work, data, scratch):
+    """The largest process of a whole run, beside what its curating jobs would ask of Slurm."""
+    exam = Path(scratch, "large.jsonl")
+    items = ({"question": made_up(n, 100)} for n in range(MAX_CHARACTERS // 700))
+    exam.write_text("".join(json.dumps(item) + "\n" for item in items))
+    near = ("--dedup", "near", "--slice-mb", 999)
+    cases = {
+        "1.4 million short lines in one slice": ((made_up(n, 6) for n in range(1_400_000)), near),
+        "one text 3 million times": ([made_up(0, 6)] * 3_000_000, near),
+        "a benchmark near its limit": (
+            (made_up(n, 200) for n in range(20_000)),
+            ("--decontaminate", exam),
+        ),
+    }
+    for name, (texts, flags) in cases.items():
+        save_dir = Path(tempfile.mkdtemp(dir=scratch))
+        job = ("--data", write(Path(scratch, "texts.txt.jsonl"), texts), "--recipe", "text")
+        command = [sys.executable, "-m", "prepkit", "run", *job, *flags, "--save-dir", save_dir]
+        peak = measure(command).peak_mb
+        stages = Run.all(SaveDir(save_dir))[-1].stages
+        asked = min(stage.resources().megabytes for stage in stages if "curate" in stage.job)
+        report(f"Peak MB on {name}, and the least asked for", f"{peak:.0f}, {asked}", peak < asked)
+
+
 def main():
+    cases = (beside_datatrove, at_ten_times, hard_cases, memory, against_brute_force)
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("--data", type=lambda path: Path(path).resolve(), required=True)
+    parser.add_argument("--only", default=",".join(case.__name__ for case in cases))
     args = parser.parse_args()
     speed_inputs.make(args.work, args.data)
     os.environ["PREPKIT_CACHE"] = str(args.work / "cache")
-    corpora = speed_inputs.corpora(args.work)
     print("| What | Measured |\n|---|--:|")
-    with tempfile.TemporaryDirectory() as scratch:
-        beside_datatrove(args.work, args.data, scratch)
-        at_ten_times(args.work, scratch)
-        for name in ("english", "cjk"):
-            pieces = (text[at : at + 3000] for text in texts_in(corpora[name]) for at in (0, 3000))
-            against_brute_force(name, [piece for piece in pieces if len(piece) > 200], scratch)
+    for case in (case for case in cases if case.__name__ in args.only.split(",")):
+        with tempfile.TemporaryDirectory() as scratch:
+            case(args.work, args.data, scratch)
     print("\nMissed:" if missed else "\nEvery target holds.", *missed, sep="\n")
     sys.exit(bool(missed))
 

@@ -12,7 +12,7 @@ from prepkit.store.manifest import PartInfo, read_manifest
 from prepkit.store.parts import PartWriter
 from prepkit.store.paths import OutputDir
 
-DOCUMENTS_A_PART, MEAN_TOKENS = 10_000, 830
+DOCUMENTS_PER_PART, MEAN_TOKENS = 10_000, 830
 
 
 def _write_part(folder, ids, lengths):
@@ -39,7 +39,7 @@ def _seal(output, like, parts):
 def linked(root, like, count):
     """Every part is a link to one of 32 MB of text, with documents of web pages' lengths."""
     draw, output = np.random.default_rng(0), OutputDir(root)
-    lengths = draw.lognormal(np.log(MEAN_TOKENS) - 0.5, 1, DOCUMENTS_A_PART).astype(int) + 1
+    lengths = draw.lognormal(np.log(MEAN_TOKENS) - 0.5, 1, DOCUMENTS_PER_PART).astype(int) + 1
     ids = draw.integers(50_000, size=lengths.sum(), dtype=np.uint16)
     real = _write_part(root / "real", ids, lengths)
     output.split("train").mkdir()

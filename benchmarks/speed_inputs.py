@@ -137,6 +137,6 @@ def make(work, data):
     for step in (_make_corpora, _make_tokenizers, _make_samples):
         step(work, data)
     _run(sys.executable, "-m", "venv", work / "one")
-    packages = ("tokenizers>=1,<2", "msgspec", "numpy", "orjson", "pyarrow", "pytest")
+    packages = ("tokenizers>=1,<2", "msgspec", "numpy", "orjson", "pyarrow")
     _run(work / "one/bin/pip", "install", "--quiet", *packages)
     (work / "ready").touch()

@@ -31,6 +31,7 @@ PREPKIT = [sys.executable, "-m", "prepkit"]
 PARTS, SEQ_LEN = 300_000, 4096
 LOADING = {"batch_size": 4, "rank": 0, "world_size": 1024}
 LM = ("--recipe", "lm", "--models", "gpt2")
+CURATED = ("--dedup", "near", "--token-budget", "10B", "--min-tokens", 5)
 missed = []
 
 
@@ -129,12 +130,13 @@ def epoch(work):
 
 _ELEMENT = """
 import sys, pathlib
-from prepkit.launch.steps import Run, share
+from prepkit.launch.run import Run
+from prepkit.launch.worker import shares_of
 from prepkit.plan.bundles import parts_of
 run = Run(pathlib.Path(sys.argv[1]))
-stage = next(stage for stage in run.stages if stage.is_main)
-work = stage.items[share(stage, 0, 4)[0]].work
-hasattr(work, "bundle") and parts_of(run.folder, work.bundle)
+stage = next(stage for stage in run.stages if stage.is_array and stage.items)
+work = stage.items[shares_of(stage, 4)[0][0]].work
+parts_of(run.folder, work.bundle) if stage.is_main else stage.tasks(work)
 """
 
 
@@ -151,21 +153,24 @@ def _watching(save_dir):
     return (ticks[1] - ticks[0]) / os.sysconf("SC_CLK_TCK") / 20, int(peak[1]) / 1024
 
 
-def planning(work):
-    (data := work / "lines.txt").write_text(
-        "The lamp was lit at dusk, and the fog came in.\n" * PARTS
-    )
+def _planning(work, kind, flags):
+    line = "The lamp was lit at dusk, and the fog came in.\n"
+    (data := work / "lines.txt").write_text(line * PARTS)
     starts = []
     for parts in (8, PARTS):
-        where, size = ["--save-dir", work / f"plan-{parts}"], data.stat().st_size / parts / 2**20
-        held = ["--slice-mb", size, "--sbatch", "hold", *where]
-        cost = measure([*PREPKIT, "submit", "--data", data, *LM, *held])
+        where = ["--save-dir", work / f"{kind}-{parts}"]
+        held = ["--slice-mb", data.stat().st_size / parts / 2**20, "--sbatch", "hold", *where]
+        cost = measure([*PREPKIT, "submit", "--data", data, *LM, *flags, *held])
         run = where[1] / ".prepkit/runs/run-1"
         try:
             starts.append(min(measure([sys.executable, "-c", _ELEMENT, run]) for _ in range(3)))
             if parts == PARTS:
-                report("Plan and queue 300,000 parts", f"{cost.wall:.0f} s, {cost.peak_mb:.0f} MB")
-                (run / "built").mkdir()
+                report(
+                    f"Plan and queue 300,000 {kind} parts",
+                    f"{cost.wall:.0f} s, {cost.peak_mb:.0f} MB",
+                    cost.wall < 60,
+                )
+                (run / "built").mkdir(exist_ok=True)
                 for number in range(1000):
                     (run / f"built/{number}.json").touch()
                 core, peak = _watching(where[1])
@@ -182,6 +187,29 @@ def planning(work):
         f"{seconds:+.2f} s, {megabytes:+.0f} MB",
         seconds < 1 and megabytes < 150,
     )
+
+
+def planning(work):
+    _planning(work, "plain", ())
+    _planning(work, "curated", CURATED)
+
+
+def file_calls(work):
+    """Real runs, with ten documents in a part and a copy among them."""
+    calls = {}
+    for kind, flags, parts in (("plain", (), 300), *(("curated", CURATED, n) for n in (300, 3000))):
+        draws = (np.random.default_rng(n if n % 10 else n // 3) for n in range(10 * parts))
+        lines = (" ".join(f"w{n}" for n in draw.integers(100, 999, 60)) for draw in draws)
+        (data := work / "words.txt").write_text("".join(f"the {line} of.\n" for line in lines))
+        save_dir, trace = work / f"calls-{kind}-{parts}", work / "trace"
+        size = ("--slice-mb", data.stat().st_size / parts / 2**20, "--save-dir", save_dir)
+        command = [*PREPKIT, "run", "--data", data, *LM, *flags, *size]
+        measure(["strace", "--seccomp-bpf", "-fe", "trace=%file", "-o", trace, *command])
+        with trace.open() as traced:
+            calls[kind, parts] = sum(f"{save_dir}/" in line for line in traced)
+        report(f"File calls a part, on {parts:,} {kind} parts", f"{calls[kind, parts] / parts:.0f}")
+    ratio = calls["curated", 3000] / calls["curated", 300]
+    report("File calls for ten times the curated parts", f"{ratio:.1f}×", ratio <= 12)
 
 
 def preview(work):
@@ -225,7 +253,7 @@ def mixing(work):
 if __name__ == "__main__":
     cases = {
         case.__name__: case
-        for case in (opening, reporting, slow_disk, epoch, planning, preview, mixing)
+        for case in (opening, reporting, slow_disk, epoch, planning, file_calls, preview, mixing)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=lambda path: Path(path).resolve())

@@ -233,8 +233,8 @@ def broken_locks(tmp_path_factory):
 
 
 @pytest.fixture
-def gated(tmp_path, new_save_dir, cli):
-    made = Gated(tmp_path, new_save_dir, cli)
+def gated(tmp_path, new_save_dir, cli, monkeypatch):
+    made = Gated(tmp_path, new_save_dir, cli, monkeypatch)
     yield made
     made.do("open")
 

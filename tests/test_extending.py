@@ -1,5 +1,6 @@
-"""A copy of prepkit gains a stage and a recipe, each by one module and one line."""
+"""A copy of prepkit gains a stage, a recipe and steps, each by one module and one line."""
 
+import ast
 import json
 import os
 import shutil
@@ -10,20 +11,36 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import PREPKIT, ROOT, command, gpt2_documents, prose, wait_until, write_jsonl
+from support import (
+    PREPKIT,
+    ROOT,
+    command,
+    gpt2_documents,
+    manifest,
+    prose,
+    stored,
+    wait_until,
+    write_jsonl,
+)
 from support.cluster import job_ids
 
-ADDED = {
-    "stages": ("toy_stage", '"verify:Verify",', '"toy_stage:Tally",'),
-    "recipes": ("toy_recipe", '"lm:LanguageModel",', '"toy_recipe:Length",'),
-}
+from prepkit.steps import STEPS
+
+# Each has its package, its module, the entry that it goes before, and its own.
+ADDED = [
+    ("stages", "toy_stage", '"verify:Verify",', '"toy_stage:Tally",'),
+    ("recipes", "toy_recipe", '"lm:LanguageModel",', '"toy_recipe:Length",'),
+    ("steps", "toy_steps", '"holdout:Holdout",', '"toy_steps:Split",'),
+    ("steps", "toy_steps", '"where:Where",', '"toy_steps:Letters",'),
+    ("steps", "toy_steps", '"sample:Sample",', '"toy_steps:Longest",'),
+]
 TEXTS = prose(7)
 
 
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):
     copy = shutil.copytree(ROOT / "prepkit", tmp_path_factory.mktemp("copy") / "prepkit")
-    for package, (module, before, entry) in ADDED.items():
+    for package, module, before, entry in ADDED:
         shutil.copy(ROOT / f"tests/support/{module}.py", copy / package)
         listing = copy / package / "__init__.py"
         listing.write_text(listing.read_text().replace(before, f"{entry} {before}"))
@@ -89,6 +106,34 @@ def test_a_new_stage_runs_under_plain_sbatch(toy, job, save_dir, sbatch):
     Path("tally.sh").write_text(toy("sbatch", "--template", "tally").stdout)
     assert sbatch("--array=0", "tally.sh", save_dir / ".prepkit/runs/run-1") == 0
     assert_tallied(save_dir)
+
+
+@pytest.mark.parametrize(
+    "how", [["run"], pytest.param(["submit", "--wait"], marks=pytest.mark.slurm)]
+)
+def test_new_steps_get_their_flags_stages_and_reasons(toy, job, save_dir, tmp_path, how):
+    lengths = [(1, 30, 9), (31, 30, 12), (50, 20, 8)]
+    pages = [{"text": "|".join("x" * length for length in page)} for page in lengths]
+    write_jsonl(tmp_path / "d.jsonl", pages)
+    Path("job.toml").write_text('split_at = "|"\nslice_mb = 0.00006')
+    flags = ("--min-letters", 5, "--where", "letters != 50", "--dedup", "exact", "--longest", 3)
+    toy(*how, "job.toml", *job, *flags)
+    output = save_dir / "gpt2/d"
+    assert stored(output)["input_ids"] == gpt2_documents("x" * n for n in (30, 31, 20))
+    train = manifest(output)["splits"]["train"]
+    assert len(train["parts"]) > 1
+    assert train["dropped"] == {"few_letters": 1, "where": 1, "duplicate": 1, "not_longest": 3}
+    assert "others are longer" in toy("dropped", output).stdout
+
+
+def test_no_planner_stage_or_launcher_names_a_step():
+    modules = {kind.__module__ for kind in STEPS}
+    tags = {kind.tag() for kind in STEPS}
+    for folder in ("plan", "stages", "launch"):
+        for path in (ROOT / "prepkit" / folder).rglob("*.py"):
+            nodes = list(ast.walk(ast.parse(path.read_text())))
+            assert not modules & {n.module for n in nodes if isinstance(n, ast.ImportFrom)}, path
+            assert not tags & {n.value for n in nodes if isinstance(n, ast.Constant)}, path
 
 
 def test_a_new_recipe_gets_its_flag_key_preview_export_and_check(toy, save_dir):

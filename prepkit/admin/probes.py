@@ -150,7 +150,7 @@ def _main(folder: str, step: str, held: str, gpu: str, local_dir: str, slurm_tmp
     place = Path(folder)
     findings = [
         *(
-            Finding("setup", "problem", text, "Mend it, or leave it out.")
+            Finding("setup", "problem", text, "Fix it, or leave it out.")
             for text in setup_failures()
         ),
         python_environment(),

@@ -199,7 +199,7 @@ def work(run: Path, step: str, /) -> int:
     if step not in found.plan.stages:
         raise unknown("stage", step, found.plan.stages)
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
-    with found.noting():
+    with found.ignoring_write_errors():
         found.logs.mkdir(exist_ok=True)
         handlers.append(logging.FileHandler(found.log(element_id())))
     with logging_to(*handlers):

@@ -28,9 +28,9 @@ from prepkit.store.reports import CheckReport
 from prepkit.store.switch import last_manifest
 
 _BAR = 40
-_MOST_LABELS = 6
-_MOST_WARNINGS = 3
-_MOST_OUTPUTS = 12
+_MAX_LABELS = 6
+_MAX_WARNINGS = 3
+_MAX_OUTPUTS = 12
 _NOT_FOR_REWARDS = "# Its chosen_ids hold no prompt. For RewardTrainer, use --recipe reward."
 
 
@@ -79,13 +79,16 @@ def _heading(facts: Facts) -> list[Text]:
 
 
 def _ledger(facts: Facts) -> list[Text]:
+    is_text = facts.layout == "text"
+
     def row(name: str, split: SplitFacts) -> list[str]:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in split.dropped.items())
-        numbers = (split.rows, split.tokens, split.records, split.kept)
+        sizes = [split.rows] if is_text else [split.rows, split.tokens]
+        numbers = (*sizes, split.records, split.kept)
         dropped = f"{sum(split.dropped.values()):,}" + f" ({reasons})" * bool(reasons)
         return [name, *(f"{number:,}" for number in numbers), dropped]
 
-    header = ["split", "rows", "tokens", "records", "= kept", "+ dropped"]
+    header = ["split", "rows", *([] if is_text else ["tokens"]), "records", "= kept", "+ dropped"]
     return columns([header, *(row(name, split) for name, split in facts.splits.items())])
 
 
@@ -108,8 +111,8 @@ def _histogram(name: str, lengths: Lengths, facts: Facts) -> list[Text]:
 def _quality(split: SplitFacts) -> list[Text]:
     total = max(sum(split.label_counts.values()), 1)
     commonest = sorted(split.label_counts.items(), key=lambda item: -item[1])
-    labels = [f"{name} {count / total:.1%}" for name, count in commonest[:_MOST_LABELS]]
-    labels += [f"{len(commonest) - _MOST_LABELS:,} more"] * (len(commonest) > _MOST_LABELS)
+    labels = [f"{name} {count / total:.1%}" for name, count in commonest[:_MAX_LABELS]]
+    labels += [f"{len(commonest) - _MAX_LABELS:,} more"] * (len(commonest) > _MAX_LABELS)
     if unlabelled := split.counts.get("unlabelled_rows"):
         labels.append(f"{unlabelled:,} unlabelled")
     padding = ", ".join(f"{share:.1%} {PADDINGS[how]}" for how, share in split.padding.items())
@@ -119,8 +122,8 @@ def _quality(split: SplitFacts) -> list[Text]:
 
 
 def _warnings(warnings: list[str]) -> list[Text]:
-    more = [f"{len(warnings) - _MOST_WARNINGS} more: see --json"] * (len(warnings) > _MOST_WARNINGS)
-    return [_field("warning", text) for text in warnings[:_MOST_WARNINGS] + more]
+    more = [f"{len(warnings) - _MAX_WARNINGS} more: see --json"] * (len(warnings) > _MAX_WARNINGS)
+    return [_field("warning", text) for text in warnings[:_MAX_WARNINGS] + more]
 
 
 def _is_plain() -> bool:
@@ -240,7 +243,7 @@ def made(status: Status, root: str) -> list[Text]:
     found = {p: kept_version(o, sealed_version(o)) or last_manifest(o) for p, o in done.items()}
     manifests = {path: manifest for path, manifest in found.items() if manifest}
     groups = {path: [manifest] for path, manifest in manifests.items()}
-    if len(groups) > _MOST_OUTPUTS:
+    if len(groups) > _MAX_OUTPUTS:
         groups = {f"{len(groups)} outputs in {root}": list(manifests.values())}
     lines = []
     for place, some in groups.items():

@@ -40,7 +40,7 @@ def _show_plan(plan: Plan, *, in_full: bool) -> None:
             say(f"{path}: {reason}; {parts} parts to build")
     for task, reading in {o.description.task: o.reading for o in plan.outputs}.items():
         if reading and str(reading):
-            say(f"{task} is read so: {reading}")
+            say(f"{task}: fields used: {reading}")
     cached, missing = len(plan.outputs) - len(plan.stale), sum(1 for _ in plan.missing_parts())
     say(f"In {plan.root}: {len(plan.stale)} outputs to build ({missing} parts), {cached} cached.")
     if any(output.description.synthetic for output in plan.outputs):

@@ -18,7 +18,7 @@ from prepkit.launch.status.monitor import OutputStatus, Status
 from prepkit.review.durations import duration
 
 WIDTH = 80
-_MOST_NOTICES, _MOST_STALLED = 10, 3
+_MAX_NOTICES, _MAX_STALLED = 10, 3
 _NODES_WIDTH = 24
 _STYLES = {"done": "green", "failed": "bold red", "running": "yellow", "cancelled": "red"}
 _REASONS = {
@@ -110,7 +110,7 @@ def alarms(status: Status, *, with_pace: bool = True) -> list[Text]:
     """What is amiss with the run, but has not failed."""
     lines = [line(("Warning: ", "yellow"), text) for text in status.warnings]
     stalled = [element for element in status.elements if element.stalled]
-    for element in stalled[:_MOST_STALLED]:
+    for element in stalled[:_MAX_STALLED]:
         quiet = f", no part for {duration(element.seconds_since_part or 0)}" * with_pace
         lines += [
             line(("Stalled: ", "bold red"), f"{element.id} on {element.node}{quiet}"),
@@ -119,7 +119,7 @@ def alarms(status: Status, *, with_pace: bool = True) -> list[Text]:
         ]
         if element.id != LOCAL:
             lines.append(line(("  to start it again: ", "dim"), f"scontrol requeue {element.id}"))
-    if more := stalled[_MOST_STALLED:]:
+    if more := stalled[_MAX_STALLED:]:
         lines.append(line(f"{len(more)} more have stalled: see status --elements."))
     return lines
 
@@ -176,7 +176,7 @@ def remarks(status: Status, *, with_check: bool) -> list[Text]:
     table = []
     notices = _grouped([(o, notice) for o in status.outputs for notice in o.notices])
     noticed = [output.task for output in status.outputs if output.notices]
-    if len(notices) > _MOST_NOTICES and len(set(noticed)) > 1:
+    if len(notices) > _MAX_NOTICES and len(set(noticed)) > 1:
         table = _curation_table(status.outputs)
         notices = [
             f"{len(noticed)} outputs have notices, such as dropped records, shortened rows or "
@@ -202,7 +202,7 @@ def failures(status: Status, *, wrap: bool = False) -> list[Text]:
         lines += [line(f"  {text}") for text in message]
         if failure.log:
             lines.append(line(("  log: ", "dim"), short_path(failure.log)))
-        lines.append(line(("  mend: ", "dim"), failure.remedy))
+        lines.append(line(("  fix: ", "dim"), failure.remedy))
     return lines
 
 

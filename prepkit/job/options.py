@@ -42,14 +42,14 @@ GROUPS = (_USUAL, _SLURM, _FINDING, _READING, _MAKING, _CURATING, _TOKENIZER, _T
         )
     )
 ]
-_MOST_NEEDED = {
+_MAX_NEEDED = {
     *("data", "dataset", "recipe", "name", "text_column", "seq_len", "limit"),
     *("all", "tasks", "models", "save_dir", "format"),
 }
 
 
 def _grouped(name: str, hint: Any, group: Group) -> Any:
-    return Annotated[hint, Parameter(group=_USUAL if name in _MOST_NEEDED else group)]
+    return Annotated[hint, Parameter(group=_USUAL if name in _MAX_NEEDED else group)]
 
 
 def _under(group: Group) -> Callable[[type[C]], type[C]]:

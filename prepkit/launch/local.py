@@ -10,7 +10,7 @@ from itertools import groupby
 
 from prepkit.errors import InputError, is_disk_full
 from prepkit.launch.run import HEARTBEAT_SECONDS, Run
-from prepkit.launch.survey import Surveyor
+from prepkit.launch.survey import JobWatcher
 from prepkit.launch.worker import Worker, logging_to
 from prepkit.stages.base import Stage
 from prepkit.starting import python_running
@@ -56,7 +56,7 @@ def _wait_for(others: list[Run], run: Run) -> None:
             other.name,
             other.command("cancel"),
         )
-        surveyor = Surveyor(other)
+        surveyor = JobWatcher(other)
         with suppress(InputError):  # it has been removed
             while surveyor.survey().is_surely_building and not run.cancel_mark.exists():
                 time.sleep(_TICK_SECONDS)

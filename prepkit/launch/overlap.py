@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from prepkit.errors import InputError
 from prepkit.launch.run import Run
-from prepkit.launch.survey import Queue, Survey, Surveyor
+from prepkit.launch.survey import JobWatcher, Queue, Survey
 from prepkit.plan.plan import Plan
 from prepkit.plan.replacement import loss_by, loss_error
 
@@ -20,7 +20,7 @@ def surveyed(runs: Iterable[Run]) -> Iterator[tuple[Run, Survey]]:
     queue = Queue()
     for run in runs:
         with suppress(FileNotFoundError, InputError):
-            yield run, Surveyor(run, queue).survey()
+            yield run, JobWatcher(run, queue).survey()
 
 
 def others_building(run: Run, *, or_unqueued: bool = False, later: bool = False) -> Overlapping:

@@ -109,7 +109,7 @@ class Attempt(Struct, frozen=True):
         return self.state in ("COMPLETED", "FAILED", "TIMEOUT")
 
 
-class Spell(Struct, frozen=True):
+class StageInterval(Struct, frozen=True):
     """A time for which an element, or a local run, worked on a stage."""
 
     stage: str
@@ -119,7 +119,7 @@ class Spell(Struct, frozen=True):
     stopped: float
 
 
-class Working(Struct, frozen=True):
+class ActiveItem(Struct, frozen=True):
     label: str
     since: float
     overdue: float  # from then on, it counts as stalled
@@ -129,7 +129,7 @@ class Progress(Struct, frozen=True):
     """What an element or a local run is doing. It is there only while that works."""
 
     last_finished: float | None
-    working: list[Working]
+    working: list[ActiveItem]
 
 
 def short_path(path: str | Path) -> str:
@@ -280,7 +280,7 @@ class Run:
                 (self.folder / "spare").rename(mark)
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def ignoring_write_errors(self) -> Iterator[None]:
         """For writing what only explains a run, which is never a reason to stop it."""
         try:
             yield
@@ -364,24 +364,24 @@ class Run:
         return {attempt.id: attempt for attempt in marks if attempt} | found
 
     def save_attempt(self, attempt: Attempt) -> None:
-        with self.noting():
+        with self.ignoring_write_errors():
             write_json(self.folder / "attempts" / f"{attempt.id}.json", attempt)
             (self.logs / f"{attempt.id}{START_MARK}").unlink(missing_ok=True)
 
-    def save_spell(self, spell: Spell) -> None:
-        with self.noting():
+    def save_spell(self, spell: StageInterval) -> None:
+        with self.ignoring_write_errors():
             write_json(self.folder / "times" / f"{digest(spell)[:16]}.json", spell)
 
-    def spells(self) -> list[Spell]:
+    def spells(self) -> list[StageInterval]:
         """Return when each element worked, in order.
 
         Where no such record is left, each element's last attempt stands for its work.
         """
-        recorded = (read_json(path, Spell) for path in self.folder.glob("times/[!.]*.json"))
+        recorded = (read_json(path, StageInterval) for path in self.folder.glob("times/[!.]*.json"))
         spells = list(filter(None, recorded))
         if not spells:
             spells = [
-                Spell(last.job.step, last.id, last.node or "", last.started, last.stopped)
+                StageInterval(last.job.step, last.id, last.node or "", last.started, last.stopped)
                 for last in self.attempts({}).values()
                 if last.stopped
             ]

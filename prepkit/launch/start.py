@@ -226,7 +226,7 @@ def plan_job(
 
 
 def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **options: Any) -> PlannedJob:
-    """Plan a run's job anew, so that a file mended since then is read as it is now."""
+    """Plan a run's job anew, so that a file fixed since then is read as it is now."""
     asked = run.asked()
     job = from_mapping(Job, asked.job, run.name)
     datasets = [overlay(data, changes) for data in job.datasets or []] or None

@@ -24,7 +24,7 @@ from prepkit.launch.worker import Worker, log, logging_to, shares_of
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import lock
 
-_SHARES_AN_ELEMENT = 4
+_SHARES_PER_ELEMENT = 4
 _UNCERTAIN_WAIT_SECONDS = 900
 
 
@@ -60,7 +60,7 @@ def _place_in_array() -> _Place:
     if high - low + 1 == count:
         return _Place(index - low, count, count)
     # With gaps, an element cannot tell which others there are, so they take shares as they go.
-    shares = min(high + 1, _SHARES_AN_ELEMENT * count)
+    shares = min(high + 1, _SHARES_PER_ELEMENT * count)
     return _Place(index % shares, shares, count)
 
 
@@ -105,10 +105,10 @@ def _do_by_hand(run: Run, worker: Worker, own: Stage, place: _Place) -> bool:
     at, main = stages.index(own), next(n for n, stage in enumerate(stages) if stage.is_main)
     for stage in stages[main + 1 if at > main else 0 : at]:
         _finish(run, worker, stage, place.element, place.shares)
-    is_well = _do_share(run, worker, own, place)
+    succeeded = _do_share(run, worker, own, place)
     is_last = not _left(run, worker, own)
     if at < main or not is_last:
-        return is_well
+        return succeeded
     for stage in stages[at + 1 :]:
         _finish(run, worker, stage, 0, 1)
     left = run.unfinished()
@@ -128,13 +128,13 @@ def _do(run: Run, worker: Worker, step: str, place: _Place) -> bool:
         log.info("GPUs of this job: %s", os.environ.get("CUDA_VISIBLE_DEVICES", "none"))
     if is_manual and not stages[0].is_check:
         return _do_by_hand(run, worker, stages[-1], place)
-    is_well = True
+    succeeded = True
     for stage in stages:
         if stage is stages[-1] or place.shares == 1:
-            is_well &= _do_share(run, worker, stage, place)
+            succeeded &= _do_share(run, worker, stage, place)
         else:  # the next stage needs all of it
             _finish(run, worker, stage, place.element, place.shares)
-    return is_well
+    return succeeded
 
 
 def _requeue(run: Run, attempt: Attempt, progressed: bool) -> Attempt:
@@ -196,8 +196,8 @@ def perform(run: Run, step: str) -> int:
                 "%s %d of %d on %s, %d CPUs", step, place.element + 1, place.shares, node, cpus
             )
             log.info("Caches and temporary files are in %s", local)
-            is_well = _do(run, worker, step, place)
-            attempt = replace(attempt, state="COMPLETED" if is_well else "FAILED")
+            succeeded = _do(run, worker, step, place)
+            attempt = replace(attempt, state="COMPLETED" if succeeded else "FAILED")
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     except _TimeIsUp:
         attempt = _requeue(run, attempt, bool(worker.finished.value))

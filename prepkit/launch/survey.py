@@ -13,7 +13,7 @@ from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
 from prepkit.launch.slurm.scheduler import Element
 from prepkit.stages import STAGES
-from prepkit.store.commit import look_again
+from prepkit.store.commit import refresh_nfs_cache
 
 log = logging.getLogger("prepkit")
 
@@ -85,7 +85,7 @@ class Survey:
         return states
 
 
-class Surveyor:
+class JobWatcher:
     def __init__(self, run: Run, queue: Queue | None = None) -> None:
         self._run, self._queue = run, queue or Queue()
         self._attempts: dict[str, Attempt] = {}
@@ -93,7 +93,7 @@ class Surveyor:
         self._was_live = False
 
     def _read_attempts(self) -> None:
-        look_again(self._run.heartbeat)
+        refresh_nfs_cache(self._run.heartbeat)
         self._attempts = self._run.attempts(self._attempts)
 
     def _ask(self, launch: Launch) -> tuple[float, list[Element] | None]:
@@ -159,7 +159,7 @@ class Surveyor:
 
 def cancel_run(run: Run) -> list[str] | None:
     """The ids of the jobs that were cancelled, or None if the run had already ended."""
-    survey = Surveyor(run).survey(past_cancel=True)
+    survey = JobWatcher(run).survey(past_cancel=True)
     is_waiting = survey.is_starting or survey.is_unqueued
     if not (survey.live_jobs or (is_waiting and not run.cancel_mark.exists())):
         return None

@@ -26,7 +26,7 @@ from prepkit.errors import DamagedError, NotReadyError, PrepkitError, printable
 from prepkit.launch.node import node_setup
 from prepkit.launch.overlap import others_building
 from prepkit.launch.pool import run_pool
-from prepkit.launch.run import LOCAL, Progress, Run, Spell, Working
+from prepkit.launch.run import LOCAL, ActiveItem, Progress, Run, StageInterval
 from prepkit.plan.plan import Failure
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import discard, write_json
@@ -60,7 +60,7 @@ class _Reporter:
 
     def __init__(self, run: Run, element: str, stage: Stage) -> None:
         self._run, self._path, self._stage = run, run.progress_path(element), stage
-        self._working: dict[int, Working] = {}
+        self._working: dict[int, ActiveItem] = {}
         self._last_finished: float | None = None
         self._slowest = self._written_at = 0.0
         self._written: Progress | None = None
@@ -74,20 +74,20 @@ class _Reporter:
         for position in positions - self._working.keys():
             item = self._stage.items[position]
             patience = max(_STALL_FACTOR * max(item.seconds, self._slowest), STALL_SECONDS)
-            self._working[position] = Working(item.label, now, now + patience)
+            self._working[position] = ActiveItem(item.label, now, now + patience)
         progress = Progress(self._last_finished, list(self._working.values()))
         # A stage in one process calls only between items, so it has no later chance.
         is_due = now - self._written_at >= _REPORT_SECONDS or not self._stage.is_array
         if is_due and progress != self._written:
             self._written, self._written_at = progress, now
-            with self._run.noting():
+            with self._run.ignoring_write_errors():
                 write_json(self._path, progress)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
         if self._written:
             node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-            spell = Spell(self._stage.name, self._element, node, self._started, time.time())
+            spell = StageInterval(self._stage.name, self._element, node, self._started, time.time())
             self._run.save_spell(spell)
 
 
@@ -101,7 +101,7 @@ class Worker:
         failure = replace(failure, log=self._log, stage=stage.name, job=self._job)
         for output in stage.items[position].outputs:
             log.error("%s: %s", output, failure.message)
-            with self._run.noting():
+            with self._run.ignoring_write_errors():
                 write_json(self._run.failure_path(output, stage, position), failure)
 
     def _died(self, stage: Stage, position: int, exit_code: int) -> None:
@@ -129,7 +129,7 @@ class Worker:
         if self._run.cancel_mark.exists() or all(self.is_lost(stage, o) for o in item.outputs):
             return
         try:
-            if not stage.is_done(item):
+            if not stage.adopt(item):
                 log.info("Starting on %s", item.label)
                 stage.run(item)
                 self.finished.value = True

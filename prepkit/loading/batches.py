@@ -13,20 +13,20 @@ import numpy as np
 from prepkit.errors import InputError, require_at_least
 from prepkit.loading.changes import differences
 from prepkit.loading.dataset import Indexed, Tensors
-from prepkit.loading.feed import Picks, Steps
+from prepkit.loading.feed import RowIndices, Steps
 from prepkit.loading.mixture import Streams
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import Origin, origins_of
 from prepkit.loading.padding import Batch, keep_documents_apart, widen
 from prepkit.loading.prefetch import prefetched
-from prepkit.loading.progress import Since
+from prepkit.loading.progress import ResumePoint
 from prepkit.loading.ranks import Place, place, require_same_place
 
 log = logging.getLogger("prepkit")
 
 # The state of a run that has changed has a version of its own, as it means more than its step.
 STATE_VERSION, CHANGED_VERSION = 1, 2
-_TOKENS_A_HANDOVER = 1 << 18
+_TOKENS_PER_HANDOVER = 1 << 18
 
 
 class _HostTransfer:
@@ -37,7 +37,7 @@ class _HostTransfer:
         return batch
 
 
-class Share:
+class RankReader:
     """Reads one rank's rows of a global batch."""
 
     def __init__(self, steps: Steps, rank: int, ranks: int, *, filler: bool, indices: bool) -> None:
@@ -51,13 +51,13 @@ class Share:
                 "filler=False."
             )
 
-    def _without_rows(self, picks: Picks) -> tuple[Batch, Picks]:
+    def _without_rows(self, picks: RowIndices) -> tuple[Batch, RowIndices]:
         batch, rows = self._feed.read(picks.at(slice(1))), int(self._filler)
         none = np.full(rows, -1)
         blank = self._feed.padding.blank({name: values[:rows] for name, values in batch.items()})
-        return blank, Picks(none, none, none, none)
+        return blank, RowIndices(none, none, none, none)
 
-    def read(self, picks: Picks) -> Batch:
+    def read(self, picks: RowIndices) -> Batch:
         each, spare = divmod(len(picks.rows), self.ranks)
         start = self._rank * each + min(self._rank, spare)
         mine = picks.at(slice(start, start + each + (self._rank < spare)))
@@ -73,7 +73,7 @@ class Loader:
     def __init__(
         self,
         steps: Steps,
-        share_of: Callable[[Steps], Share],
+        share_of: Callable[[Steps], RankReader],
         transfer: Any,
         workers: int,
         found_place: Place | None,
@@ -123,9 +123,9 @@ class Loader:
     def _batches(self, this_pass: object, epoch: int, first: int) -> Iterator[Tensors]:
         steps, last, share = self._steps, self._steps.count, self._share_of(self._steps)
         tokens = steps.batch_size // share.ranks * max(v.seq_len for v in steps.feed.views)
-        run = min(max(_TOKENS_A_HANDOVER // tokens, 1), 16)
+        run = min(max(_TOKENS_PER_HANDOVER // tokens, 1), 16)
 
-        def send(picks: Picks) -> Any:
+        def send(picks: RowIndices) -> Any:
             return self._transfer.send(share.read(picks))
 
         def note_slowness() -> None:
@@ -172,7 +172,7 @@ class Loader:
             + (epoch - counted - 1) * (self._plain.count or 0)
         )
 
-    def _changes(self, state: Mapping[str, Any], *, are_allowed: bool) -> Since:
+    def _changes(self, state: Mapping[str, Any], *, are_allowed: bool) -> ResumePoint:
         """Where the sources go on. Raises InputError unless they can."""
         if "read" not in state:
             ours = self._settings()
@@ -185,7 +185,7 @@ class Loader:
                 "Load it into a loader like its own, on the data of that time, and take that "
                 "one's state_dict(), which allows changes."
             )
-        read = msgspec.convert(state["read"], Since)
+        read = msgspec.convert(state["read"], ResumePoint)
         allowed, refused, since = differences(state, read, self._settings(), self._plain.feed)
         if refused:
             raise InputError(f"Cannot resume: {'; '.join(refused)}.")
@@ -212,7 +212,7 @@ class Loader:
         epoch, step, ours = state["epoch"], state["step"], self._settings()
         is_same = all(state.get(name) == ours[name] for name in ours if name != "version")
         try:
-            since = msgspec.convert(state.get("since"), Since | None)
+            since = msgspec.convert(state.get("since"), ResumePoint | None)
             since = since if is_same else self._changes(state, are_allowed=allow_changes)
             counted = msgspec.convert(state.get("counted", (0, 0)), tuple[int, int])
         except msgspec.ValidationError as error:
@@ -309,7 +309,7 @@ def loader(
         raise InputError(
             f"drop_last leaves nothing of {steps.feed.size} rows in batches of {size}."
         )
-    share_of = partial(Share, rank=rank, ranks=world_size, filler=filler, indices=indices)
+    share_of = partial(RankReader, rank=rank, ranks=world_size, filler=filler, indices=indices)
     return Loader(
         steps, share_of, _transfer(rows, device), workers, (rank, world_size) if is_found else None
     )

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from prepkit.loading.feed import Feed
-from prepkit.loading.progress import Progress, Since
+from prepkit.loading.feed import RowSampler
+from prepkit.loading.progress import Progress, ResumePoint
 
 # The order of every pass depends on these.
 _FIXED = ("shuffle", "seed", "shuffle_block")
@@ -16,14 +16,14 @@ _FREE = ("global_batch_size", "drop_last", "group_by_length")
 class Differences(NamedTuple):
     allowed: list[str]
     refused: list[str]
-    since: Since
+    since: ResumePoint
 
 
 def _called(name: str) -> str:
     return f"the source {name!r}" if name else "the data"
 
 
-def _earlier(name: str, feed: Feed, source: int, known: dict[str, Progress]) -> str | None:
+def _earlier(name: str, feed: RowSampler, source: int, known: dict[str, Progress]) -> str | None:
     """The name that a source had. A dataset that is read alone has none, so its content tells."""
     if name in known:
         return name
@@ -34,7 +34,7 @@ def _earlier(name: str, feed: Feed, source: int, known: dict[str, Progress]) -> 
 
 
 def _compare_source(
-    name: str, old: Progress, feed: Feed, source: int, found: Differences
+    name: str, old: Progress, feed: RowSampler, source: int, found: Differences
 ) -> Progress:
     was, now, view = old.content, feed.contents[source], feed.views[source]
     for option in (
@@ -59,7 +59,7 @@ def _compare_source(
 
 
 def differences(
-    state: Mapping[str, Any], read: Since, settings: dict[str, Any], feed: Feed
+    state: Mapping[str, Any], read: ResumePoint, settings: dict[str, Any], feed: RowSampler
 ) -> Differences:
     """`feed` is the new loader's, as it starts an epoch."""
     known = dict(read.sources)  # one that has been removed is remembered, and may come back

@@ -23,13 +23,13 @@ from prepkit.store.manifest import Manifest, read_manifest
 from prepkit.store.paths import OutputDir
 from prepkit.store.reports import CheckReport, OutputReport, SplitReport
 
-BATCHES_A_SPLIT = 20
+BATCHES_PER_SPLIT = 20
 
 
 def _spread(rows: int, batch_size: int) -> list[range]:
     """Batches from the first to the last."""
     last = (rows - 1) // batch_size
-    picks = sorted({last * step // (BATCHES_A_SPLIT - 1) for step in range(BATCHES_A_SPLIT)})
+    picks = sorted({last * step // (BATCHES_PER_SPLIT - 1) for step in range(BATCHES_PER_SPLIT)})
     return [range(p * batch_size, min((p + 1) * batch_size, rows)) for p in picks if rows]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from prepkit.loading.feed import Feed, Picks
+from prepkit.loading.feed import RowIndices, RowSampler
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import Origin, origins_of
 from prepkit.loading.padding import (
@@ -25,7 +25,7 @@ Tensors = dict[str, Any]  # of torch, or numpy arrays where those were asked for
 class Indexed:
     """What rows and mixtures share. Each row is a dict, named as a transformers model takes it."""
 
-    def __init__(self, feed: Feed, *, numpy: bool) -> None:
+    def __init__(self, feed: RowSampler, *, numpy: bool) -> None:
         self.feed, self.is_numpy, self.epoch = feed, numpy, 0
         self.synthetic = any(view.manifest.synthetic for view in feed.views)
         self.label_names = feed.views[0].manifest.label_names
@@ -46,10 +46,10 @@ class Indexed:
 
         return as_tensors(batch)
 
-    def pick(self, position: int) -> Picks:
+    def pick(self, position: int) -> RowIndices:
         return self.feed.picks(position, position + 1, self.epoch, Shuffle())
 
-    def _picked(self, index: int) -> Picks:
+    def _picked(self, index: int) -> RowIndices:
         return self.pick(
             range(2**62 if self.feed.size is None else len(self))[operator.index(index)]
         )
@@ -85,7 +85,7 @@ class Rows(Indexed):
         # An option that is newer than a loader's state stays out of it until it is used.
         options = {n: v for n, v in asdict(view.options).items() if v or n != "fim_rate"}
         fingerprint = digest(view.stored.info.fingerprint, view.manifest.layout, options)
-        super().__init__(Feed([view], fingerprint, flatten=flatten), numpy=numpy)
+        super().__init__(RowSampler([view], fingerprint, flatten=flatten), numpy=numpy)
         self.view = view
 
     def to_hf(self) -> Any:

@@ -12,12 +12,12 @@ import numpy as np
 from prepkit.kernels.columns import Array
 from prepkit.loading.order import Shuffle, draw, key_of, permute
 from prepkit.loading.padding import Batch
-from prepkit.loading.progress import Content, Order, Progress, Since
+from prepkit.loading.progress import Content, Order, Progress, ResumePoint
 from prepkit.loading.views import View
 from prepkit.loading.views.base import noise_keys
 
 
-class Picks(NamedTuple):
+class RowIndices(NamedTuple):
     """Rows to read: each one's view, its index there, the key of its noise, and its cursor."""
 
     sources: Array
@@ -25,11 +25,11 @@ class Picks(NamedTuple):
     keys: Array
     cursors: Array
 
-    def at(self, places: Array | slice) -> "Picks":
-        return Picks(*(column[places] for column in self))
+    def at(self, places: Array | slice) -> "RowIndices":
+        return RowIndices(*(column[places] for column in self))
 
 
-class Feed:
+class RowSampler:
     """One view, in order or shuffled. Positions count from the run's last change."""
 
     names: Sequence[str] = ("",)
@@ -38,13 +38,13 @@ class Feed:
     def __init__(self, views: Sequence[View], fingerprint: str, *, flatten: bool) -> None:
         self.views, self.fingerprint, self.flatten = views, fingerprint, flatten
         self.padding, self._own_views = views[0].padding, views
-        self.since: Since | None = None
+        self.since: ResumePoint | None = None
 
-    def for_steps_of(self, rows: int) -> "Feed":
+    def for_steps_of(self, rows: int) -> "RowSampler":
         """This feed, where a training step takes that many rows."""
         return self
 
-    def going_on(self, since: Since | None) -> Self:
+    def going_on(self, since: ResumePoint | None) -> Self:
         """This feed for the rest of an epoch in which the run changed; with None, for others."""
         other = copy(self)
         for name in ("size", "interleaving"):
@@ -97,7 +97,7 @@ class Feed:
         keys = noise_keys(view.options.seed, noise, shuffle.seed)
         return shuffle.rows(places, size, epoch, tweaks), keys
 
-    def picks(self, start: int, stop: int, epoch: int, shuffle: Shuffle) -> Picks:
+    def picks(self, start: int, stop: int, epoch: int, shuffle: Shuffle) -> RowIndices:
         sources, cursors = self.turns(start, stop, epoch)
         rows, keys = np.empty(len(cursors), np.int64), np.empty(len(cursors), np.uint64)
         for source in np.unique(sources).tolist():
@@ -123,19 +123,19 @@ class Feed:
                 view, own.order, passes[old] + own.passes, found[old], size, shuffle
             )
             rows[mine], keys[mine] = found, noise
-        return Picks(sources, rows, keys, cursors)
+        return RowIndices(sources, rows, keys, cursors)
 
-    def _by_source(self, picks: Picks) -> list[tuple[View, Array]]:
+    def _by_source(self, picks: RowIndices) -> list[tuple[View, Array]]:
         sources = np.unique(picks.sources).tolist()
         return [(self.views[source], np.flatnonzero(picks.sources == source)) for source in sources]
 
-    def lengths(self, picks: Picks) -> Array:
+    def lengths(self, picks: RowIndices) -> Array:
         lengths = np.empty(len(picks.rows), np.int64)
         for view, places in self._by_source(picks):
             lengths[places] = view.lengths(picks.rows[places])
         return lengths
 
-    def read(self, picks: Picks) -> Batch:
+    def read(self, picks: RowIndices) -> Batch:
         if len(self.views) == 1:
             return self.views[0].batch(picks.rows, picks.keys)
         groups = self._by_source(picks)
@@ -143,15 +143,15 @@ class Feed:
         return self.padding.merge(batches, np.concatenate([at for _, at in groups]))
 
 
-STEPS_A_GROUP = 64  # length grouping sorts the rows of this many steps
-_ROWS_ORDERED_AT_ONCE = 1 << 14
+STEPS_PER_GROUP = 64  # length grouping sorts the rows of this many steps
+_ORDER_BATCH_SIZE = 1 << 14
 
 
 @dataclass(frozen=True)
 class Steps:
     """The global batches of an epoch."""
 
-    feed: Feed
+    feed: RowSampler
     batch_size: int  # of all ranks together
     shuffle: Shuffle
     drop_last: bool
@@ -171,7 +171,7 @@ class Steps:
     def count(self) -> int | None:
         return None if self.rows is None else self.first - (-self.rows // self.batch_size)
 
-    def _grouped(self, picks: Picks, epoch: int, group: int) -> Picks:
+    def _grouped(self, picks: RowIndices, epoch: int, group: int) -> RowIndices:
         order = np.argsort(-self.feed.lengths(picks), kind="stable")
         whole = len(order) // self.batch_size
         if self.shuffle.enabled:  # or every group would run from long to short
@@ -181,10 +181,10 @@ class Steps:
             batches[:] = batches[moved]
         return picks.at(order)
 
-    def since(self, epoch: int, step: int) -> Iterator[Picks]:
+    def since(self, epoch: int, step: int) -> Iterator[RowIndices]:
         """Each global batch from `step` to the epoch's end. Earlier ones cost nothing."""
         size, rows, step = self.batch_size, self.rows, step - self.first
-        span = STEPS_A_GROUP if self.group_by_length else max(_ROWS_ORDERED_AT_ONCE // size, 1)
+        span = STEPS_PER_GROUP if self.group_by_length else max(_ORDER_BATCH_SIZE // size, 1)
         for group in count(step // span):
             start, stop = group * span * size, (group + 1) * span * size
             stop = stop if rows is None else min(stop, rows)
@@ -196,10 +196,10 @@ class Steps:
             for at in range(max(step * size - start, 0), stop - start, size):
                 yield picks.at(slice(at, at + size))
 
-    def progress(self, epoch: int, step: int) -> Since:
+    def progress(self, epoch: int, step: int) -> ResumePoint:
         """How far each source has been read before a step."""
         feed, size, done = self.feed, self.batch_size, step - self.first
-        whole = done - done % STEPS_A_GROUP * self.group_by_length  # steps, before any such group
+        whole = done - done % STEPS_PER_GROUP * self.group_by_length  # steps, before any such group
         start = whole * size - whole * size % feed.block_size
         picks = list(islice(self.since(epoch, self.first + whole), done - whole))
         picks += (
@@ -208,7 +208,7 @@ class Steps:
         nothing = [np.empty(0, np.int64)]
         sources = np.concatenate(nothing + [own.sources for own in picks])
         cursors = np.concatenate(nothing + [own.cursors for own in picks])
-        earlier = feed.since or Since(0, 0, 0, {})
+        earlier = feed.since or ResumePoint(0, 0, 0, {})
         found, tokens = dict(earlier.sources), earlier.tokens
         for source, draws in enumerate(feed.drawn_before(start).tolist()):
             own, more, view = (
@@ -218,4 +218,4 @@ class Steps:
             )
             found[feed.names[source]] = own.after(draws, more, feed.order(source, epoch))
             tokens += (draws + len(more)) * view.stored.info.tokens // max(len(view), 1)
-        return Since(step, earlier.rows + done * size, tokens, found)
+        return ResumePoint(step, earlier.rows + done * size, tokens, found)

@@ -13,9 +13,9 @@ import numpy as np
 from prepkit.errors import InputError, require_at_least, unknown
 from prepkit.kernels.columns import Array
 from prepkit.loading.dataset import Indexed, Rows
-from prepkit.loading.feed import Feed, Picks
+from prepkit.loading.feed import RowIndices, RowSampler
 from prepkit.loading.order import Shuffle, key_of, permute_within
-from prepkit.loading.progress import Order, Since
+from prepkit.loading.progress import Order, ResumePoint
 from prepkit.loading.schedule import Interleaving, Schedule
 from prepkit.store.digest import digest
 
@@ -24,7 +24,7 @@ _POSITIONS_KEPT = 1024
 
 
 @dataclass(frozen=True)
-class Blend:
+class MixConfig:
     """The arguments of `prepkit.mix`, other than the sources."""
 
     schedule: Schedule
@@ -103,8 +103,8 @@ def _require_alike(sources: Mapping[str, Rows]) -> None:
                 )
 
 
-class MixedFeed(Feed):
-    def __init__(self, sources: Mapping[str, Rows], blend: Blend) -> None:
+class MixedFeed(RowSampler):
+    def __init__(self, sources: Mapping[str, Rows], blend: MixConfig) -> None:
         self.sources, self.blend = sources, blend
         feeds = [(name, rows.feed.fingerprint) for name, rows in sources.items()]
         views = [rows.view for rows in sources.values()]
@@ -165,7 +165,7 @@ class MixedFeed(Feed):
 
     @cached_property
     def size(self) -> int | None:
-        blend, earlier = self.blend, self.since or Since(0, 0, 0, {})
+        blend, earlier = self.blend, self.since or ResumePoint(0, 0, 0, {})
         ends = [self.interleaving.end if blend.passes else None]
         ends += [max(blend.rows - earlier.rows, 0)] if blend.rows else []
         if blend.stop != "restart":
@@ -188,13 +188,13 @@ class Mixture(Indexed):
     resumable = True
     feed: MixedFeed
 
-    def __init__(self, sources: Mapping[str, Rows], blend: Blend) -> None:
+    def __init__(self, sources: Mapping[str, Rows], blend: MixConfig) -> None:
         _require_alike(sources)
         super().__init__(MixedFeed(sources, blend), numpy=next(iter(sources.values())).is_numpy)
         self.names = list(sources)
-        self._kept: tuple[tuple[int, int], Picks] | None = None
+        self._kept: tuple[tuple[int, int], RowIndices] | None = None
 
-    def pick(self, position: int) -> Picks:
+    def pick(self, position: int) -> RowIndices:
         run, place = divmod(position, _POSITIONS_KEPT)
         if self._kept is None or self._kept[0] != (self.epoch, run):
             start = run * _POSITIONS_KEPT
@@ -228,7 +228,7 @@ class Mixture(Indexed):
         }
 
 
-_POSITIONS_AT_ONCE = 4096
+_POSITION_BATCH_SIZE = 4096
 _END = object()
 
 
@@ -259,7 +259,7 @@ class _Stream:
 class Streams:
     resumable = False
 
-    def __init__(self, sources: Mapping[str, Iterable[Any]], blend: Blend) -> None:
+    def __init__(self, sources: Mapping[str, Iterable[Any]], blend: MixConfig) -> None:
         if blend.by == "tokens" or blend.tokens:
             raise self.refusal("weigh by tokens, which it cannot count beforehand")
         if blend.passes:
@@ -288,8 +288,8 @@ class Streams:
         raise self.refusal("resume")
 
     def _order(self) -> Iterator[int]:
-        for start in count(0, _POSITIONS_AT_ONCE):
-            positions = self._blend.positions(start, start + _POSITIONS_AT_ONCE, None, 0)
+        for start in count(0, _POSITION_BATCH_SIZE):
+            positions = self._blend.positions(start, start + _POSITION_BATCH_SIZE, None, 0)
             yield from self._interleaving.at(positions)[0].tolist()
 
     def __iter__(self) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from prepkit.errors import InputError, SyntheticDataWarning, require_at_least, unknown
 from prepkit.loading.dataset import Rows
-from prepkit.loading.mixture import MAX_BLOCK_SIZE, Blend, Mixture, most_passes
+from prepkit.loading.mixture import MAX_BLOCK_SIZE, MixConfig, Mixture, most_passes
 from prepkit.loading.model_types import require_packable
 from prepkit.loading.schedule import Schedule, Weights
 from prepkit.loading.views import open_view
@@ -21,7 +21,7 @@ from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir
 
 _SWITCH_SECONDS = 3  # a rebuild has no manifest for the moment that it takes to switch
-_CHECKED_AT_ONCE = 32  # parts. Those of a larger output are checked as they are first read.
+_CHECK_BATCH_SIZE = 32  # parts. Those of a larger output are checked as they are first read.
 
 
 def open_output(
@@ -35,7 +35,7 @@ def open_output(
         time.sleep(0.05)
     manifest = brief_manifest(folder, version)
     is_small = all(len(info.parts) > 0 for info in manifest.splits.values())
-    is_small &= sum(len(info.parts) for info in manifest.splits.values()) <= _CHECKED_AT_ONCE
+    is_small &= sum(len(info.parts) for info in manifest.splits.values()) <= _CHECK_BATCH_SIZE
     if damage := is_small and find_damage(folder, manifest, exports=False):
         raise InputError(f"{damage}. Run the command that made it again.")
     if manifest.synthetic:
@@ -138,7 +138,7 @@ def mix(
     if block_size > MAX_BLOCK_SIZE:
         raise InputError(f"block_size must be at most {MAX_BLOCK_SIZE:,}, not {block_size:,}.")
     plan = Schedule.of(list(sources), weights, schedule, interpolation)
-    blend = Blend(plan, by, stop, int(seed), int(block_size), rows and int(rows), batch_size)
+    blend = MixConfig(plan, by, stop, int(seed), int(block_size), rows and int(rows), batch_size)
     blend = replace(blend, tokens=tokens and int(tokens), passes=most_passes(passes, list(sources)))
     prepared = {name: source for name, source in sources.items() if isinstance(source, Rows)}
     if len(prepared) == len(sources) and all(source.is_numpy for source in prepared.values()):

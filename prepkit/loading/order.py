@@ -10,7 +10,7 @@ from prepkit.store.digest import digest
 
 _ROUNDS = 8
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-BLOCKS_A_WINDOW = 16
+BLOCKS_PER_WINDOW = 16
 
 
 def _mix(values: Array) -> Array:
@@ -83,7 +83,7 @@ class Shuffle:
         if tweaks is None:
             tweaks = np.zeros(len(positions), np.uint64)
         keyed = tweaks ^ key_of(self.seed, epoch, "window")
-        mixed = permute_within(positions, size, self.block * BLOCKS_A_WINDOW, keyed)
+        mixed = permute_within(positions, size, self.block * BLOCKS_PER_WINDOW, keyed)
         blocks, places = np.divmod(mixed, self.block)
         whole = blocks < size // self.block
         blocks[whole] = permute(blocks[whole], size // self.block, self.seed, epoch, tweaks[whole])

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
-from prepkit.loading.feed import Feed, Picks
+from prepkit.loading.feed import RowIndices, RowSampler
 
 Origin = dict[str, Any]
 
 
-def origins_of(feed: Feed, picks: Picks) -> list[Origin]:
+def origins_of(feed: RowSampler, picks: RowIndices) -> list[Origin]:
     """Each record of each row, in order."""
     from prepkit.sources.origins import origins_in  # only this needs the readers
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice, repeat
 from typing import TypeVar
 
-_MOST_THREADS = 32
+_MAX_THREADS = 32
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -46,9 +46,9 @@ def prefetched(
                 return
             was_ready = pending[0].done()
             results, was_slow = pending.popleft().result()
-            if was_slow and not was_ready and threads < _MOST_THREADS:
+            if was_slow and not was_ready and threads < _MAX_THREADS:
                 note_slowness()
-                threads, sizes = min(2 * threads, _MOST_THREADS), repeat(1)
+                threads, sizes = min(2 * threads, _MAX_THREADS), repeat(1)
                 pool.shutdown(wait=False)  # it finishes what it has
                 pool = ThreadPoolExecutor(threads, "prepkit-loader")
             yield from results

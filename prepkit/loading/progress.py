@@ -158,7 +158,7 @@ class Progress(Struct, frozen=True, omit_defaults=True):
         return replace(self, content=Content.of(view), **changes)
 
 
-class Since(Struct, frozen=True):
+class ResumePoint(Struct, frozen=True):
     """Where a run last changed."""
 
     step: int

@@ -72,7 +72,7 @@ class _Mapped(NamedTuple):
 
 
 # Of all splits together, as Linux allows a process some 65,000 mappings. The oldest goes first.
-MOST_MAPPED = 8192
+MAX_MAPPED = 8192
 _in_order_mapped = deque[tuple["weakref.ref[StoredSplit]", int]]()
 
 
@@ -146,7 +146,7 @@ class StoredSplit:
         return [batch for part in parts for batch in self._map(part)[1]]
 
     def table(self) -> pa.Table:
-        if self.part_count > MOST_MAPPED:
+        if self.part_count > MAX_MAPPED:
             return spooled(self.record_batches(), self.schema)
         return pa.Table.from_batches(self.record_batches(), self.schema)
 
@@ -162,7 +162,7 @@ class StoredSplit:
                 _in_order_mapped.append((weakref.ref(self), part))
             found = Column(mapped.batches[chunk - self._firsts[part]][name])
             mapped.columns[chunk, name] = self._columns[chunk, name] = found
-            while len(_in_order_mapped) > MOST_MAPPED:
+            while len(_in_order_mapped) > MAX_MAPPED:
                 owner, oldest = _in_order_mapped.popleft()
                 if split := owner():
                     split._forget(oldest)

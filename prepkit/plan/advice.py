@@ -27,7 +27,7 @@ Files = dict[str, list[File]]
 Attempt = Callable[[Data], object]  # raises InputError unless the first records all read well
 Flags = dict[str, Any]
 
-_MOST_TRIALS, _MOST_SHOWN = 24, 3
+_MAX_TRIALS, _MAX_SHOWN = 24, 3
 _SPEAKER = ("role", "from")  # keys of a chat's message
 
 
@@ -134,11 +134,11 @@ def with_advice(
         file = _first_file(data, pinned)
     except InputError:
         return error
-    candidates = islice(_candidates(data, file, _first_record(file)), _MOST_TRIALS)
+    candidates = islice(_candidates(data, file, _first_record(file)), _MAX_TRIALS)
     if may_choose_splits and len(pinned) > 1:
         # Flags that also fit a split of another kind would misread the good ones.
         candidates = islice(list(_readable_splits(data, pinned, attempt)) or candidates, None)
-    working = list(islice((f for f in candidates if _works(data, f, attempt)), _MOST_SHOWN))
+    working = list(islice((f for f in candidates if _works(data, f, attempt)), _MAX_SHOWN))
     if not working:
         return error
     kind = RecordError if isinstance(error, RecordError) else InputError

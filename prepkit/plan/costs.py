@@ -9,8 +9,8 @@ from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Slice
 from prepkit.sources.storage.downloads import download_all, to_download
 
-_BYTES_A_TOKEN = 4  # of English text
-_INODES_A_PART = 3
+_BYTES_PER_TOKEN = 4  # of English text
+_INODES_PER_PART = 3
 
 
 def slices_to_read(draft: Draft) -> Iterator[Slice]:
@@ -49,6 +49,6 @@ def costs_of(draft: Draft) -> Costs:
     for output, _, part in draft.plan.missing_parts():
         width = 2 if 0 < output.description.tokenizer.vocab_size <= 2**16 else 4
         copies = 1 + len(output.exports) + output.pt * 2 * 8 // width  # ids and labels as int64
-        written, parts = written + part.weight // _BYTES_A_TOKEN * width * copies, parts + 1
-    inodes = len(kept) + len(cut) + parts * _INODES_A_PART
+        written, parts = written + part.weight // _BYTES_PER_TOKEN * width * copies, parts + 1
+    inodes = len(kept) + len(cut) + parts * _INODES_PER_PART
     return Costs(sum(file.size for file in kept + streamed), written, inodes)

@@ -24,7 +24,7 @@ from prepkit.store.keys import key_of
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, Manifest, read_manifest
 from prepkit.store.paths import OutputDir, SaveDir
 from prepkit.tokenize.references import load_reference
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 from prepkit.tokenize.staging import staged_for
 
 log = logging.getLogger("prepkit")
@@ -34,7 +34,7 @@ _PROBE = "Two  Spaces,\nand a line."
 
 def _decoder(
     output: OutputDir, manifest: Manifest, cause: str, save_dir: SaveDir, is_lenient: bool
-) -> Staged:
+) -> StagedTokenizer:
     if manifest.layout not in DOCUMENT_LAYOUTS:
         raise InputError(
             f"Cannot compare with {output.root}: {cause}, and the texts of its recipe cannot be "

@@ -12,7 +12,7 @@ from prepkit.sources.records import Fields, File, Piece, SizedSlice, Slice
 from prepkit.sources.sampling import SlicedData
 from prepkit.sources.slicing import DEFAULT_SLICE_BYTES, slice_files
 from prepkit.steps.base import Options, Role, Step
-from prepkit.store.manifest import Reading, SourceInfo
+from prepkit.store.manifest import FieldUsage, SourceInfo
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import Changes
 
@@ -32,7 +32,7 @@ class Input:
     is_task: bool = True
     synthetic: bool = False
     changes: Changes = field(default_factory=Changes)
-    reading: Reading | None = None
+    reading: FieldUsage | None = None
     held_out: set[str] = field(default_factory=set)  # by their names; not one that is drawn
     drawn: set[str] = field(default_factory=set)  # from another split, by a step
     sample: list[Fields] = field(default_factory=list)  # the first records of a user's data

@@ -30,14 +30,14 @@ from prepkit.store.manifest import (
     NO_TOKENIZER,
     NOISY_LAYOUTS,
     Description,
+    FieldUsage,
     Manifest,
-    Reading,
     require_exportable,
 )
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
 from prepkit.store.switch import is_whole
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 _MIN_HELD_OUT_LIMIT = 4096
 
@@ -48,7 +48,7 @@ class Target(NamedTuple):
     given: Input
     model_number: int  # among the job's
     label: str
-    staged: Staged | None
+    staged: StagedTokenizer | None
     path: str  # under the save folder
     folder: OutputDir
     old: Manifest | None
@@ -63,7 +63,7 @@ class _Fitted(NamedTuple):
     seq_len: int
 
 
-def _fitted(given: Input, staged: Staged) -> _Fitted:
+def _fitted(given: Input, staged: StagedTokenizer) -> _Fitted:
     recipe: AnyRecipe = given.recipe.for_family(staged)
     seq_len = given.seq_len or recipe.seq_len_for(staged)
     recipe = recipe.for_tokenizer(seq_len, staged)
@@ -76,7 +76,7 @@ def _fitted(given: Input, staged: Staged) -> _Fitted:
     return _Fitted(recipe, recipe.for_held_out(limit), seq_len)
 
 
-def _with_roles(reading: Reading | None, roles: Roles) -> Reading | None:
+def _with_roles(reading: FieldUsage | None, roles: Roles) -> FieldUsage | None:
     """Add the fields that steps use. The first records were read before those were planned."""
     if reading is None:
         return None

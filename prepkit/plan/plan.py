@@ -13,9 +13,9 @@ from prepkit.sources.documents import ReadOptions
 from prepkit.sources.records import File, Slice
 from prepkit.steps import AnyStep
 from prepkit.store import older
-from prepkit.store.manifest import FORMAT_VERSION, Description, Manifest, Reading
+from prepkit.store.manifest import FORMAT_VERSION, Description, FieldUsage, Manifest
 from prepkit.store.paths import OutputDir, PartDir, SaveDir
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 
 class Failure(Struct, frozen=True):
@@ -83,7 +83,7 @@ class OutputPlan(Struct, frozen=True, kw_only=True):
     steps: list[AnyStep] = []  # its dataset's
     pt: bool
     exports: list[str] = []  # the formats other than Arrow and .pt
-    reading: Reading | None = None  # of the first records of a user's own data
+    reading: FieldUsage | None = None  # of the first records of a user's own data
     changes_tokenizer: bool = False  # flags have, so the output holds it
     reason: str | None  # why it is built; None if it is cached
 
@@ -146,7 +146,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     root: str
     batch_size: int
     overwrite: bool
-    tokenizers: dict[str, Staged]
+    tokenizers: dict[str, StagedTokenizer]
     outputs: list[OutputPlan]
     refused: list[Refused]
     stages: tuple[str, ...] = older.STAGES

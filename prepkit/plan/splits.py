@@ -29,7 +29,7 @@ Files = dict[str, list[File]]
 
 # More than this is not read for its splits before a run. The first records then stand for it.
 MAX_SCANNED_BYTES = 2 << 30
-_MAX_SCANNED_IN_A_HURRY = 128 << 20  # over a network, or for a few records
+_MAX_SCANNED_IN_PER_HURRY = 128 << 20  # over a network, or for a few records
 _SAMPLED_FILES = 16
 _SAMPLED_RECORDS = 1000
 _MAX_SPLITS = 32
@@ -110,7 +110,7 @@ def _by_column(pinned: list[File], data: Data, places: PlanContext) -> Files | N
         return None
     files = with_reading({TRAIN: pinned}, data)[TRAIN]
     is_hurried = data.limit or files[0].is_remote
-    most_bytes = _MAX_SCANNED_IN_A_HURRY if is_hurried else MAX_SCANNED_BYTES
+    most_bytes = _MAX_SCANNED_IN_PER_HURRY if is_hurried else MAX_SCANNED_BYTES
     is_scanned = sum(file.weight for file in files) <= most_bytes
     with still_working("reading the split column"):
         if is_scanned:

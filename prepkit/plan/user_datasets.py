@@ -27,7 +27,7 @@ from prepkit.sources.sampling import SAMPLED_RECORDS, SlicedData
 from prepkit.sources.split_column import SPLIT_COLUMN
 from prepkit.sources.split_names import held_out_splits, in_usual_order
 from prepkit.steps.base import Step
-from prepkit.store.manifest import Reading
+from prepkit.store.manifest import FieldUsage
 
 log = logging.getLogger("prepkit")
 
@@ -75,7 +75,7 @@ def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
         )
 
 
-def _fit_recipe(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, Reading, list[Fields]]:
+def _fit_recipe(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, FieldUsage, list[Fields]]:
     """Return the recipe, its reading of the first records, and those records."""
     learned = recipe_from_options(data).learn(sliced)
     ledger = FieldTracker(sliced.read_options.roles)

@@ -149,8 +149,10 @@ def _paths_for_splits(listings: list[Listing]) -> tuple[list[str], str]:
     shared = len(commonprefix(roots))  # noqa: RUF071
     paths = []
     for root, listing in zip(roots, listings, strict=True):
-        is_near = len(root) - shared <= _MAX_FOLDERS_APART
-        paths += ["/".join([*(root[shared:] if is_near else []), name]) for name in listing.files]
+        is_cheap_to_read = len(root) - shared <= _MAX_FOLDERS_APART
+        paths += [
+            "/".join([*(root[shared:] if is_cheap_to_read else []), name]) for name in listing.files
+        ]
     return paths, "/".join(roots[0][:shared]) or listings[0].root
 
 

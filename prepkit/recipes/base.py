@@ -16,13 +16,13 @@ from prepkit.sources.fields.lookup import optional_value, strings_in
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Frame, Framer
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate, TemplateFiller
+from prepkit.tokenize.staged import StagedTokenizer
 
 TOO_LONG = "too long"
 ANSWER_TOO_LONG = "answer too long"
-LONGER_THAN_A_ROW = "longer than --seq-len"
-LENGTH_REASONS = (TOO_LONG, ANSWER_TOO_LONG, LONGER_THAN_A_ROW)
+LONGER_THAN_PER_ROW = "longer than --seq-len"
+LENGTH_REASONS = (TOO_LONG, ANSWER_TOO_LONG, LONGER_THAN_PER_ROW)
 MAX_DEFAULT_SEQ_LEN = 512  # of a recipe that takes its model's limit
 
 
@@ -49,11 +49,11 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
             self, overlong=UNSET, control_tokens=UNSET, live_tokens=UNSET, is_held_out=UNSET
         )
 
-    def for_family(self, staged: Staged) -> Any:
+    def for_family(self, staged: StagedTokenizer) -> Any:
         """Return the recipe whose objective suits the tokenizer's model."""
         return self
 
-    def seq_len_for(self, staged: Staged) -> int:
+    def seq_len_for(self, staged: StagedTokenizer) -> int:
         """Return the length of a row where none is given."""
         return self.default_seq_len
 
@@ -62,11 +62,11 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
         recipe = replace(self, is_held_out=True, overlong=UNSET)
         return replace(recipe, seq_len=limit) if self.keeps_whole_questions else recipe
 
-    def typed_texts(self, fields: Fields, staged: Staged) -> Iterable[str]:
+    def typed_texts(self, fields: Fields, staged: StagedTokenizer) -> Iterable[str]:
         """Return a record's texts in which a special token would, by default, stay text."""
         return strings_in([optional_value(fields, name) for name in self.text_fields])
 
-    def framing_tokens(self, staged: Staged) -> Iterable[str]:
+    def framing_tokens(self, staged: StagedTokenizer) -> Iterable[str]:
         """Return the special tokens that the recipe puts around users' texts."""
         return ()
 
@@ -103,14 +103,14 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
     def label_names(self) -> list[str]:
         return []
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         """The recipe for a row length, or InputError if the tokenizer cannot serve it."""
         raise NotImplementedError
 
-    def require_fit(self, staged: Staged) -> None:
+    def require_fit(self, staged: StagedTokenizer) -> None:
         """Raise InputError if rows made with this tokenizer would teach the wrong thing."""
 
-    def tokenizer_files(self, staged: Staged) -> dict[str, str]:
+    def tokenizer_files(self, staged: StagedTokenizer) -> dict[str, str]:
         """Files that a model's tokenizer needs in order to agree with these rows."""
         return {}
 
@@ -135,25 +135,25 @@ class RowRecipe(Recipe, frozen=True, kw_only=True):
 
     seq_len: int = 0
 
-    def frame(self, staged: Staged) -> Frame | None:
+    def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.pair if staged.info.family == "encoder" else staged.single
 
-    def framer(self, staged: Staged) -> Framer:
+    def framer(self, staged: StagedTokenizer) -> TemplateFiller:
         frame = self.frame(staged)
         if frame is None:
             raise InputError(f"The tokenizer {staged.info.name} cannot encode a pair of texts.")
-        return Framer(frame)
+        return TemplateFiller(frame)
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         require_room(seq_len, self.framer(staged).overhead, staged)
         return replace(self, seq_len=seq_len)
 
 
-def models_limit(staged: Staged) -> int:
+def models_limit(staged: StagedTokenizer) -> int:
     return min(staged.max_length or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)
 
 
-def require_room(seq_len: int, overhead: int, staged: Staged) -> None:
+def require_room(seq_len: int, overhead: int, staged: StagedTokenizer) -> None:
     if seq_len < overhead + 4:
         raise InputError(
             f"--seq-len {seq_len} leaves no room for text beside the special tokens of "
@@ -161,7 +161,7 @@ def require_room(seq_len: int, overhead: int, staged: Staged) -> None:
         )
 
 
-def require_mask(staged: Staged, recipe: str) -> None:
+def require_mask(staged: StagedTokenizer, recipe: str) -> None:
     if staged.mask_id is None:
         raise InputError(
             f"--recipe {recipe} needs a mask token, and {staged.info.name} has none. Choose a "
@@ -169,7 +169,7 @@ def require_mask(staged: Staged, recipe: str) -> None:
         )
 
 
-def end_token(staged: Staged) -> Array:
+def end_token(staged: StagedTokenizer) -> Array:
     if staged.info.end_id is None:
         raise InputError(
             f"The tokenizer {staged.info.name} has neither an EOS nor a SEP token to end a text "

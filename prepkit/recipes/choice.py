@@ -35,7 +35,7 @@ from prepkit.sources.fields.lookup import (
 from prepkit.sources.fields.usage import KEPT, Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, Reading, TokenizerInfo
+from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
 
@@ -126,10 +126,10 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         choices = [Part("choice", choice) for choice in example.choices]
         return [*asked, *choices, exact_part("answer", example.answer)]
 
-    def chose_its_prompt(self, reading: Reading) -> bool:
+    def chose_its_prompt(self, reading: FieldUsage) -> bool:
         return self.has_usual_question
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         return f"a --map function that puts it into {self._columns[0]!r}"
 
     @property

@@ -33,10 +33,10 @@ from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import ColumnInfo, Columns, Meaning, Reading, TokenizerInfo
+from prepkit.store.manifest import ColumnInfo, Columns, FieldUsage, Meaning, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Frame, Framer
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate, TemplateFiller
+from prepkit.tokenize.staged import StagedTokenizer
 
 MULTI_LABEL = Option(
     "multi_label",
@@ -97,7 +97,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         labels = find_labels(data, columns, self.label_column)
         return FittedRecipe(replace(self, text_columns=columns, **labels))
 
-    def seq_len_for(self, staged: Staged) -> int:
+    def seq_len_for(self, staged: StagedTokenizer) -> int:
         return models_limit(staged)
 
     def parts(self, fields: Fields) -> list[Part]:
@@ -133,7 +133,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     def class_columns(self) -> list[str]:
         return [self.label_column]
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         return joining_flag(name, self.text_columns) if len(self.text_columns) == 1 else "--map"
 
     @property
@@ -147,7 +147,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         source = {"source_label": ColumnInfo(meaning, in_batch=False)}
         return framed_inputs(tokenizer) | written_labels(tokenizer) | source
 
-    def frame(self, staged: Staged) -> Frame | None:
+    def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         is_pair = len(self.text_columns) == 2 and staged.info.family != "seq2seq"
         return staged.pair if is_pair else staged.single
 
@@ -230,11 +230,13 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         missing = UNLABELLED if self.labels else math.nan
         result.cells["labels"] = values = [missing if v is None else v for v in labels]
         if is_text_to_text:
-            targets = self._targets(labels, encoder, Framer(staged.target or staged.single))
+            targets = self._targets(labels, encoder, TemplateFiller(staged.target or staged.single))
             result.cells |= {"labels": targets, "source_label": values}
         return result
 
-    def _targets(self, labels: list[float | None], encoder: Encoder, framer: Framer) -> list[Row]:
+    def _targets(
+        self, labels: list[float | None], encoder: Encoder, framer: TemplateFiller
+    ) -> list[Row]:
         distinct = sorted({label for label in labels if label is not None})
         answers = encoder.encode(list(map(self._answer, distinct)), count=False)
         rows = dict(zip(distinct, map(framer.fill, answers), strict=True))

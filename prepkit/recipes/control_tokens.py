@@ -13,7 +13,7 @@ from prepkit.errors import InputError, RecordError
 from prepkit.recipes.base import Recipe
 from prepkit.sources.records import Fields
 from prepkit.tokenize.literals import any_of
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 R = TypeVar("R", bound=Recipe)
 
@@ -22,7 +22,9 @@ _MIN_RECORDS = 3
 _MIN_FRACTION = 0.2
 
 
-def with_live_tokens(recipe: R, staged: Staged, added: tuple[str, ...], *, is_task: bool) -> R:
+def with_live_tokens(
+    recipe: R, staged: StagedTokenizer, added: tuple[str, ...], *, is_task: bool
+) -> R:
     """Return the recipe with the special tokens that still act as such where they are typed."""
     if recipe.control_tokens:
         return recipe
@@ -35,7 +37,9 @@ def with_live_tokens(recipe: R, staged: Staged, added: tuple[str, ...], *, is_ta
     return replace(recipe, live_tokens=live) if live else recipe
 
 
-def refuse_rendered_text(recipe: Recipe, staged: Staged, name: str, sample: list[Fields]) -> None:
+def refuse_rendered_text(
+    recipe: Recipe, staged: StagedTokenizer, name: str, sample: list[Fields]
+) -> None:
     if recipe.control_tokens or not recipe.has_text:
         return
     pattern = any_of(staged.special_tokens_by_text.keys() - set(recipe.live_tokens or ()))

@@ -33,10 +33,10 @@ from prepkit.sources.fields.usage import Roles, flag_in, holds_prose
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Reading, TokenizerInfo
+from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Frame
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate
+from prepkit.tokenize.staged import StagedTokenizer
 
 _USUAL_PAIRS = (
     *(("anchor", "positive"), ("query", "positive"), ("query", "pos"), ("query", "passage")),
@@ -48,7 +48,7 @@ _SCORES = (
     *("score", "label", "similarity", "similarity_score", "relatedness_score", "relevance"),
     *("is_duplicate", "is_paraphrase", "is_similar", "is_relevant"),
 )
-_MOST_TEXTS = 64
+_MAX_TEXTS = 64
 
 
 class Example(NamedTuple):
@@ -77,7 +77,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
-        names = column_names(given, "", tuple(range(_MOST_TEXTS + 1)))
+        names = column_names(given, "", tuple(range(_MAX_TEXTS + 1)))
         if len(names) == 1:
             raise InputError("Here --text-column takes two columns or more: A,B or A,B,NEGATIVE.")
         return cls(text_columns=names, label_column=given.get("label_column", ""))
@@ -108,19 +108,19 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         recipe = replace(self, text_columns=columns, label_column=label)
         return FittedRecipe(replace(recipe, has_usual_columns=not self.text_columns))
 
-    def seq_len_for(self, staged: Staged) -> int:
+    def seq_len_for(self, staged: StagedTokenizer) -> int:
         return models_limit(staged)
 
-    def chose_its_prompt(self, reading: Reading) -> bool:
+    def chose_its_prompt(self, reading: FieldUsage) -> bool:
         return self.has_usual_columns
 
-    def leaving_flag(self, name: str, reading: Reading) -> str:
+    def leaving_flag(self, name: str, reading: FieldUsage) -> str:
         return f"--text-column {shlex.quote(','.join(self.text_columns))}"
 
     @property
     def _sides(self) -> list[str]:
         """What each text after the first is."""
-        more = (f"negative_{number}" for number in range(2, _MOST_TEXTS))
+        more = (f"negative_{number}" for number in range(2, _MAX_TEXTS))
         sides = ["second" if self.label_column else "positive", "negative", *more]
         return sides[: len(self.text_columns) - 1]
 
@@ -150,10 +150,10 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         anchor, positive = (_texts(fields, column) for column in self.text_columns[:2])
         return anchor == positive
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         return f"{joining_flag(name, self.text_columns)} if it is a negative"
 
-    def frame(self, staged: Staged) -> Frame | None:
+    def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.single
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from prepkit.kernels import columns
 from prepkit.kernels.ragged import Ragged
 from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
-from prepkit.tokenize.framing import Framer
+from prepkit.tokenize.framing import TemplateFiller
 
 Row = list[columns.Array]  # a row's segments, joined only when the column is made
 _SCALARS = {
@@ -34,7 +34,7 @@ def written_labels(tokenizer: TokenizerInfo) -> Columns:
 class Encoded:
     """What a batch of examples gave. Each example is the origin of a row, or is dropped."""
 
-    def __init__(self, framer: Framer | None = None) -> None:
+    def __init__(self, framer: TemplateFiller | None = None) -> None:
         self._framer = framer  # it gives the token types
         self.cells: dict[str, Any] = defaultdict(list)  # a list of cells, or a whole Ragged
         self.origins: list[int] = []

@@ -38,12 +38,12 @@ from prepkit.store.manifest import (
     ColumnInfo,
     Columns,
     FieldKind,
-    Reading,
+    FieldUsage,
     TokenizerInfo,
 )
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Frame, Framer
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate, TemplateFiller
+from prepkit.tokenize.staged import StagedTokenizer
 
 NO_ANSWER = "unanswerable"
 _MIN_STEP = 8  # tokens by which a window moves on, where a held-out question takes all it can
@@ -127,7 +127,9 @@ def answer_tokens(offsets: Array, answer: Span) -> Span:
     return first, max(first, last)
 
 
-def _positions(window: Window, row: Row, framer: Framer, staged: Staged) -> dict[str, Any]:
+def _positions(
+    window: Window, row: Row, framer: TemplateFiller, staged: StagedTokenizer
+) -> dict[str, Any]:
     start = framer.last_text_start(row)
     if window.answer:
         first, last = start + window.answer[0], start + window.answer[1]
@@ -198,7 +200,7 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
     def for_held_out(self, limit: int) -> Self:
         return replace(super().for_held_out(limit), longest=limit)
 
-    def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
+    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
         is_squads = name in (
             "title",
             "is_impossible",
@@ -206,10 +208,10 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         )  # no model is given them
         return None if is_squads else super().advice(name, kind, reading)
 
-    def frame(self, staged: Staged) -> Frame | None:
+    def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.single if staged.info.family == "seq2seq" else staged.pair
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         if not staged.has_offsets:
             raise InputError(
                 f"Extractive QA needs character offsets, which {staged.info.name} does not give. "
@@ -242,7 +244,12 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         return Example(name, question, context, found and found[:2], bool(found and found.is_guess))
 
     def _windows(
-        self, example: Example, question: Array, context: Array, offsets: Array, framer: Framer
+        self,
+        example: Example,
+        question: Array,
+        context: Array,
+        offsets: Array,
+        framer: TemplateFiller,
     ) -> list[Window]:
         stride, space = self.stride or 0, self.seq_len - framer.overhead
         if len(question) + len(context) > space:
@@ -310,6 +317,6 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
                     cells = _positions(window, row, framer, encoder.staged)
                 result.add(index, row, **cells, example_id=example.id)
         if is_text_to_text:
-            target = Framer(encoder.staged.target or encoder.staged.single)
+            target = TemplateFiller(encoder.staged.target or encoder.staged.single)
             result.cells["labels"] = list(map(target.fill, encoder.encode(answers, count=False)))
         return result

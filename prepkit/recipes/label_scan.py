@@ -12,8 +12,8 @@ from prepkit.errors import InputError, RecordError, suggest
 from prepkit.recipes.labels import (
     AS_WRITTEN,
     MAX_CLASSES,
+    AmbiguousLabel,
     DecimalMark,
-    Doubt,
     Settings,
     judge_labels,
     label_key,
@@ -160,7 +160,7 @@ def _by_reading(scanner: _Scanner, as_written: bool) -> Settings:
         for slice_ in split:
             count.update(scans[slice_].keys)
     found = judge_labels(scanner.label_column, counts, as_written)
-    if isinstance(found, Doubt):
+    if isinstance(found, AmbiguousLabel):
         holder = next(slice_ for slice_, scan in scans.items() if found.key in scan.keys)
         raise InputError(f"{scanner.find(found.key, holder)}: {found.question}")
     return found

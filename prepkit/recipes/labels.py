@@ -80,7 +80,7 @@ def two_meanings(written: str) -> str:
     )
 
 
-class Doubt(NamedTuple):
+class AmbiguousLabel(NamedTuple):
     key: str
     question: str
 
@@ -93,7 +93,7 @@ def _is_whole(key: str) -> bool:
     return key.lstrip("+-").isdigit()
 
 
-def _scores(column: str, keys: list[str], marked_split: bool) -> Settings | Doubt:
+def _scores(column: str, keys: list[str], marked_split: bool) -> Settings | AmbiguousLabel:
     """Regression. One value that only a decimal comma explains decides for its column."""
     commas = [key for key in keys if "," in key]
     mark: DecimalMark | None = None
@@ -102,11 +102,11 @@ def _scores(column: str, keys: list[str], marked_split: bool) -> Settings | Doub
         # 0.5 beside 2,5 is a half, but 1.234 might be a thousand.
         if points := [key for key in keys if "." in key and "," not in key]:
             if unsure := [key for key in points if as_number(key, ",") is not None]:
-                return Doubt(unsure[0], f"the label {two_meanings(unsure[0])}.")
+                return AmbiguousLabel(unsure[0], f"the label {two_meanings(unsure[0])}.")
             mark = None
     elif commas:
         if all(as_number(key, ",") is not None for key in commas):
-            return Doubt(commas[0], f"the label {two_meanings(commas[0])}.")
+            return AmbiguousLabel(commas[0], f"the label {two_meanings(commas[0])}.")
         mark = "."
     log.info(
         "The labels in %r are taken as regression targets%s.",
@@ -117,20 +117,20 @@ def _scores(column: str, keys: list[str], marked_split: bool) -> Settings | Doub
     return {"unlabelled_score": unlabelled, "decimal_mark": mark or UNSET}
 
 
-def _look_alikes(counts: Counter[str], names: list[str]) -> Doubt | None:
+def _look_alikes(counts: Counter[str], names: list[str]) -> AmbiguousLabel | None:
     commonest: dict[str, str] = {}
     for key, _ in counts.most_common():
         plain = unicodedata.normalize("NFKC", key).casefold().removesuffix(".")
         if commonest.setdefault(plain, key) != key:
-            return Doubt(
+            return AmbiguousLabel(
                 key,
-                f"the label {key!r} may be a slip for {commonest[plain]!r}. Mend it, or keep both "
+                f"the label {key!r} may be a slip for {commonest[plain]!r}. Fix it, or keep both "
                 f"with --labels {_listed(names)}",
             )
     return None
 
 
-def _classes(column: str, counts: Counter[str], numeric: bool) -> Settings | Doubt:
+def _classes(column: str, counts: Counter[str], numeric: bool) -> Settings | AmbiguousLabel:
     if len(counts) > MAX_CLASSES:
         raise InputError(
             f"{column!r} has more than {MAX_CLASSES:,} different values. Check "
@@ -139,7 +139,7 @@ def _classes(column: str, counts: Counter[str], numeric: bool) -> Settings | Dou
     names = sorted(counts, key=lambda key: ((numeric and as_number(key, ".")) or 0, key))
     if "-1" in names:
         others = _listed([name for name in names if name != "-1"])
-        return Doubt(
+        return AmbiguousLabel(
             "-1",
             f"in {column!r}, -1 may be a class or mean no label. Say which: "
             f"--labels=-1,{others} or --labels {others}",
@@ -177,7 +177,7 @@ def _numbers_may_be_lists(lists: dict[str, list[str]]) -> bool:
     return not (later <= _USUAL_FRACTIONS or is_thousands) and max(map(int, later)) <= highest
 
 
-def _several_in_a_cell(counts: Counter[str]) -> Doubt | None:
+def _several_in_a_cell(counts: Counter[str]) -> AmbiguousLabel | None:
     lists = {key: pieces for key in counts if (pieces := several_labels(key))}
     joined = [key for key, pieces in lists.items() if len(pieces) > 1]
     other = f"--labels {AS_WRITTEN} if each cell is one class"
@@ -198,10 +198,12 @@ def _several_in_a_cell(counts: Counter[str]) -> Doubt | None:
     if not doubted:
         return None
     remedy = f"Give --multi-label if so, or {other}."
-    return Doubt(doubted[0], f"the label {doubted[0]!r} may be several labels. {remedy}")
+    return AmbiguousLabel(doubted[0], f"the label {doubted[0]!r} may be several labels. {remedy}")
 
 
-def judge_labels(column: str, by_split: list[Counter[str]], as_written: bool) -> Settings | Doubt:
+def judge_labels(
+    column: str, by_split: list[Counter[str]], as_written: bool
+) -> Settings | AmbiguousLabel:
     # A split with nothing but -1 is unlabelled, as GLUE's test splits are.
     labelled = [found for found in by_split if set(found) != {"-1"}]
     counts = sum(labelled, Counter[str]())
@@ -220,7 +222,7 @@ def judge_labels(column: str, by_split: list[Counter[str]], as_written: bool) ->
     are_gaps = all(word.casefold() in _MISSING_WORDS for word in words)
     if words and numbers and (are_gaps or (are_scores and len(numbers) > len(words))):
         without = "regression" if are_scores else _listed(sorted(numbers, key=float))
-        return Doubt(
+        return AmbiguousLabel(
             words[0],
             f"the label {words[0]!r} stands among numbers. Leave such records out with --skip-bad "
             f"--labels {without}, or make it a class with --labels {_listed(sorted(counts))}",

@@ -14,12 +14,12 @@ from prepkit.recipes.unused_fields import joining_flag
 from prepkit.sources.fields.lookup import column_of, each_column, joined_text
 from prepkit.sources.parts import Part
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import Layout, Reading
+from prepkit.store.manifest import FieldUsage, Layout
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 
-def usual_objective(staged: Staged) -> Layout:
+def usual_objective(staged: StagedTokenizer) -> Layout:
     """Return how a tokenizer's model learns from documents.
 
     Labels that equal the inputs would teach any but a causal model to copy.
@@ -48,16 +48,16 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     def text_fields(self) -> list[str]:
         return each_column(self.text_column)
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         return joining_flag(name, [self.text_column])
 
-    def for_family(self, staged: Staged) -> "LanguageModel":
+    def for_family(self, staged: StagedTokenizer) -> "LanguageModel":
         if type(self) is not LanguageModel:  # the others are asked for by name
             return self
         kinds = {"masked_blocks": MaskedLanguageModel, "corrupted_blocks": SpanCorruption}
         return kinds.get(usual_objective(staged), LanguageModel)(**asdict(self))
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         end_token(staged)
         return self
 
@@ -95,7 +95,7 @@ class MaskedLanguageModel(LanguageModel, frozen=True, kw_only=True, tag="mlm"):
     layout: ClassVar[Layout] = "masked_blocks"
     summary: ClassVar = "Masked tokens in documents, as BERT learns"
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         require_mask(staged, "mlm")
         require_room(seq_len, staged.single.overhead, staged)
         return super().for_tokenizer(seq_len, staged)
@@ -105,7 +105,7 @@ class SpanCorruption(LanguageModel, frozen=True, kw_only=True, tag="span"):
     layout: ClassVar[Layout] = "corrupted_blocks"
     summary: ClassVar = "Missing spans in documents, as T5 learns"
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         if not staged.sentinel_ids:
             raise InputError(
                 f"--recipe span needs sentinels such as <extra_id_0>, and {staged.info.name} has "

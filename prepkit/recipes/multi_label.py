@@ -28,8 +28,8 @@ from prepkit.sources.sampling import SlicedData
 from prepkit.sources.storage.files import natural
 from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Frame
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate
+from prepkit.tokenize.staged import StagedTokenizer
 
 log = logging.getLogger("prepkit")
 
@@ -118,7 +118,7 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
     def class_columns(self) -> list[str]:
         return list(dict.fromkeys([self.label_column, "labels"]))
 
-    def frame(self, staged: Staged) -> Frame | None:
+    def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.pair if len(self.text_columns) == 2 else staged.single
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:

@@ -19,8 +19,8 @@ from prepkit.sources.fields.lookup import text_of
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import NUMBER, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Frame
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate
+from prepkit.tokenize.staged import StagedTokenizer
 
 _END = re.compile(
     r"""[.!?\u2026]["'\u201d\u2019)\]]{0,3}(?=\s|<br)"""  # IMDB breaks its lines with <br />
@@ -87,10 +87,10 @@ class NextSentence(RowRecipe, frozen=True, kw_only=True, tag="nsp"):
 
     text_column: str = "text"
 
-    def frame(self, staged: Staged) -> Frame | None:
+    def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.pair
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         require_mask(staged, "nsp")
         return super().for_tokenizer(seq_len, staged)
 

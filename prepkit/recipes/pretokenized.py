@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import IGNORE, Array
-from prepkit.recipes.base import LONGER_THAN_A_ROW, Recipe, end_token
+from prepkit.recipes.base import LONGER_THAN_PER_ROW, Recipe, end_token
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.lm import usual_objective
 from prepkit.recipes.options import TEXT_COLUMN
@@ -28,13 +28,13 @@ from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     INPUT_IDS,
     Columns,
+    FieldUsage,
     Layout,
-    Reading,
     TokenizerInfo,
 )
 from prepkit.store.reports import EXPORT_KEY, ExportNote
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "labels_mask")
 _ABOUT_TOKENS = ("token_type_ids", "special_tokens_mask")  # tokenizers give these, for no loss
@@ -124,7 +124,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
             return ()
         return tuple(np.unique(np.stack(rows)[:, 1:-1]).tolist())
 
-    def for_family(self, staged: Staged) -> "Pretokenized":
+    def for_family(self, staged: StagedTokenizer) -> "Pretokenized":
         if self.layout != "blocks":
             return self
         kinds = {"masked_blocks": MaskedPretokenized, "corrupted_blocks": CorruptedPretokenized}
@@ -133,7 +133,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     def as_reader(self) -> Self:
         return replace(super().as_reader(), inner_ids=())
 
-    def require_fields_used(self, reading: Reading, dataset: str) -> None:
+    def require_fields_used(self, reading: FieldUsage, dataset: str) -> None:
         super().require_fields_used(reading, dataset)
         for name, kind in reading.unused.items():
             if kind == "mask" and name not in _ABOUT_TOKENS:
@@ -161,7 +161,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
             Part("prompt", str(prompt.tolist()), "link", "passage"),
         ]
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         if self.made_with and self.made_with[1] != staged.info.digest:
             raise InputError(
                 f"These ids were made with {self.made_with[0]}, and {staged.info.name} is another "
@@ -223,7 +223,7 @@ class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenize
     seq_len: int = 0
     aligned: bool = False  # a label for each id, as everywhere but in an encoder-decoder
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         aligned = staged.info.family != "seq2seq"
         return replace(super().for_tokenizer(seq_len, staged), seq_len=seq_len, aligned=aligned)
 
@@ -253,7 +253,7 @@ class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenize
                 ids, labels = (values[: self.seq_len] for values in example)
                 result.add(index, [ids], labels=[labels])
             elif max(map(len, example)) > self.seq_len:
-                result.dropped[index] = LONGER_THAN_A_ROW
+                result.dropped[index] = LONGER_THAN_PER_ROW
             elif (example.labels == IGNORE).all():
                 result.dropped[index] = "nothing to learn"
             else:

@@ -17,8 +17,8 @@ from prepkit.sources.fields.lookup import text_of
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Framer
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import TemplateFiller
+from prepkit.tokenize.staged import StagedTokenizer
 
 
 def shared_length(prompt: Array, whole: Array) -> int:
@@ -60,7 +60,10 @@ class Prompting(NamedTuple):
 
     def _text_to_text(self, prompts: list[str], answers: list[str]) -> Encoded:
         encoder, staged = self.encoder, self.encoder.staged
-        framer, target = Framer(staged.single), Framer(staged.target or staged.single)
+        framer, target = (
+            TemplateFiller(staged.single),
+            TemplateFiller(staged.target or staged.single),
+        )
         room = self.recipe.seq_len - framer.overhead
         answer_room = (self.answer_len or self.recipe.seq_len) - target.overhead
         result = Encoded()
@@ -113,7 +116,7 @@ class Solution(RowRecipe, frozen=True, kw_only=True, tag="solution"):
     def text_fields(self) -> list[str]:
         return ["question", "answer"]
 
-    def for_family(self, staged: Staged) -> "Solution":
+    def for_family(self, staged: StagedTokenizer) -> "Solution":
         return MaskedSolution(**asdict(self)) if staged.info.family == "encoder" else self
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:

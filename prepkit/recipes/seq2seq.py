@@ -29,10 +29,10 @@ from prepkit.sources.fields.lookup import names_in, optional_value, strings_in, 
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Reading, TokenizerInfo
+from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.literals import any_of
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 log = logging.getLogger("prepkit")
 
@@ -58,7 +58,7 @@ def _of_language(code: str, sample: list[Fields]) -> str:
     return ""
 
 
-def _without_end(target: str, staged: Staged) -> str:
+def _without_end(target: str, staged: StagedTokenizer) -> str:
     """Take off an end token that is typed at the end, as every target is given one."""
     end = staged.named_tokens.get("eos_token")
     return target.rstrip().removesuffix(end) if end and target.rstrip().endswith(end) else target
@@ -141,22 +141,22 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
     def echoes(self, fields: Fields) -> bool:
         return same_text(text_of(fields, self.text_column), text_of(fields, self.target_column))
 
-    def chose_its_prompt(self, reading: Reading) -> bool:
+    def chose_its_prompt(self, reading: FieldUsage) -> bool:
         return self.has_usual_source
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         return f"a --map function that puts it into {self.text_column!r}"
 
-    def leaving_flag(self, name: str, reading: Reading) -> str:
+    def leaving_flag(self, name: str, reading: FieldUsage) -> str:
         if self.passage_column:
             return super().leaving_flag(name, reading)
         return f"--text-column {shlex.quote(self.text_column)}"
 
-    def typed_texts(self, fields: Fields, staged: Staged) -> list[str]:
+    def typed_texts(self, fields: Fields, staged: StagedTokenizer) -> list[str]:
         source, target = self.read(fields) or ("", "")
         return [source, _without_end(target, staged)]
 
-    def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
+    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
         holder = name.rpartition(".")[0]
         is_other_language = (
             holder and self.text_column.startswith(f"{holder}.") and "translation" in holder
@@ -167,7 +167,7 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
     def has_own_limits(self) -> bool:
         return bool(self.target_len)
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         name = staged.info.name
         if staged.info.family == "encoder":
             raise InputError(

@@ -28,10 +28,10 @@ from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import NUMBER, ColumnInfo, Columns, FieldKind, Reading, TokenizerInfo
+from prepkit.store.manifest import NUMBER, ColumnInfo, Columns, FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Frame
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate
+from prepkit.tokenize.staged import StagedTokenizer
 
 log = logging.getLogger("prepkit")
 
@@ -207,14 +207,14 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         sentence, tags = self._parse(fields)
         return sentence.words == tags
 
-    def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
+    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
         is_annotation = name in _WORD_COLUMNS or name.endswith("_tags")
         return None if is_annotation else super().advice(name, kind, reading)
 
-    def frame(self, staged: Staged) -> Frame | None:
+    def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.single
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         if self.has_spans and not staged.has_offsets:
             raise InputError(
                 f"Spans need character offsets, which {staged.info.name} does not give. Choose a "

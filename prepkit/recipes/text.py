@@ -6,7 +6,7 @@ from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.lm import CausalLanguageModel, LanguageModel
 from prepkit.recipes.options import TEXT_COLUMN
 from prepkit.store.manifest import TEXT, Columns, Layout, TokenizerInfo
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 
 class Text(LanguageModel, frozen=True, kw_only=True, tag="text"):
@@ -15,7 +15,7 @@ class Text(LanguageModel, frozen=True, kw_only=True, tag="text"):
     options: ClassVar = (TEXT_COLUMN,)
     needs_tokenizer: ClassVar = False
 
-    def for_family(self, staged: Staged) -> LanguageModel:
+    def for_family(self, staged: StagedTokenizer) -> LanguageModel:
         """Return the recipe by which a step counts its tokens."""
         return CausalLanguageModel(text_column=self.text_column, control_tokens="text")
 

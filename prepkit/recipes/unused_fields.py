@@ -10,7 +10,7 @@ from msgspec import Struct
 from prepkit.errors import InputError
 from prepkit.sources.fields.lookup import fold
 from prepkit.sources.fields.usage import good_records
-from prepkit.store.manifest import FieldKind, Reading
+from prepkit.store.manifest import FieldKind, FieldUsage
 
 # Prose that says something about a record, and is no part of what it teaches.
 _ABOUT_A_RECORD = re.compile(
@@ -27,7 +27,7 @@ def joining_flag(name: str, columns: Iterable[str]) -> str:
 class FieldAdvice(Struct, frozen=True, kw_only=True, tag_field="name"):
     heeds_verdicts: ClassVar[bool] = False  # an unused label or score may mean "do not train"
 
-    def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
+    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
         """For a field that is not used: why that is worth a warning, and what to do."""
         if kind == "other" or (kind == "verdict" and not self.heeds_verdicts):
             return None
@@ -37,19 +37,19 @@ class FieldAdvice(Struct, frozen=True, kw_only=True, tag_field="name"):
         flag = self.flag_for(name, reading)
         return f"it holds text. Use it with {flag}, or {keep}"
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         """The flag that would add a field to the text."""
         return "--map"
 
-    def chose_its_prompt(self, reading: Reading) -> bool:
+    def chose_its_prompt(self, reading: FieldUsage) -> bool:
         """Return whether the prompt is made of columns that the recipe chose, and not the user."""
         return False
 
-    def leaving_flag(self, name: str, reading: Reading) -> str:
+    def leaving_flag(self, name: str, reading: FieldUsage) -> str:
         """Return the flags that say that a field is not to be trained on."""
         return f"--keep-columns {shlex.quote(name)}"
 
-    def require_fields_used(self, reading: Reading, dataset: str) -> None:
+    def require_fields_used(self, reading: FieldUsage, dataset: str) -> None:
         """Raise InputError if the rows would be wrong without a field that is not used."""
         for name, kind in reading.unused.items():
             if kind == "rejection" and self.heeds_verdicts and "message." not in name:

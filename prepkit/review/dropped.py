@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from prepkit.errors import DamagedError, unknown
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.origins import Found, UsedText, find_records, is_near
+from prepkit.sources.origins import Found, UsedText, find_records, is_cheap_to_read
 from prepkit.sources.parts import excerpt_of
 from prepkit.steps import RULES
 from prepkit.store import older
@@ -109,7 +109,7 @@ def _looked_up(
             wanted[holders[record.entry.because]].add(record.entry.place)
     located = {
         slice_: dict.fromkeys(positions, Found("a record that was not looked up", ""))
-        if only_near and not is_near(json.loads(slice_), lines.get(slice_))
+        if only_near and not is_cheap_to_read(json.loads(slice_), lines.get(slice_))
         else find_records(json.loads(slice_), positions, lines.get(slice_), readers[slice_])
         for slice_, positions in wanted.items()
     }
@@ -150,7 +150,7 @@ def first_dropped(parts: list[tuple[str, PartDir]], manifest: Manifest, most: in
     chosen = defaultdict[str, list[Listed]](list)
     for split, part in parts:
         receipt, wanted = read_receipt(part), {r for r in reasons if len(chosen[r]) < most}
-        if receipt and is_near(receipt.slice, receipt.lines):
+        if receipt and is_cheap_to_read(receipt.slice, receipt.lines):
             for record in _listed([(split, part)], manifest, wanted):
                 if len(chosen[record.entry.reason]) < most:
                     chosen[record.entry.reason].append(record)

@@ -13,8 +13,8 @@ from prepkit.loading.stored import Column, StoredSplit
 from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     BenchmarkInfo,
+    FieldUsage,
     Manifest,
-    Reading,
     SourceInfo,
     TokenizerInfo,
     unknown_share,
@@ -99,7 +99,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     damage: str | None
     warnings: list[str]
     drop_warnings: int  # so many of the first warnings only repeat the splits' `dropped`
-    reading: Reading | None
+    reading: FieldUsage | None
     benchmarks: dict[str, BenchmarkInfo]
     splits: dict[str, SplitFacts]
     python: list[str]

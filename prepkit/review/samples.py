@@ -10,7 +10,7 @@ import numpy as np
 
 from prepkit.errors import InputError
 from prepkit.kernels.columns import IGNORE, Array
-from prepkit.loading.feed import Feed
+from prepkit.loading.feed import RowSampler
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import Origin, origins_of
 from prepkit.loading.padding import Batch
@@ -147,7 +147,7 @@ def samples_of(view: View, split: str, rows: range, decode: Decode) -> list[Samp
     indices = range(len(view))[rows.start : rows.stop]
     if rows.start and not indices:
         raise InputError(f"--start {rows.start} is past the {len(view):,} rows of {split}.")
-    feed, samples = Feed([view], "", flatten=False), []
+    feed, samples = RowSampler([view], "", flatten=False), []
     found = origins_of(feed, feed.picks(indices.start, indices.stop, 0, Shuffle()))
     for index, own in groupby(found, itemgetter("row")):
         records = list(own)

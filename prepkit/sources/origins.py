@@ -38,7 +38,7 @@ def _found(record: Record, used_text: UsedText | None) -> Found:
     return Found(origin, text, record.origin.path, record.origin.in_file(record.number))
 
 
-def is_near(stored: dict[str, Any], lines: tuple[int, int] | None) -> bool:
+def is_cheap_to_read(stored: dict[str, Any], lines: tuple[int, int] | None) -> bool:
     """Whether a slice is read with no network, and with no long pass over its file."""
 
     def is_on_disk(file: File) -> bool:

@@ -23,9 +23,9 @@ DEFAULT_SLICE_BYTES = 32 << 20
 # Small files share parts, once there are more than this many of them.
 FEW_FILES = 64
 _SMALL, _TINY = 4, 32  # so many of them fit into a slice
-_FILES_A_GROUP = 1024
+_FILES_PER_GROUP = 1024
 # A row group reads only from its start. Up to this many slices, each skips to its own rows.
-_SLICES_A_ROW_GROUP = 8
+_SLICES_PER_ROW_GROUP = 8
 _THREADS = 16
 
 
@@ -33,7 +33,7 @@ def _parquet_pieces(file: File, slice_bytes: int) -> list[tuple[Piece, int]]:
     with open_parquet(file) as parquet:
         groups = row_groups(parquet)
     sizes = [size for *_, size in groups]
-    if max(sizes, default=0) > _SLICES_A_ROW_GROUP * slice_bytes:
+    if max(sizes, default=0) > _SLICES_PER_ROW_GROUP * slice_bytes:
         return _shares(file, sum(sizes), slice_bytes)
     pieces, start, size = [], 0, 0
     for index, (_, end, group_bytes) in enumerate(groups, 1):
@@ -76,8 +76,8 @@ def _groups(files: Iterator[File], slice_bytes: int, *, evenly: bool) -> Iterato
     group, size = list[File](), 0
     for file in files:
         group.append(file)
-        size += max(weight_of(file), slice_bytes // _FILES_A_GROUP)
-        chance = max(weight_of(file) / (slice_bytes - least), 1 / _FILES_A_GROUP)
+        size += max(weight_of(file), slice_bytes // _FILES_PER_GROUP)
+        chance = max(weight_of(file) / (slice_bytes - least), 1 / _FILES_PER_GROUP)
         if size >= most or (size >= least and int(digest(file.path)[:8], 16) < chance * 2**32):
             yield group
             group, size = [], 0

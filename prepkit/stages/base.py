@@ -73,6 +73,10 @@ class Stage(ABC):
     @abstractmethod
     def run(self, item: Item) -> None: ...
 
+    def adopt(self, item: Item) -> bool:
+        """Return whether an item needs no work. If another run has done it, it is done here too."""
+        return self.is_done(item)
+
     @cached_property
     def items(self) -> list[Item]:
         return self.list_items()

@@ -6,7 +6,7 @@ from prepkit.sources.cuts import cut_path, open_blocks, write_cut
 from prepkit.sources.pieces import weight_of
 from prepkit.stages.base import Item, Stage
 
-_BYTES_A_SECOND = 15e6
+_BYTES_PER_SECOND = 15e6
 
 
 class Cut(Stage):
@@ -21,7 +21,7 @@ class Cut(Stage):
                 name=cut_path(self.plan.save_dir.cuts, file, document).name,
                 label=file.path,
                 outputs=outputs,
-                seconds=weight_of(file) / _BYTES_A_SECOND,
+                seconds=weight_of(file) / _BYTES_PER_SECOND,
                 work=(file, document),
             )
             for file, document, outputs in map(astuple, self.plan.cuts or [])

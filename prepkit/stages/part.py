@@ -34,7 +34,7 @@ from prepkit.stages.rows import DroppedDocument, RowMaker
 from prepkit.steps.selection import HAS_VALUE, Selection
 from prepkit.store.commit import commit_draft, discard, sync, temporary_folder
 from prepkit.store.drops import Drops
-from prepkit.store.manifest import DOCUMENT_LAYOUTS, Reading, step_column_name
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, FieldUsage, step_column_name
 from prepkit.store.parts import PartCounts, PartWriter, Receipt, read_receipt
 from prepkit.store.paths import PartDir
 from prepkit.tokenize.encoder import Encoder
@@ -49,7 +49,7 @@ class _BatchResult(NamedTuple):
     dropped: list[DroppedDocument]
     skipped: list[tuple[int, str]]  # the rows of malformed documents, with what to say of them
     counts: PartCounts
-    reading: Reading | None
+    reading: FieldUsage | None
     excerpts: dict[int, str]
     positions: Array  # of all of its documents
     pieces: Array

@@ -22,7 +22,7 @@ from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.fields.usage import FieldTracker
 from prepkit.sources.read import first_records
 from prepkit.sources.records import Slice
-from prepkit.store.manifest import Reading
+from prepkit.store.manifest import FieldUsage
 from prepkit.store.parts import PartCounts
 from prepkit.tokenize.encoder import Encoder
 
@@ -131,7 +131,7 @@ class RowMaker:
                 self._dropped.append(DroppedDocument(row, reasons.get(index, EMPTY)))
         return made, self._dropped
 
-    def take_reading(self) -> Reading | None:
+    def take_reading(self) -> FieldUsage | None:
         """Return the field usage so far, and reset the counts of chat forms."""
         if not self._tracker:
             return None
@@ -139,7 +139,7 @@ class RowMaker:
         self._tracker.forms.clear()
         return reading
 
-    def sample_other_columns(self, slice_: Slice, cuts: Path) -> Reading | None:
+    def sample_other_columns(self, slice_: Slice, cuts: Path) -> FieldUsage | None:
         """Of a table only the columns in use are read, so the others are seen in its first rows."""
         for piece in slice_.pieces[:_MAX_SAMPLED_PIECES] if self._tracker else ():
             if piece.file.format in ("parquet", "arrow"):

@@ -33,11 +33,11 @@ from prepkit.store.manifest import FileInfo, Manifest
 from prepkit.store.parts import Receipt, read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir
 from prepkit.store.switch import is_whole, last_manifest, switch, write_index
-from prepkit.tokenize.staged import SAVED_FOLDER, WORDS_FILE, Staged
+from prepkit.tokenize.staged import SAVED_FOLDER, WORDS_FILE, StagedTokenizer
 
 log = logging.getLogger("prepkit.work")
 
-_SECONDS_A_PART, _PARTS_A_MEGABYTE = 0.005, 100
+_SECONDS_PER_PART, _PARTS_PER_MEGABYTE = 0.005, 100
 
 
 def _receipts(
@@ -79,14 +79,14 @@ def _with_exports(
     return replace(manifest, splits=splits)
 
 
-def _add_words(staged: Staged, folder: OutputDir) -> None:
+def _add_words(staged: StagedTokenizer, folder: OutputDir) -> None:
     """An output is self-contained, so whole-word masks cannot go back to the tokenizer."""
     staged.require_whole()
     with new_file(folder.words(staged.info.digest)) as path:
         shutil.copyfile(staged.file(WORDS_FILE), path)
 
 
-def _add_tokenizer(staged: Staged, output: OutputPlan, draft: OutputDir) -> dict[str, int]:
+def _add_tokenizer(staged: StagedTokenizer, output: OutputPlan, draft: OutputDir) -> dict[str, int]:
     """If flags have changed it. Gives its files' sizes."""
     recipe_files, saved = output.recipe.tokenizer_files(staged), staged.file(SAVED_FOLDER)
     if not (output.changes_tokenizer or (recipe_files and staged.sizes)):
@@ -167,13 +167,15 @@ class Seal(Stage):
 
     def list_items(self) -> list[Item]:
         def seconds(output: OutputPlan) -> float:
-            return output.part_count * _SECONDS_A_PART + output.weight / 2e6 * bool(output.formats)
+            return output.part_count * _SECONDS_PER_PART + output.weight / 2e6 * bool(
+                output.formats
+            )
 
         return output_items(self.plan, seconds)
 
     def resources(self) -> Resources:
         parts = max((output.part_count for output in self.plan.stale), default=0)
-        return Resources(1024 + parts // _PARTS_A_MEGABYTE)
+        return Resources(1024 + parts // _PARTS_PER_MEGABYTE)
 
     def _recorded(self) -> dict[str, Messages]:
         return (read_json(self.folder / "sealing.json", _Sealing) or _Sealing()).sealed

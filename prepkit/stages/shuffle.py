@@ -22,7 +22,7 @@ from prepkit.stages.results import SliceResults
 from prepkit.steps.base import Compare
 from prepkit.steps.selection import HAS_VALUE, stored_type, with_gaps
 from prepkit.store.column_files import ColumnFile, ColumnWriter, Notes, new_column_file
-from prepkit.store.commit import look_again, read_json
+from prepkit.store.commit import read_json, refresh_nfs_cache
 from prepkit.store.drops import Cause
 from prepkit.store.spill import Spill
 
@@ -124,7 +124,7 @@ class ShuffleGroup:
         rounds: dict[str, int] = {}
         for number, folder in enumerate(self._earlier[self.number]):
             if not (folder / CONTENTS).exists():
-                look_again(folder / CONTENTS)
+                refresh_nfs_cache(folder / CONTENTS)
             if (names := read_json(folder / CONTENTS, list[str])) is None:
                 raise NotReadyError(f"{folder} is not there, or is cut short.")
             rounds |= dict.fromkeys(names, number)

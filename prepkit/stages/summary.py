@@ -13,9 +13,9 @@ from prepkit.steps import RULES
 from prepkit.store.digest import digest
 from prepkit.store.manifest import (
     ColumnInfo,
+    FieldUsage,
     Manifest,
     PartInfo,
-    Reading,
     SplitInfo,
     added_up,
     unknown_share,
@@ -114,7 +114,7 @@ def _remarks(output: OutputPlan, splits: dict[str, SplitInfo]) -> tuple[list[str
     return warnings, notices
 
 
-def _field_remarks(output: OutputPlan, reading: Reading) -> tuple[list[str], list[str]]:
+def _field_remarks(output: OutputPlan, reading: FieldUsage) -> tuple[list[str], list[str]]:
     advice = {
         name: output.recipe.advice(name, kind, reading) for name, kind in reading.unused.items()
     }
@@ -152,7 +152,7 @@ def summarise(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> Manifes
     if not any(info.rows for info in splits.values()):
         causes = "; ".join([*losses, *drop_lines(splits, list(RULES))])
         raise InputError(
-            f"The data gave no rows ({causes or 'it has no records'}). Mend the data before a "
+            f"The data gave no rows ({causes or 'it has no records'}). Fix the data before a "
             "retry, or run the command again with other flags."
         )
     from_parts = dict.fromkeys(line for receipt in everything for line in receipt.warnings)

@@ -71,10 +71,17 @@ class Tokenize(Stage):
 
     def is_done(self, item: Item) -> bool:
         """A part may have been lost since its bundle was marked."""
-        is_marked = built_mark(self.folder, item.work.bundle).exists()
-        return is_marked and all(
-            read_receipt(self.plan.part_dir(t)) for t in self._tasks(item.work)
-        )
+        return built_mark(self.folder, item.work.bundle).exists() and self._has_parts(item)
+
+    def _has_parts(self, item: Item) -> bool:
+        return all(read_receipt(self.plan.part_dir(task)) for task in self._tasks(item.work))
+
+    def adopt(self, item: Item) -> bool:
+        if not self._has_parts(item):
+            return False
+        if not built_mark(self.folder, item.work.bundle).exists():
+            self.run(item)  # which only marks it
+        return True
 
     def unfinished(self, items: list[Item]) -> list[Item]:
         built = names_in(built_mark(self.folder, items[0].work.bundle).parent) if items else set()

@@ -16,7 +16,7 @@ from prepkit.store.switch import last_manifest
 
 SMALL_RUN_BYTES = 512 << 20  # of input. The check hashes what that gives in seconds.
 _ITEM_BYTES = 4 << 30
-_BYTES_A_SECOND = 100e6
+_BYTES_PER_SECOND = 100e6
 
 
 @cache
@@ -33,7 +33,7 @@ class Verify(Stage):
     def _items_of(self, output: OutputPlan) -> list[Item]:
         shares = output.weight // _ITEM_BYTES + 1
         # An export is one file, so whichever share holds it reads all of it.
-        seconds = output.weight * (1 / shares + 2 * bool(output.formats)) / _BYTES_A_SECOND
+        seconds = output.weight * (1 / shares + 2 * bool(output.formats)) / _BYTES_PER_SECOND
         labels = [f"{output.path}, share {share + 1} of {shares}" for share in range(shares)]
         return [
             Item(digest(label)[:16], label, [output.path], seconds, (output, share, shares))

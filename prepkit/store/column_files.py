@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from prepkit.errors import NotReadyError
 from prepkit.kernels.columns import Array
-from prepkit.store.commit import look_again, new_file
+from prepkit.store.commit import new_file, refresh_nfs_cache
 
 Notes = dict[str, Any]  # what goes with the rows and has no fixed width, as JSON
 
@@ -84,7 +84,7 @@ class ColumnFile:
         try:
             return cls(path)
         except NotReadyError:
-            look_again(path)
+            refresh_nfs_cache(path)
             return cls(path)
 
     @classmethod

@@ -78,10 +78,10 @@ def names_in(folder: Path) -> set[str]:
     return set()
 
 
-def look_again(path: Path) -> None:
+def refresh_nfs_cache(path: Path) -> None:
     """NFS remembers "no such file" for up to a minute, unless its folder is listed."""
     if not path.parent.exists():
-        look_again(path.parent)
+        refresh_nfs_cache(path.parent)
     with suppress(OSError):
         os.listdir(path.parent)  # noqa: PTH208
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from prepkit.errors import DamagedError, InputError
-from prepkit.store.commit import look_again
+from prepkit.store.commit import refresh_nfs_cache
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
 
 FORMAT_VERSION = 1
@@ -112,7 +112,7 @@ class SourceInfo(Struct, frozen=True, kw_only=True):
 FieldKind = Literal["other", "verdict", "mask", "flag", "rejection", "prose"]
 
 
-class Reading(Struct, frozen=True):
+class FieldUsage(Struct, frozen=True):
     """What became of each field of a dataset's records and messages."""
 
     used: dict[str, str] = {}  # and as what
@@ -222,7 +222,7 @@ class Manifest(Description, frozen=True, kw_only=True):
     notices: list[str]
     drop_warnings: int = 0  # so many of the first warnings only repeat the splits' `dropped`
     columns: Columns = {}  # if there are none, see `older.columns_of`
-    reading: Reading | None = None  # of a user's own data
+    reading: FieldUsage | None = None  # of a user's own data
     tokenizer_files: dict[str, int] = {}  # in tokenizer/, with their sizes
     benchmarks: dict[str, BenchmarkInfo] = {}
     splits: dict[str, SplitInfo]
@@ -290,7 +290,7 @@ def decode_versioned(raw: bytes, path: Path, kind: type[T]) -> T:
 
 def read_manifest(output: OutputDir) -> Manifest:
     if not output.manifest.exists():
-        look_again(output.manifest)
+        refresh_nfs_cache(output.manifest)
     with suppress(FileNotFoundError, NotADirectoryError):
         return read_versioned(output.manifest, Manifest)
     if not output.root.is_dir():

@@ -16,7 +16,7 @@ from prepkit.errors import DamagedError
 from prepkit.kernels.columns import as_numpy, count_tokens, touch
 from prepkit.store.commit import read_json
 from prepkit.store.digest import has_size
-from prepkit.store.manifest import Reading
+from prepkit.store.manifest import FieldUsage
 from prepkit.store.paths import PartDir, damage_mark
 
 # Most parts are one record batch, so that mapping one touches a single page.
@@ -148,7 +148,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     sha256: str
     longest_row: int = 0  # in a held-out split
     origins_size: int = 0
-    reading: Reading | None = None
+    reading: FieldUsage | None = None
     drops_size: int = 0
     lines: tuple[int, int] | None = None  # of a share of a cut file: its first and last record's
     source_records: int | None = None  # in the slice. `records` counts this split's documents

@@ -11,8 +11,8 @@ from prepkit.store.manifest import Family, TokenizerInfo
 from prepkit.store.paths import folder_name
 from prepkit.tokenize.framing import FIRST as A
 from prepkit.tokenize.framing import SECOND as B
-from prepkit.tokenize.framing import Frame
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import SpecialTokenTemplate
+from prepkit.tokenize.staged import StagedTokenizer
 
 
 class Alias(NamedTuple):
@@ -96,7 +96,7 @@ def parse_model(choice: str) -> Model:
     return Model(folder_name("model name", label), _REPOS.get(name, name))
 
 
-def stand_in(model: Model) -> Staged | None:
+def stand_in(model: Model) -> StagedTokenizer | None:
     """An alias's frames and vocabulary size around a made-up vocabulary."""
     alias = next((alias for alias in ALIASES.values() if alias.repo == model.name), None)
     if alias is None or model.changes.alters_tokens:
@@ -113,10 +113,10 @@ def stand_in(model: Model) -> Staged | None:
     mask_id = _MASK_IDS.get(alias.vocab_size)
     sentinels = list(range(32099, 31999, -1)) if alias.family == "seq2seq" else []
     framing = {token for token in (*alias.pair, alias.pad_id, mask_id) if token is not None}
-    return Staged(
+    return StagedTokenizer(
         info=info,
-        single=Frame(alias.single, (0,) * len(alias.single)),
-        pair=Frame(alias.pair, alias.pair_types or (0,) * len(alias.pair)),
+        single=SpecialTokenTemplate(alias.single, (0,) * len(alias.single)),
+        pair=SpecialTokenTemplate(alias.pair, alias.pair_types or (0,) * len(alias.pair)),
         cls_id=alias.single[0] if alias.family == "encoder" else None,
         control_ids=sorted((framing - {A, B}) | set(sentinels)),
         reference="stand-in",

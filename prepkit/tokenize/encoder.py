@@ -17,8 +17,8 @@ from prepkit.tokenize.engines import ENGINES, Encode, EngineError, engine_faults
 from prepkit.tokenize.guard import GuardMatcher
 from prepkit.tokenize.literals import Literals, Located
 from prepkit.tokenize.references import Reference, Transformers, load_reference
-from prepkit.tokenize.spelling import Speller
-from prepkit.tokenize.staged import ENGINE_FILE, SPELLING_FILE, Staged
+from prepkit.tokenize.spelling import OffsetCalculator
+from prepkit.tokenize.staged import ENGINE_FILE, SPELLING_FILE, StagedTokenizer
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 # are cut finer, so that the reference gets little more than what is risky in them.
 LONG_PIECE = 1 << 16
 RISKY_PIECE = 1 << 7
-_CHARACTERS_A_CALL = 1 << 21
+_CHARACTERS_PER_CALL = 1 << 21
 
 # The reference is up to 70 times slower than an engine, so a part checks this many characters,
 # and then this share of the rest.
@@ -42,7 +42,7 @@ def in_pieces(text: str, cut: re.Pattern[str] | None, size: int) -> list[str]:
     return [text[start:stop] for start, stop in pairwise([*starts, len(text)])]
 
 
-def _lean(loaded: T) -> T:
+def _trim_heap(loaded: T) -> T:
     """Parsing a vocabulary leaves up to 130 MB of freed memory, which glibc keeps unless asked."""
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return loaded
@@ -55,7 +55,7 @@ def _where(texts: list[str], mask: Array) -> list[str]:
 class Encoder:
     """One staged tokenizer, loaded. It counts into the tally of the part that it works on."""
 
-    def __init__(self, staged: Staged) -> None:
+    def __init__(self, staged: StagedTokenizer) -> None:
         self.staged, self._screen = staged, GuardMatcher(staged.guard)
         self._cut = re.compile("|".join(staged.cuts)) if staged.cuts else None
         self._is_control = np.zeros(staged.info.vocab_size, bool)
@@ -90,16 +90,20 @@ class Encoder:
 
     @cached_property
     def _reference(self) -> Reference:
-        return _lean(load_reference(self.staged))
+        return _trim_heap(load_reference(self.staged))
 
     @cached_property
     def _engine(self) -> Encode:
-        return _lean(ENGINES[str(self.staged.engine)](self.staged.file(ENGINE_FILE)))
+        return _trim_heap(ENGINES[str(self.staged.engine)](self.staged.file(ENGINE_FILE)))
 
     @cached_property
-    def _speller(self) -> Speller | None:
+    def _speller(self) -> OffsetCalculator | None:
         spelling = self.staged.spelling
-        return Speller(spelling, np.load(self.staged.file(SPELLING_FILE))) if spelling else None
+        return (
+            OffsetCalculator(spelling, np.load(self.staged.file(SPELLING_FILE)))
+            if spelling
+            else None
+        )
 
     @property
     def literals(self) -> Literals:
@@ -131,8 +135,10 @@ class Encoder:
     def _as_typed(self, texts: list[str]) -> Ragged:
         """Return each text's ids as AutoTokenizer gives them, where typed tokens act as such."""
         longest = max(map(len, texts), default=0)
-        if longest > _CHARACTERS_A_CALL and self._cut:  # so that no step holds a copy of all of it
-            divided = [in_pieces(text, self._cut, _CHARACTERS_A_CALL // 2) for text in texts]
+        if (
+            longest > _CHARACTERS_PER_CALL and self._cut
+        ):  # so that no step holds a copy of all of it
+            divided = [in_pieces(text, self._cut, _CHARACTERS_PER_CALL // 2) for text in texts]
             if max(map(len, divided)) > 1:
                 rows = [self._as_typed([piece]).values for pieces in divided for piece in pieces]
                 return Ragged.of(rows).grouped(list(map(len, divided)))

@@ -15,9 +15,9 @@ from prepkit.kernels.columns import Array
 from prepkit.store.digest import checksum, digest, vocabulary_digest
 from prepkit.store.manifest import MAX_SEQ_LEN, Family, TokenizerInfo
 from prepkit.tokenize.changes import as_target, fim_ids, languages_of
-from prepkit.tokenize.framing import FIRST, SECOND, Frame, Framer, Truncation
-from prepkit.tokenize.staged import SAVED_FOLDER, WORDS_FILE, Staged
-from prepkit.tokenize.trial import Facts, Trial
+from prepkit.tokenize.framing import FIRST, SECOND, SpecialTokenTemplate, TemplateFiller, Truncation
+from prepkit.tokenize.staged import SAVED_FOLDER, WORDS_FILE, StagedTokenizer
+from prepkit.tokenize.trial import EngineTest, Facts
 
 _TEXTS = ("one", "two three four five six", "seven eight nine ten and more words", "x y z a b")
 _CAUSAL_ARCHITECTURE = re.compile(r"ForCausalLM$|^(GPT2|OpenAIGPT|CTRL)LMHeadModel$")
@@ -57,7 +57,7 @@ def _plain(tokenizer: Any, texts: tuple[str, ...]) -> list[list[int]]:
     return [tokenizer(text, add_special_tokens=False).input_ids for text in texts]
 
 
-def _read_frame(tokenizer: Any, texts: tuple[str, ...]) -> Frame | None:
+def _read_frame(tokenizer: Any, texts: tuple[str, ...]) -> SpecialTokenTemplate | None:
     framed = tokenizer(*texts)
     ids = list(framed.input_ids)
     types = list(framed.get("token_type_ids") or [0] * len(ids))
@@ -69,15 +69,15 @@ def _read_frame(tokenizer: Any, texts: tuple[str, ...]) -> Frame | None:
         ids[start : start + len(text)] = [slot]
         del types[start + 1 : start + len(text)]
         after = start + 1
-    return Frame(tuple(ids), tuple(types))
+    return SpecialTokenTemplate(tuple(ids), tuple(types))
 
 
-def frame_of(tokenizer: Any, text_count: int) -> Frame | None:
+def frame_of(tokenizer: Any, text_count: int) -> SpecialTokenTemplate | None:
     """The frame for one or two texts, if it reproduces the tokenizer at several lengths."""
     frame = _read_frame(tokenizer, _TEXTS[:text_count])
     if frame is None:
         return None
-    framer, truncation = Framer(frame), truncation_of(tokenizer)
+    framer, truncation = TemplateFiller(frame), truncation_of(tokenizer)
     for texts, room in product(product(_TEXTS, repeat=text_count), (4, 5, 9, 200)):
         expected = tokenizer(*texts, truncation=True, max_length=room + frame.overhead)
         row = framer.fill(*truncation.fit(tuple(map(np.array, _plain(tokenizer, texts))), room))
@@ -120,8 +120,8 @@ def word_joins(vocabulary: dict[str, int], control_ids: list[int]) -> Array:
     return table
 
 
-def _targets(tokenizer: Any, single: Frame) -> dict[str, Any]:
-    """The facts of a translation model's tokenizer, as fields of Staged."""
+def _targets(tokenizer: Any, single: SpecialTokenTemplate) -> dict[str, Any]:
+    """The facts of a translation model's tokenizer, as fields of StagedTokenizer."""
     facts: dict[str, Any] = {"languages": languages_of(tokenizer)}
     if target := as_target(tokenizer):
         frame, texts = frame_of(target, 1), (*_TEXTS, "Les élèves étudient. Смотритель спит. 灯台")
@@ -140,8 +140,8 @@ def _python_content(saved: Path) -> list[object]:
 
 
 def read_facts(
-    name: str, tokenizer: Any, backend: str | None, trial: Trial, config: Facts, folder: Path
-) -> Staged:
+    name: str, tokenizer: Any, backend: str | None, trial: EngineTest, config: Facts, folder: Path
+) -> StagedTokenizer:
     """`folder` must already hold the tokenizer, in SAVED_FOLDER."""
     vocabulary = tokenizer.get_vocab()
     single, pair = frame_of(tokenizer, 1), frame_of(tokenizer, 2)
@@ -167,7 +167,7 @@ def read_facts(
     unk_id = None if tokenizer.unk_token_id == end_id else tokenizer.unk_token_id
     sentinels = takewhile(vocabulary.__contains__, map("<extra_id_{}>".format, count()))
     templates, named = tokenizer.chat_template or {}, tokenizer.special_tokens_map.items()
-    staged = Staged(
+    staged = StagedTokenizer(
         info=info,
         single=single,
         pair=pair,

@@ -11,7 +11,7 @@ from prepkit.kernels.ragged import Ragged, lengths_of
 FIRST, SECOND = -1, -2
 
 
-class Frame(Struct, frozen=True):
+class SpecialTokenTemplate(Struct, frozen=True):
     """A row's template: special ids, with FIRST and SECOND where the texts go, and their types."""
 
     ids: tuple[int, ...]
@@ -26,10 +26,10 @@ class Frame(Struct, frozen=True):
         return np.array(self.ids[: self.ids.index(FIRST)], np.int32)
 
 
-class Framer:
+class TemplateFiller:
     """Fills one frame many times."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: SpecialTokenTemplate) -> None:
         self.overhead, self._ids = frame.overhead, frame.ids
         self._segments = [np.array([token], np.int32) for token in frame.ids]
         self._slots = [frame.ids.index(slot) for slot in (FIRST, SECOND) if slot in frame.ids]

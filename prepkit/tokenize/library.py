@@ -14,7 +14,7 @@ from prepkit.kernels.ragged import Ragged
 Spec = dict[str, Any]
 
 # An Encoding costs some 100 bytes a character, so few are alive at once.
-_TEXTS_A_CALL = 16
+_TEXTS_PER_CALL = 16
 
 
 def located(ids: list[int], offsets: list[tuple[int, int]]) -> tuple[Array, Array]:
@@ -47,9 +47,9 @@ class Pipeline:
     def encode(self, texts: list[str]) -> list[Array]:
         return [
             np.array(encoding.ids, np.uint32)
-            for start in range(0, len(texts), _TEXTS_A_CALL)
+            for start in range(0, len(texts), _TEXTS_PER_CALL)
             for encoding in self._tokenizer.encode_batch_fast(
-                texts[start : start + _TEXTS_A_CALL], add_special_tokens=False
+                texts[start : start + _TEXTS_PER_CALL], add_special_tokens=False
             )
         ]
 

@@ -9,7 +9,7 @@ import numpy as np
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
 from prepkit.tokenize.references import Reference
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 Located = tuple[Array, Array]  # ids, and the start and end character of each
 Span = tuple[int, int]
@@ -35,7 +35,9 @@ def _joined(spans: list[Span]) -> list[Span]:
 class Literals:
     """The special tokens of one tokenizer, less the `live` ones, which stay tokens if typed."""
 
-    def __init__(self, staged: Staged, reference: Reference, live: Collection[str] = ()) -> None:
+    def __init__(
+        self, staged: StagedTokenizer, reference: Reference, live: Collection[str] = ()
+    ) -> None:
         special = staged.special_tokens_by_text
         self._name = staged.info.name
         self._reference = reference

@@ -12,7 +12,7 @@ import numpy as np
 
 from prepkit.kernels.columns import Array
 from prepkit.tokenize.library import Pipeline, located
-from prepkit.tokenize.staged import BACKEND_FILE, Staged
+from prepkit.tokenize.staged import BACKEND_FILE, StagedTokenizer
 
 
 class Reference(Protocol):
@@ -104,7 +104,7 @@ def hide_torch() -> None:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
 
 
-def load_reference(staged: Staged) -> Reference:
+def load_reference(staged: StagedTokenizer) -> Reference:
     if staged.reference == "stand-in":
         return StandIn(staged.info.vocab_size)
     if staged.reference == "tokenizers":

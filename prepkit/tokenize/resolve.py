@@ -29,13 +29,13 @@ from prepkit.tokenize.references import Transformers, hide_torch
 from prepkit.tokenize.staged import (
     FACTS_FILE,
     SAVED_FOLDER,
-    Staged,
+    StagedTokenizer,
     commit_staged,
 )
 from prepkit.tokenize.staging import REFUSED, Request
-from prepkit.tokenize.trial import Facts, Trial
+from prepkit.tokenize.trial import EngineTest, Facts
 
-_MOST_AT_ONCE = 4  # this is a head node, and each may take a gigabyte
+_MAX_BATCH_SIZE = 4  # this is a head node, and each may take a gigabyte
 # Where mistral-common is installed, transformers would prefer a backend that has no pipeline.
 _LOADING = {"trust_remote_code": False, "mistral_format": False}
 _MISTRAL_MODELS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
@@ -87,7 +87,7 @@ def _with_true_mistral_ids(tokenizer: Any, origin: str, config: Facts, options: 
 
 
 @contextmanager
-def _meanwhile(work: Callable[[], Facts]) -> Iterator[Callable[[], Facts]]:
+def _in_subprocess(work: Callable[[], Facts]) -> Iterator[Callable[[], Facts]]:
     """Do some work in a forked process. It yields the call that waits for the result."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(work()))
@@ -107,7 +107,9 @@ def _meanwhile(work: Callable[[], Facts]) -> Iterator[Callable[[], Facts]]:
         child.join()
 
 
-def resolve(name: str, origin: str, folder: Path, scratch: Path, changes: Changes) -> Staged:
+def resolve(
+    name: str, origin: str, folder: Path, scratch: Path, changes: Changes
+) -> StagedTokenizer:
     commit = None if Path(origin).is_absolute() else hub_commit(origin, "model")
     fault, revision = (commit, None) if isinstance(commit, HubFault) else (None, commit)
     tokenizer, options = _load(name, origin, scratch, fault)
@@ -121,9 +123,9 @@ def resolve(name: str, origin: str, folder: Path, scratch: Path, changes: Change
     saved_languages = languages_of(tokenizer)
     apply_changes(tokenizer, name, changes)
     backend = whole_pipeline(tokenizer) if tokenizer.is_fast else None
-    trial = Trial(Transformers(tokenizer), tokenizer.get_added_vocab())
+    trial = EngineTest(Transformers(tokenizer), tokenizer.get_added_vocab())
     # Loading an engine takes as long as all the rest.
-    with _meanwhile(lambda: trial.choose_engine(folder, backend, tokenizer)) as chosen:
+    with _in_subprocess(lambda: trial.choose_engine(folder, backend, tokenizer)) as chosen:
         tokenizer.save_pretrained(folder / SAVED_FOLDER)
         staged = read_facts(name, tokenizer, backend, trial, config, folder)
 
@@ -162,7 +164,7 @@ def main() -> None:
     else:
         from transformers import AutoTokenizer  # noqa: F401  once, for all the workers
 
-        workers = min(len(requests), len(os.sched_getaffinity(0)), _MOST_AT_ONCE)
+        workers = min(len(requests), len(os.sched_getaffinity(0)), _MAX_BATCH_SIZE)
         with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
             faults = list(pool.map(_stage, requests))
     for fault in filter(None, faults):

@@ -17,7 +17,7 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _NEVER = 1 << 30  # the length of a token that stands for no fixed text
 
 
-class Spelling(Struct, frozen=True):
+class OffsetRules(Struct, frozen=True):
     covers: Literal["all", "visible"]  # WordPiece's tokens leave white space out
     is_composed: bool = False  # the text is put in NFC first
     trims: Literal["no", "all", "but a first space"] = "no"  # spaces, from the reference's offsets
@@ -71,20 +71,20 @@ def _table(backend: Spec) -> Table:
     return Table(lengths, ~begins[offsets[:-1]], leading, trailing)
 
 
-def spelling_of(backend: Spec) -> tuple[Spelling, Array] | None:
+def spelling_of(backend: Spec) -> tuple[OffsetRules, Array] | None:
     """How a pipeline's tokens spell a text, if they do, and their Table as one array."""
     kind, steps = backend["model"]["type"], steps_of(backend["normalizer"])
     spaces = ({"type": "Prepend", "prepend": "▁"}, {"pattern": {"String": " "}, "content": "▁"})
     others = {s["type"] for s in steps if not any(s.items() >= same.items() for same in spaces)}
     if kind == "WordPiece":
-        spelling = Spelling("visible")
+        spelling = OffsetRules("visible")
     elif kind == "BPE" and others <= {"NFC"} and not backend["model"]["end_of_word_suffix"]:
         trimming = [
             step for step in steps_of(backend["post_processor"]) if step.get("trim_offsets")
         ]
         spares = trimming and trimming[0]["add_prefix_space"]
         trims = "but a first space" if spares else "all" if trimming else "no"
-        spelling = Spelling("all", bool(others), trims)  # type: ignore[arg-type]
+        spelling = OffsetRules("all", bool(others), trims)  # type: ignore[arg-type]
     else:
         return None
     return spelling, np.stack(_table(backend)).astype(np.int32)
@@ -98,8 +98,8 @@ def _stays_one(char: str) -> bool:
     return char in " \t\n\r" or (is_visible and len(bases) == len(char.lower()) == 1)
 
 
-class Speller:
-    def __init__(self, spelling: Spelling, table: Array) -> None:
+class OffsetCalculator:
+    def __init__(self, spelling: OffsetRules, table: Array) -> None:
         self.spelling, self._table = spelling, Table(*table)
 
     def _is_unchanged(self, text: str) -> bool:

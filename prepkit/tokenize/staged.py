@@ -12,9 +12,9 @@ from prepkit.store import older
 from prepkit.store.commit import commit_folder, discard, read_json
 from prepkit.store.digest import has_size
 from prepkit.store.manifest import SpecialTokens, TokenizerInfo
-from prepkit.tokenize.framing import FIRST, Frame, Truncation
+from prepkit.tokenize.framing import FIRST, SpecialTokenTemplate, Truncation
 from prepkit.tokenize.guard import Guard
-from prepkit.tokenize.spelling import Spelling
+from prepkit.tokenize.spelling import OffsetRules
 
 FACTS_FILE = "staged.json"
 ENGINE_FILE = "engine.json"
@@ -27,10 +27,10 @@ _IN_DIGEST = ("single", "pair", "truncation", "cls_id", "unk_id", "control_ids",
 ReferenceKind = Literal["tokenizers", "transformers", "stand-in"]
 
 
-class Staged(Struct, frozen=True, kw_only=True):
+class StagedTokenizer(Struct, frozen=True, kw_only=True):
     info: TokenizerInfo
-    single: Frame
-    pair: Frame | None
+    single: SpecialTokenTemplate
+    pair: SpecialTokenTemplate | None
     truncation: Truncation = Truncation()
     cls_id: int | None = None
     unk_id: int | None = None
@@ -49,10 +49,10 @@ class Staged(Struct, frozen=True, kw_only=True):
     fim_ids: list[int] = []  # the marks of a prefix, a suffix and a middle
     languages: tuple[str | None, str | None] | None = None  # if it tags sources and targets
     has_default_source_language: bool = False  # neither a flag nor its own files chose one
-    target: Frame | None = None  # if a target is framed otherwise than a source
+    target: SpecialTokenTemplate | None = None  # if a target is framed otherwise than a source
     has_target_vocabulary: bool = False
     cuts: list[str] = []  # where a text may be divided with no change to its ids
-    spelling: Spelling | None = None
+    spelling: OffsetRules | None = None
     why_engine: str = ""  # or why none
     revision: str | None = None  # the commit of a Hub tokenizer
     sizes: dict[str, int] = {}  # of the files in its folder
@@ -94,9 +94,9 @@ class Staged(Struct, frozen=True, kw_only=True):
             )
 
 
-def read_staged(folder: Path) -> Staged | None:
+def read_staged(folder: Path) -> StagedTokenizer | None:
     """The tokenizer in a folder, if all of it is there."""
-    facts = read_json(folder / FACTS_FILE, Staged)
+    facts = read_json(folder / FACTS_FILE, StagedTokenizer)
     staged = facts and replace(facts, folder=str(folder))
     return staged if staged and staged.is_whole() else None
 

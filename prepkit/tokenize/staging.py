@@ -25,11 +25,11 @@ from prepkit.store.paths import OutputDir, SaveDir, users_cache
 from prepkit.store.waiting import still_working
 from prepkit.tokenize.aliases import Changes, Model, parse_model, stand_in
 from prepkit.tokenize.engines import ENVIRONMENT
-from prepkit.tokenize.staged import Staged, commit_staged, read_staged
+from prepkit.tokenize.staged import StagedTokenizer, commit_staged, read_staged
 
 log = logging.getLogger("prepkit")
 
-STAGING_VERSION = 5  # raise it with any change to a guard, an engine's file or Staged
+STAGING_VERSION = 5  # raise it with any change to a guard, an engine's file or StagedTokenizer
 REFUSED = 2
 _PACKAGES = ("transformers", "tokenizers", "fastokens", "tokie", "gigatoken")
 
@@ -65,11 +65,11 @@ def _in_users_cache(request: Request) -> Path:
     return users_cache() / "tokenizers" / Path(request.target).name
 
 
-def _usable(request: Request) -> Staged | None:
+def _usable(request: Request) -> StagedTokenizer | None:
     return read_staged(Path(request.target))
 
 
-def _from_users_cache(request: Request) -> Staged | None:
+def _from_users_cache(request: Request) -> StagedTokenizer | None:
     """A save folder's first use of a Hub name takes the newest commit, if the Hub answers."""
     if not (kept := read_staged(_in_users_cache(request))):
         return None
@@ -107,7 +107,7 @@ def _resolve(requests: list[Request]) -> None:
 
 def stage_tokenizers(
     models: Iterable[Model], save_dir: SaveDir, mirror: Path | None
-) -> dict[str, Staged]:
+) -> dict[str, StagedTokenizer]:
     """The staged tokenizers by their models' keys. One that is there costs no network call."""
     requests = {model.key: _request(model, save_dir, mirror) for model in models}
     staged = {key: _usable(r) or _from_users_cache(r) for key, r in requests.items()}
@@ -122,7 +122,9 @@ def stage_tokenizers(
     return {key: found for key, found in staged.items() if found}
 
 
-def staged_for(output: OutputDir, manifest: Manifest, named: str | None, into: SaveDir) -> Staged:
+def staged_for(
+    output: OutputDir, manifest: Manifest, named: str | None, into: SaveDir
+) -> StagedTokenizer:
     """An output's tokenizer: the one staged beside it, or else the one of that name."""
     ours = manifest.tokenizer
     made_up = stand_in(Model(manifest.model, ours.name))

@@ -22,10 +22,10 @@ from prepkit.tokenize.engines import ENGINES, EngineError, engine_faults
 from prepkit.tokenize.guard import GuardMatcher
 from prepkit.tokenize.library import Pipeline, Spec
 from prepkit.tokenize.references import Reference, load_reference
-from prepkit.tokenize.spelling import Speller, Spelling, spelling_of
-from prepkit.tokenize.staged import BACKEND_FILE, ENGINE_FILE, SPELLING_FILE, Staged
+from prepkit.tokenize.spelling import OffsetCalculator, OffsetRules, spelling_of
+from prepkit.tokenize.staged import BACKEND_FILE, ENGINE_FILE, SPELLING_FILE, StagedTokenizer
 
-Facts = dict[str, Any]  # fields of Staged
+Facts = dict[str, Any]  # fields of StagedTokenizer
 
 _NEIGHBOURS = ("", " ", "\n", "\u0301", "\u0338", "a")
 _PROSE = (
@@ -41,7 +41,7 @@ def hard_strings() -> list[tuple[str, str]]:
     return [(row["name"], row["text"]) for row in map(json.loads, lines)]
 
 
-class Trial:
+class EngineTest:
     """A reference's ids for the hard strings, to hold others against."""
 
     def __init__(self, reference: Reference, added: Iterable[str]) -> None:
@@ -68,7 +68,9 @@ class Trial:
         wrong = (at for at, ids in pairs if not np.array_equal(ids, self.expected[at]))
         return next((self._cases[at][0] for at in wrong), None)
 
-    def choose_reference(self, staged: Staged, tokenizer: Any, backend: str | None) -> Staged:
+    def choose_reference(
+        self, staged: StagedTokenizer, tokenizer: Any, backend: str | None
+    ) -> StagedTokenizer:
         """Write the lightest reference that equals AutoTokenizer."""
         if backend is not None and not self.first_difference(Pipeline(backend).encode):
             staged.file(BACKEND_FILE).write_text(backend, encoding="utf-8")
@@ -107,12 +109,14 @@ class Trial:
         if name:
             raise EngineError(f"{derived.engine} differs on the hard string {name}")
 
-    def _spelling(self, backend: Spec, folder: Path) -> Spelling | None:
+    def _spelling(self, backend: Spec, folder: Path) -> OffsetRules | None:
         if not (found := spelling_of(backend)):
             return None
         np.save(folder / SPELLING_FILE, found[1])
         texts = [text for _, text in self._cases]
-        offsets, is_spelled = Speller(*found).locate(texts, Ragged.of(self.expected), exactly=True)
+        offsets, is_spelled = OffsetCalculator(*found).locate(
+            texts, Ragged.of(self.expected), exactly=True
+        )
         is_exact = all(
             np.array_equal(offsets.row(at), self._reference.locate(texts[at])[1])
             for at in np.flatnonzero(is_spelled).tolist()

@@ -14,7 +14,6 @@ from support.mirrors import write_glue
 from prepkit.admin.templates import templates
 from prepkit.job import job_file
 from prepkit.job.options import Job, Slurm
-from prepkit.stages import STAGES
 
 SITE = """
 data_root = "mirror"
@@ -29,8 +28,7 @@ setup = ["module load python"]
 
 
 def test_the_ready_scripts_have_not_drifted(cli):
-    curating = {name for name, stage in STAGES.items() if ".curate." in stage.__module__}
-    ready = templates().keys() - curating
+    ready = templates()
     printed = {f"{name}.sbatch": cli("sbatch", "--template", name).stdout for name in ready}
     assert {path.name: path.read_text() for path in READY.iterdir()} == printed, "make templates"
 

@@ -85,7 +85,9 @@ def test_kept_conversations_come_out_whole(build, cli, tmp_path, format_):
     template = {"chat_template": trl_template("qwen3")}
     direct = build("sft", [*records, records[0]], dedup="exact", **template)
     to = tmp_path / "published"
-    assert cli("export", direct.path, "--format", format_, "--documents", "--to", to).returncode == 0
+    assert (
+        cli("export", direct.path, "--format", format_, "--documents", "--to", to).returncode == 0
+    )
     rows = opened(to)["train"]
     assert [[turn["content"] for turn in row][-1] for row in rows["messages"]] == [
         *["Six."] * 3,

@@ -44,10 +44,10 @@ def test_map_gives_none_one_or_many_and_its_source_is_its_identity(
         )
         return command("run", "--data", "corpus.jsonl", *flags, cwd=tmp_path).stdout
 
-    assert "dropped 1 empty samples" in run()
+    assert "dropped 1 of 6 records: filtered" in run()
     assert stored(corpus_output)["input_ids"] == gpt2_documents("abcd")
     info = manifest(corpus_output)["splits"]["train"]
-    assert (info["records"], info["kept"], info["dropped"]) == (3, 2, {"filtered": 1})
+    assert (info["records"], info["kept"], info["dropped"]) == (6, 4, {"filtered": 1, "empty": 1})
     assert np.load(next(corpus_output.glob("train/*/origins.npy"))).tolist() == [0, 2, 2, 2]
     (tmp_path / "mine.py").touch()
     assert "1 cached" in run()
@@ -138,16 +138,24 @@ def test_the_ready_job_files_are_valid(path):
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
-        ('data = "d.jsonl"\nrecipe = "lmm"', "Unknown recipe 'lmm'"),
-        ('tasks = "sst3"', "Unknown task 'sst3'"),
-        ("sample = 2.0", "--sample must be above 0"),
+        ('data = "d.jsonl"\nrecipe = "lmm"', "line 2: Unknown recipe 'lmm'"),
+        ('tasks = "sst3"', "line 1: Unknown task 'sst3'"),
+        ("# Less\n\nsample = 2.0", "line 3: --sample must be above 0"),
     ],
 )
 def test_a_bad_value_is_named_with_its_job_file(cli, save_dir, tmp_path, name, line, fault):
     (path := tmp_path / "job.toml").write_text(line)
     result = cli(name, path, "--save-dir", save_dir)
     assert result.returncode == 2
-    assert f"With {path}: {fault}" in result.stderr
+    assert f"With {path}, {fault}" in result.stderr
+
+
+def test_data_at_the_top_of_a_job_file_is_every_datasets_default(run, save_dir, tmp_path):
+    write_jsonl(tmp_path / "d.jsonl", [{"text": text, "n": n} for n, text in enumerate("abc")])
+    tiers = (f'[[datasets]]\nname = "from{n}"\nwhere = "n >= {n}"\n' for n in (1, 2))
+    (tmp_path / "job.toml").write_text('data = "d.jsonl"\nrecipe = "text"\n' + "".join(tiers))
+    run(tmp_path / "job.toml")
+    assert [stored(save_dir / f"text/from{n}")["text"] for n in (1, 2)] == [["b", "c"], ["c"]]
 
 
 def test_flags_beat_the_job_file(tmp_path):

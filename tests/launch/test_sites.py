@@ -109,7 +109,7 @@ def test_a_check_that_cannot_be_queued_does_not_end_the_work(cli, save_dir, tmp_
 
 @quick_on("plain")
 def test_the_last_element_requeues_only_itself(cluster, gated, cli):
-    write_jsonl(gated.corpus / "3.jsonl", [{"text": "held", "gate": str(gated.gate)}])
+    write_jsonl(gated.corpus / "3.jsonl", ["held"])
     array = job_ids(cli("submit", *gated.flags, "--max-jobs", 5, "--cpus", 1))["tokenize"]
     gated.wait_held()
     assert f"JobId={array} " in shown(f"{array}_4")

@@ -69,7 +69,7 @@ def test_a_real_time_limit_requeues(cluster, gated, cli):
 
 @quick_on("plain")
 def test_one_element_of_four_runs_out_of_time_for_good(cluster, gated, cli):
-    write_jsonl(gated.corpus / "3.jsonl", [*prose(200), {"text": "held", "gate": str(gated.gate)}])
+    write_jsonl(gated.corpus / "3.jsonl", prose(200))
     array = job_ids(cli("submit", *gated.flags, "--max-jobs", 4, "--cpus", 1, "--time", 10))[
         "tokenize"
     ]
@@ -125,9 +125,9 @@ def test_concurrent_submissions(cluster, gated, cli):
 
 
 @quick_on("plain")
-def test_two_members_of_a_group(cluster, tmp_path_factory, new_save_dir, cli):
+def test_two_members_of_a_group(cluster, tmp_path_factory, new_save_dir, cli, monkeypatch):
     """Jobs of other users could not read this Python, so they run the local pool, on one node."""
-    gated = Gated(tmp_path_factory.mktemp("group"), new_save_dir, cli)
+    gated = Gated(tmp_path_factory.mktemp("group"), new_save_dir, cli, monkeypatch)
     cli("run", *gated.flags, "--dry-run")
     gated.gate.chmod(0o777)
     for folder in (gated.save_dir, gated.save_dir / ".prepkit"):

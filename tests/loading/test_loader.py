@@ -18,7 +18,7 @@ from support.tiny import tiny_model
 
 import prepkit
 from prepkit.loading.devices import as_tensors, cross_narrow
-from prepkit.loading.order import BLOCKS_A_WINDOW, Shuffle
+from prepkit.loading.order import BLOCKS_PER_WINDOW, Shuffle
 
 
 def rows_of(batch):
@@ -178,7 +178,7 @@ def test_grouping_by_length_cuts_padding(prepared):
 def test_a_block_shuffle_is_a_permutation_that_reads_few_blocks_at_a_time(size, block, seed):
     order = Shuffle(True, seed, block).rows(np.arange(size), size, 0)
     assert sorted(order.tolist()) == list(range(size))
-    window = block * BLOCKS_A_WINDOW
+    window = block * BLOCKS_PER_WINDOW
     assert all(len(set(order[at : at + window] // block)) <= 16 for at in range(0, size, window))
     assert size < 50 or np.mean(np.diff(order) == 1) < 0.5
 

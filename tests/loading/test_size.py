@@ -28,7 +28,7 @@ def test_opening_reads_no_list_of_parts_and_mappings_are_bounded(many, monkeypat
     expected = tokens(prepkit.load(many, numpy=True))
     monkeypatch.setattr(index, "MANY_PARTS", 50)
     monkeypatch.setattr(index, "read_manifest", None)
-    monkeypatch.setattr(stored, "MOST_MAPPED", 5)
+    monkeypatch.setattr(stored, "MAX_MAPPED", 5)
     rows = prepkit.load(many, numpy=True)
     assert tokens(rows) == expected
     assert 0 < Path("/proc/self/maps").read_text().count(str(many)) <= 5 + 8
@@ -37,7 +37,7 @@ def test_opening_reads_no_list_of_parts_and_mappings_are_bounded(many, monkeypat
 def test_a_damaged_part_is_named_when_it_is_first_read(many, tmp_path):
     copy = shutil.copytree(many, tmp_path / "copy")
     parts = sorted(copy.glob("train/*/data.arrow"))
-    assert len(parts) > opening._CHECKED_AT_ONCE
+    assert len(parts) > opening._CHECK_BATCH_SIZE
     parts[7].write_bytes(parts[7].read_bytes()[:-8])
     rows = prepkit.load(copy, numpy=True)
     with pytest.raises(prepkit.InputError, match=parts[7].parent.name):

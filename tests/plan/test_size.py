@@ -97,6 +97,6 @@ def test_a_dictionary_that_expands_is_read_in_small_batches(tmp_path, nested):
 
 @pytest.mark.parametrize("name", ["d.txt.gz", "d.jsonl.gz"])
 def test_a_flood_of_blank_lines_is_refused(build, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(lines, "MOST_BLANK_LINES", 1000)
+    monkeypatch.setattr(lines, "MAX_BLANK_LINES", 1000)
     (tmp_path / name).write_bytes(gzip.compress(b'{"text": "fog"}\n' + b"\n" * 10**6))
     assert "line 2: over 1,000 blank lines" in build.refusal("lm", tmp_path / name, "gpt2")

@@ -23,7 +23,7 @@ CASES = {
     "tools": (tool_chat(port="Oban"), [TOOL]),
 }
 ANSWERS = {"plain": ["Aye", "None"], "system": ["Aye", "None"], "tools": ["Oban", "Six."]}
-LEAST_RIGHT = {"plain": 0.85, "system": 0.8, "tools": 0.45}
+MIN_RIGHT = {"plain": 0.85, "system": 0.8, "tools": 0.45}
 REFUSAL = re.compile(
     r"record 1 .* template (leaves out \w+ \w+ \w+|raises an error|puts no end token).*--"
 )
@@ -83,4 +83,4 @@ def test_the_templates_of_trl(make):
     for case, counted in counts.items():
         print(case, dict(counted))
         right = sum(count for kind, count in counted.items() if kind.startswith("right"))
-        assert right > LEAST_RIGHT[case] * len(paths)
+        assert right > MIN_RIGHT[case] * len(paths)

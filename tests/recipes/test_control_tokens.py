@@ -42,7 +42,9 @@ def controls_in(row, model):
     return [n for name in names for n in flat(row[name]) if n in control_tokens(model)]
 
 
-@pytest.mark.parametrize("recipe", [name for name in RECORDS if name != "pretokenized"])
+@pytest.mark.parametrize(
+    "recipe", [name for name in RECORDS if name not in ("pretokenized", "text")]
+)
 @FEW
 @given(data=st.data())
 def test_no_typed_text_changes_a_rows_control_tokens(build, recipe, data):

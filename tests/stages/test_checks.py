@@ -1,9 +1,7 @@
 """The verify and check stages, and GPUs that are not what they seem. No real GPU is used."""
 
 from contextlib import nullcontext
-from dataclasses import replace
 
-import msgspec
 import pytest
 import torch
 from support import prose, write_jsonl
@@ -14,20 +12,24 @@ from prepkit.job.options import Job, Slurm
 from prepkit.launch.start import plan_job
 from prepkit.launch.status.monitor import Monitor
 from prepkit.loading import proof
+from prepkit.plan.inputs import PlanContext
 from prepkit.store import integrity
 
 
 @pytest.fixture
-def as_if_large(save_dir, tmp_path):
+def as_if_large(save_dir, tmp_path, monkeypatch):
     """Plans five small parts, each said to hold 2 GB."""
     files = [str(write_jsonl(tmp_path / f"d/{n}.jsonl", prose(9, 9 * n))) for n in range(5)]
 
+    def as_larger(sized):
+        return [each._replace(weight=2 << 30) for each in sized]
+
+    slice_files = PlanContext.slice
+    monkeypatch.setattr(PlanContext, "slice", lambda *given: as_larger(slice_files(*given)))
+
     def plan(slurm=None):
         job = Job(data=files, recipe="lm", name="d", format=["pt"], save_dir=str(save_dir))
-        planned = plan_job(job, slurm)
-        parts = planned.plan.outputs[0].splits["train"].parts
-        parts[:] = [msgspec.structs.replace(part, weight=2 << 30) for part in parts]
-        return replace(planned)
+        return plan_job(job, slurm)
 
     return plan
 

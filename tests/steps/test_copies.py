@@ -1,6 +1,7 @@
 """Exact and near duplicates, against brute force."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -170,3 +171,24 @@ def test_dropped_shows_each_record_beside_its_cause(build, cli):
     shown = cli("dropped", made.path, "--reason", "duplicate").stdout
     assert (shown.count("Fog \\x1b[2J at Wick"), "min_tokens" in shown) == (2, False)
     assert "Did you mean 'duplicate'?" in cli("dropped", made.path, "--reason", "duplicates").stderr
+
+
+def test_against_an_output_that_a_map_has_rewritten(build, tmp_path):
+    (tmp_path / "cut.py").write_text(
+        "def cut(record):\n    return [{'text': t} for t in record['text'].split('|')]\n"
+    )
+    # This tokenizer loses case, so its ids could not give the texts back.
+    earlier = build("lm", ["Fog|Rain", "Hail"], "bert", map=f"{tmp_path}/cut.py:cut").path
+    assert kept(build, ["Rain", "Fog|Rain", "rain", "Hail"], against=earlier) == [1, 2]
+
+
+def test_a_run_of_many_outputs_prints_a_table_of_what_went(run, tmp_path):
+    tables = ""
+    for number in range(5):
+        write_jsonl(tmp_path / f"d{number}.jsonl", [document(number)] * (number + 2))
+        tables += f'[[datasets]]\ndata = "d{number}.jsonl"\n'
+    (tmp_path / "job.toml").write_text(f'recipe = "text"\ndedup = "exact"\n{tables}')
+    printed = run(tmp_path / "job.toml").stdout
+    assert "status --json" not in printed
+    for number in range(5):
+        assert re.search(rf"(?m)^ *text/d{number} .* {number + 1}\b", printed), printed

@@ -55,7 +55,11 @@ def test_exact_copies_are_the_records_whose_rows_are_equal(build, recipe, pairs,
 @given(st.integers(0, 99), st.sampled_from([3, 40]), NEUTRAL_FLAGS)
 def test_a_part_that_is_wholly_other_makes_no_near_copy(build, recipe, seed, words, flags):
     passage, answer = document(seed, 300), document(seed + 100, words)
-    pairs = [(passage, answer), (passage, document(seed + 200, words)), (document(999, 300), answer)]
+    pairs = [
+        (passage, answer),
+        (passage, document(seed + 200, words)),
+        (document(999, 300), answer),
+    ]
     made = built(build, recipe, [*pairs, (edited(passage, 1), answer)], dedup="near", **flags)
     assert list(rows_by_record(made)) == [0, 1, 2]
 

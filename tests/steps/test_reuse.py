@@ -5,7 +5,7 @@ import time
 from collections import Counter
 
 import pytest
-from support import stored, write_jsonl
+from support import write_jsonl
 from support.corpora import document, drops, edited, stored_results
 
 from prepkit.steps import STEPS

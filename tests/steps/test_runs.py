@@ -1,15 +1,38 @@
 """The whole command: on Slurm, killed in every stage, and with its files lost."""
 
-import os
+import json
 import signal
-import subprocess
-import time
 
 import pytest
-from support import PREPKIT, READY, command, manifest, output_bytes, write_jsonl
+from support import READY, command, manifest, output_bytes, write_jsonl
+from support.cluster import job_ids
 from support.corpora import document, edited
 
-STAGES = ("screen", "sign", "sort", "match", "compare", "decide", "weigh", "budget", "tokenize")
+from prepkit.launch.run import Run
+from prepkit.store.paths import SaveDir
+
+# Python imports this as it starts. It kills the whole run just before one of a stage's commits.
+KILLS = """
+import os, signal, sys
+
+def kill_at_a_commit(event, arguments):
+    global commits
+    if event != "os.rename":
+        return
+    frame = sys._getframe()
+    while frame and not hasattr(frame.f_locals.get("self"), "list_items"):
+        frame = frame.f_back
+    if frame and frame.f_locals["self"].name == os.environ["KILLED_STAGE"]:
+        commits += 1
+        if commits == int(os.environ["KILLED_COMMIT"]):
+            os.killpg(int(os.environ["KILLED_GROUP"]), signal.SIGKILL)
+
+commits = 0
+if "KILLED_GROUP" not in os.environ:
+    os.setsid()
+    os.environ["KILLED_GROUP"] = str(os.getpid())
+sys.addaudithook(kill_at_a_commit)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -44,60 +67,50 @@ def job(tmp_path_factory, new_save_dir):
     clean = new_save_dir()
     assert command("run", *flags, "--save-dir", clean).returncode == 0
     assert len(manifest(clean / "gpt2/crawl")["splits"]["train"]["dropped"]) >= 5
-    return list(map(str, flags)), output_bytes(clean / "gpt2/crawl")
+    stages = [stage.name for stage in Run.all(SaveDir(clean))[-1].stages if stage.items]
+    return list(map(str, flags)), output_bytes(clean / "gpt2/crawl"), stages
 
 
-def test_killed_in_every_stage(job, save_dir):
-    flags, clean = job
-    for verb in (
-        "Screened",
-        "Signed",
-        "Sorted",
-        "Matched",
-        "Compared",
-        "Decided",
-        "Weighed",
-        "Built",
-    ):
-        before = set(save_dir.glob(".prepkit/runs/*/logs/*"))
-        process = subprocess.Popen(
-            [*PREPKIT, "run", *flags, "--workers", "1", "--save-dir", save_dir],
-            start_new_session=True,
-            stdout=subprocess.DEVNULL,
-        )
-        while process.poll() is None:
-            logs = set(save_dir.glob(".prepkit/runs/*/logs/*")) - before
-            if any(verb in log.read_text() for log in logs):
-                os.killpg(process.pid, signal.SIGKILL)
-            time.sleep(0.002)
-    assert command("run", *flags, "--save-dir", save_dir).returncode == 0
+def test_killed_in_every_stage(job, cli, save_dir, tmp_path):
+    flags, clean, stages = job
+    assert len(stages) >= 10
+    (tmp_path / "sitecustomize.py").write_text(KILLS)
+    for stage in stages[: stages.index("seal") + 1]:
+        commit = "3" if stage in ("measure", "tokenize") else "1"
+        env = {"PYTHONPATH": str(tmp_path), "KILLED_STAGE": stage, "KILLED_COMMIT": commit}
+        killed = command("run", *flags, "--workers", 1, "--save-dir", save_dir, env=env)
+        assert killed.returncode == -signal.SIGKILL, (stage, killed)
+        status = json.loads(cli("status", "--json", "--save-dir", save_dir).stdout)
+        assert next(s["name"] for s in status["stages"] if s["done"] < s["items"]) == stage
+    assert command("run", *flags, "--workers", 2, "--save-dir", save_dir).returncode == 0
     assert output_bytes(save_dir / "gpt2/crawl") == clean
 
 
 def test_lost_and_cut_files_are_made_again(job, run, save_dir):
-    flags, clean = job
+    flags, clean, _ = job
     run(*flags)
     for turn in range(2):
-        for path in sorted(save_dir.glob(".prepkit/curation/*/*"))[turn::2]:
+        for path in sorted(save_dir.glob(".prepkit/curation/??/*/*"))[turn::2]:
             path.write_bytes(path.read_bytes()[:-3]) if turn else path.unlink()
         sorted(save_dir.glob("gpt2/crawl/train/*/dropped.arrow"))[-turn].unlink()
         assert "1 of 4 parts to build" in run(*flags).stdout
         assert output_bytes(save_dir / "gpt2/crawl") == clean
-    assert not list(save_dir.glob(".prepkit/matches/*"))
+    assert not list(save_dir.glob(".prepkit/shuffles/*"))
 
 
 @pytest.mark.slurm
-def test_on_slurm_every_stage_is_a_job(job, cli, save_dir):
-    flags, clean = job
+def test_on_slurm_neighbouring_stages_share_a_job(job, cli, save_dir):
+    flags, clean, _ = job
     result = cli("submit", *flags, "--save-dir", save_dir, "--max-jobs", 2, "--cpus", 1, "--wait")
     assert result.returncode == 0, result
-    assert all(f"({stage}" in result.stdout for stage in STAGES)
+    jobs = list(job_ids(result))
+    assert len(jobs) <= 8 and jobs[:2] == ["curate", "curate-2"]
     assert output_bytes(save_dir / "gpt2/crawl") == clean
 
 
 @pytest.mark.slurm
 def test_under_plain_sbatch(job, cli, save_dir, sbatch):
-    flags, clean = job
+    flags, clean, _ = job
     folder = cli("plan", *flags, "--save-dir", save_dir).stdout.strip()
     assert (
         sbatch("--array=0-1", "--cpus-per-task=1", "--mem=2G", READY / "cpu-array.sbatch", folder)

@@ -96,7 +96,7 @@ def do(run, *names):
 
 
 def test_files_that_are_harmed_while_a_run_waits(waiting, cli, monkeypatch):
-    monkeypatch.setattr("prepkit.stages.tokenize.hide_torch", lambda: None)
+    monkeypatch.setattr("prepkit.stages.encoders.hide_torch", lambda: None)
     run = waiting()
     do(run, "cut")
     HARMS["cut short"](next(run.save_dir.cuts.iterdir()))
@@ -114,7 +114,7 @@ def test_files_that_are_harmed_while_a_run_waits(waiting, cli, monkeypatch):
 
 
 def test_a_seal_leaves_the_cut_file_that_another_run_needs(waiting, monkeypatch):
-    monkeypatch.setattr("prepkit.stages.tokenize.hide_torch", lambda: None)
+    monkeypatch.setattr("prepkit.stages.encoders.hide_torch", lambda: None)
     first, second = waiting(), waiting(name="other")
     do(first, "cut", "tokenize", "seal")
     assert len(list(first.save_dir.cuts.iterdir())) == 1

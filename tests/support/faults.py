@@ -9,17 +9,16 @@ import prepkit
 from support import output_bytes, prose, wait_until, write_jsonl
 from support.cluster import job_ids
 
-GATE = f"{Path(__file__).with_name('gate.py')}:hold"
-
 
 class Gated:
-    def __init__(self, folder, new_save_dir, cli, formats="arrow"):
+    def __init__(self, folder, new_save_dir, cli, monkeypatch, formats="arrow"):
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("gate")), prepend=":")
         self.gate, self.corpus, self.save_dir = folder / "gate", folder / "corpus", new_save_dir()
         self.gate.mkdir()
         for number in range(5):
-            marked = [{"text": "held", "gate": str(self.gate)}] * (number == 3)
+            marked = ["held"] * (number == 3)  # so that it is a little larger than the others
             write_jsonl(self.corpus / f"{number}.jsonl", [*prose(50, 50 * number), *marked])
-        self._options = {"data": self.corpus, "recipe": "lm", "map": GATE, "format": formats}
+        self._options = {"data": self.corpus, "recipe": "lm", "format": formats}
         flags = (word for name, value in self._options.items() for word in (f"--{name}", value))
         self.flags = [*map(str, flags), "--save-dir", str(self.save_dir)]
         self.output = self.save_dir / "bert" / "corpus"

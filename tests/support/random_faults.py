@@ -24,7 +24,7 @@ from prepkit.launch.steps import perform
 from prepkit.store import commit, switch
 from support.purge import HARMS, content, varied_job
 
-FAULTS_A_ROUND = 5
+FAULTS_PER_ROUND = 5
 folder, faults = Path(sys.argv[1]), int(sys.argv[2])
 job_file, root = varied_job(folder), folder / "save"
 draw, seen = random.Random(0), Counter()
@@ -81,7 +81,7 @@ for work in (here, as_an_element):
 while seen.total() < faults:
     if draw.random() < 0.5:
         lose_the_outputs()
-    for fault in draw.choices(["kill", "time limit", *HARMS], [3, 2, 1, 1, 1], k=FAULTS_A_ROUND):
+    for fault in draw.choices(["kill", "time limit", *HARMS], [3, 2, 1, 1, 1], k=FAULTS_PER_ROUND):
         if fault in HARMS:
             HARMS[fault](draw.choice(sorted(path for path in root.rglob("*") if path.is_file())))
             seen[fault] += 1

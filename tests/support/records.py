@@ -37,6 +37,7 @@ RECORDS = {
     "clm": ("roberta", _document),
     "mlm": ("roberta", _document),
     "span": ("t5", _document),
+    "text": (None, _document),
     "nsp": ("bert", _document),
     "classify": ("bert", lambda p, a: {"text": p, "text_pair": a, "label": len(a) % 2}),
     "ner": ("bert", _tagged),
@@ -52,7 +53,7 @@ RECORDS = {
     "pretokenized": ("gpt2", _pretokenized),
 }
 # Their records have no prompt or passage apart from the whole text.
-WHOLE_TEXTS = ("lm", "clm", "mlm", "span", "nsp", "ner")
+WHOLE_TEXTS = ("lm", "clm", "mlm", "span", "text", "nsp", "ner")
 
 
 def numbered_records(recipe, pairs):

@@ -33,7 +33,7 @@ from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import parse_model, stand_in
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.engines import EngineError
-from prepkit.tokenize.framing import Framer
+from prepkit.tokenize.framing import TemplateFiller
 from prepkit.tokenize.guard import GuardMatcher, assigned_characters
 from prepkit.tokenize.staging import stage_tokenizers
 from prepkit.tokenize.trial import hard_strings
@@ -179,7 +179,7 @@ def test_offsets_are_the_tokenizers_own_and_mostly_come_without_it(encoder, name
 def test_pairs_are_truncated_and_typed_as_the_tokenizer_does(encoder, name, first, second, seq_len):
     texts = [" ".join(f"w{n}" for n in range(count)) for count in (first, second)]
     staged = encoder(name).staged
-    framer = Framer(staged.pair)
+    framer = TemplateFiller(staged.pair)
     ids = tuple(encoder(name).encode(texts))
     row = framer.fill(*staged.truncation.fit(ids, seq_len - framer.overhead))
     expected = auto_tokenizer(name)(texts[:1], texts[1:], truncation=True, max_length=seq_len)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prepkit.tokenize import library
 from prepkit.tokenize.library import Pipeline
-from prepkit.tokenize.trial import Trial
+from prepkit.tokenize.trial import EngineTest
 
 RULES = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 WORDS = {"type": "WordLevel", "vocab": {"?": 0, "a": 1, "<": 2, "s": 3, ">": 4}, "unk_token": "?"}
@@ -46,7 +46,7 @@ def test_a_pipelines_steps_run_alone():
 
 
 def test_a_pipeline_that_no_engine_takes_is_named(tmp_path):
-    found = Trial(Pipeline(pipeline()), ["<s>"]).choose_engine(tmp_path, pipeline())
+    found = EngineTest(Pipeline(pipeline()), ["<s>"]).choose_engine(tmp_path, pipeline())
     assert "engine" not in found
     assert "Lowercase, Whitespace, WordLevel" in found["why_engine"]
 

@@ -17,8 +17,8 @@ log = logging.getLogger("prepkit")
 
 DEFAULT_CPUS = 4
 DEFAULT_MAX_JOBS = 64
-_LEAST_SECONDS_A_CPU = 10  # below this, another element costs more to start than it saves
-_LEAST_MINUTES = 15
+_MIN_SECONDS_PER_CPU = 10  # below this, another element costs more to start than it saves
+_MIN_MINUTES = 15
 _SAFETY = 3
 _TORCH_MEGABYTES = 4096
 _UNPLANNED_ELEMENTS, _UNPLANNED_MINUTES = 8, 120
@@ -243,7 +243,7 @@ def usual_request(step: str, slurm: Slurm) -> Request:
 
 
 def _minutes(work_seconds: float, limit: scheduler.Partition) -> int:
-    estimate = _LEAST_MINUTES + int(_SAFETY * work_seconds / 60)
+    estimate = _MIN_MINUTES + int(_SAFETY * work_seconds / 60)
     return min(estimate, limit.minutes or estimate)
 
 
@@ -260,7 +260,7 @@ def _array(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
         slurm = replace(slurm, cpus=1)
     limit = site.limits(usual.partition)
     cpus = slurm.cpus or min(DEFAULT_CPUS, limit.cpus)
-    worthwhile = max(ceil(seconds / (cpus * _LEAST_SECONDS_A_CPU)), 2)
+    worthwhile = max(ceil(seconds / (cpus * _MIN_SECONDS_PER_CPU)), 2)
     wanted = slurm.max_jobs or min(worthwhile, ceil(len(costs) / cpus), DEFAULT_MAX_JOBS)
     elements = min(wanted, len(costs), site.array_limit)
     if not slurm.cpus or not stage.is_main:

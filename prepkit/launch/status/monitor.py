@@ -12,10 +12,10 @@ from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
 from prepkit.launch.status.elements import ElementStatus, element_statuses
 from prepkit.launch.status.problems import Problem, find_problems, unexplained
-from prepkit.launch.survey import Queue, Survey, Surveyor
+from prepkit.launch.survey import JobWatcher, Queue, Survey
 from prepkit.plan.plan import Failure, OutputPlan
 from prepkit.stages.base import Item, Messages, Stage, outputs_of
-from prepkit.store.commit import look_again
+from prepkit.store.commit import refresh_nfs_cache
 from prepkit.store.index import MANY_PARTS
 from prepkit.store.manifest import BenchmarkInfo
 from prepkit.store.reports import CheckReport
@@ -142,7 +142,7 @@ class Monitor:
 
     def __init__(self, run: Run, queue: Queue | None = None, *, explains: bool = True) -> None:
         self.run, self._explains = run, explains
-        self._surveyor = Surveyor(run, queue)
+        self._surveyor = JobWatcher(run, queue)
 
     def _outputs(self, left: Left, failures: dict[str, Failure], run: State) -> list[OutputStatus]:
         plan, root = self.run.plan, self.run.plan.root
@@ -215,7 +215,7 @@ class Monitor:
                 folder.manifest,
                 *map(folder.state, {} if output.part_count >= MANY_PARTS else output.splits),
             ):
-                look_again(path)
+                refresh_nfs_cache(path)
 
     def status(self) -> Status:
         run, survey = self.run, self._surveyor.survey()

@@ -1,4 +1,4 @@
-"""Why a run failed: each failure's cause, its log and the command that mends it."""
+"""Why a run failed: each failure's cause, its log and the command that fixes it."""
 
 import errno
 import os

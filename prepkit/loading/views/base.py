@@ -27,7 +27,7 @@ from prepkit.store.manifest import (
 )
 from prepkit.store.paths import OutputDir
 
-_TOKENS_A_RUN = 1 << 19
+_TOKENS_PER_RUN = 1 << 19
 TOKEN_LABELS = {"labels": ColumnInfo("token_labels")}
 
 
@@ -144,7 +144,7 @@ class View:
 
     def runs(self) -> Iterator[range]:
         """Every index, in runs that are worth a batch."""
-        step = max(_TOKENS_A_RUN // self.seq_len, 1)
+        step = max(_TOKENS_PER_RUN // self.seq_len, 1)
         return (range(at, min(at + step, len(self))) for at in range(0, len(self), step))
 
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> Batch:

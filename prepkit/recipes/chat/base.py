@@ -29,9 +29,9 @@ from prepkit.sources.fields.usage import FieldTracker
 from prepkit.sources.parts import Part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import FieldKind, Reading
+from prepkit.store.manifest import FieldKind, FieldUsage
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 log = logging.getLogger("prepkit")
 
@@ -66,7 +66,7 @@ class ReasoningError(RecordError):
     """A template has no place for an answer's reasoning."""
 
 
-def _prompt_columns(reading: Reading) -> list[str]:
+def _prompt_columns(reading: FieldUsage) -> list[str]:
     return [name for name, role in reading.used.items() if role in ("user turn", "plain prompt")]
 
 
@@ -167,13 +167,13 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     def echoes(self, fields: Fields) -> bool:
         return self._as_read(fields).echoes()
 
-    def typed_texts(self, fields: Fields, staged: Staged) -> Iterator[str]:
+    def typed_texts(self, fields: Fields, staged: StagedTokenizer) -> Iterator[str]:
         for chat in self._as_read(fields).chats:
             for message in self.template.without_typed_ends(chat)[0].messages:
                 # Think tags in an answer are the template's own: see marks.py.
                 yield from (re.sub("</?think>", "", text) for text in strings_in(message))
 
-    def framing_tokens(self, staged: Staged) -> list[str]:
+    def framing_tokens(self, staged: StagedTokenizer) -> list[str]:
         # The model writes these itself, so an answer may hold them.
         text = re.sub("</?think>", "", self.template.framing_text())
         return [token for token in staged.special_tokens_by_text if token in text]
@@ -267,29 +267,29 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     def without_shortcuts(self) -> Self:
         return replace(self, template=replace(self.template, shortcuts=False))
 
-    def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
+    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
         found = None if name in _SETTINGS else super().advice(name, kind, reading)
         if found and name.startswith(IN_MESSAGE):
             what = "it holds text" if kind == "prose" else "it may say what to train on"
             return f"{what}, and the chat template does not read it. Act on it with --map"
         return found
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         is_one_form = len(reading.forms) <= 1 and "chat" not in reading.used.values()
         return joining_flag(name, _prompt_columns(reading)) if is_one_form else "--map"
 
-    def chose_its_prompt(self, reading: Reading) -> bool:
+    def chose_its_prompt(self, reading: FieldUsage) -> bool:
         has_whole_chats = "chat" in reading.used.values()
         return bool(_prompt_columns(reading)) and not (self.text_column or has_whole_chats)
 
-    def require_fields_used(self, reading: Reading, dataset: str) -> None:
+    def require_fields_used(self, reading: FieldUsage, dataset: str) -> None:
         # A trainer's settings and a template's variables hold no part of a chat.
         unused = {
             n: k for n, k in reading.unused.items() if not n.startswith(column_names.VARIABLES)
         }
         super().require_fields_used(replace(reading, unused=unused), dataset)
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         name = staged.info.name
         if staged.info.family not in self.families:
             raise InputError(
@@ -323,11 +323,11 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
                 log.warning("The chat template for %s has no variable %s.", name, variable)
         return recipe
 
-    def require_fit(self, staged: Staged) -> None:
+    def require_fit(self, staged: StagedTokenizer) -> None:
         if self.trains_answers and self.form != "plain":
             self.template.require_end_token(staged)
 
-    def tokenizer_files(self, staged: Staged) -> dict[str, str]:
+    def tokenizer_files(self, staged: StagedTokenizer) -> dict[str, str]:
         source, for_tools = self.template.source, self.template.source_for_tools
         if source is None or source == staged.chat_templates.get("default"):
             return {}

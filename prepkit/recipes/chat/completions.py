@@ -24,7 +24,7 @@ from prepkit.recipes.chat.template import Passage, Tokens
 from prepkit.recipes.prompted import shared_length
 from prepkit.sources.fields.lookup import is_null
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 IDENTICAL = "chosen and rejected are the same tokens"
 IDENTICAL_WHEN_CUT = "chosen and rejected are the same once cut"
@@ -60,7 +60,7 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
     prompt_len: int | None = None
     completion_len: int | None = None
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         self.require_room(seq_len)
         return super().for_tokenizer(seq_len, staged)
 

@@ -28,7 +28,7 @@ from prepkit.sources.fields.lookup import fold
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, TEXT, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 
 REFERENCE = "reference_answer"  # in `extra`: the answer that was taken off the end of a chat
 NOT_AS_TEXT = "a trainer would tokenize the rendered prompt differently"
@@ -85,7 +85,7 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
                 as_text |= bool(chat.tools or chat.variables)
         return ChatRecipe.with_sample(replace(self, as_text=as_text), sample)
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         if self.prompt_len and self.prompt_len > seq_len:
             raise InputError(f"--prompt-len {self.prompt_len} is over --seq-len {seq_len}.")
         return super().for_tokenizer(seq_len, staged)

@@ -20,8 +20,8 @@ from prepkit.recipes.prompted import shared_length
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.framing import Framer
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.framing import TemplateFiller
+from prepkit.tokenize.staged import StagedTokenizer
 
 
 class Comparison(NamedTuple):
@@ -51,7 +51,7 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
         has_margin = any(ChatRecord(fields).first(["margin"]) for fields in sample)
         return Completions.with_sample(replace(self, has_margin=has_margin), sample)
 
-    def for_tokenizer(self, seq_len: int, staged: Staged) -> Self:
+    def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         has_template = self.form == "chat" and (self.template.source or staged.chat_templates)
         if staged.info.family != "encoder" or has_template:
             return super().for_tokenizer(seq_len, staged)
@@ -134,7 +134,7 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
     def _pairs(self, example: Comparison, encoder: Encoder) -> tuple[list[Row], int]:
         staged = encoder.staged
         prompt, *whole = encoder.encode([example.prompt, *example.sides])
-        framer = Framer(staged.pair if staged.pair and example.prompt else staged.single)
+        framer = TemplateFiller(staged.pair if staged.pair and example.prompt else staged.single)
         room, rows, lost = self.seq_len - framer.overhead, [], 0
         for answer in whole:
             texts: tuple[Array, ...] = (answer[: self.completion_len],)
@@ -156,7 +156,7 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
             encoder.tally.shorten(lost)
             cells: dict[str, Any] = {"chosen_ids": rows[0], "rejected_ids": rows[1]}
             if has_types:
-                types = Framer(
+                types = TemplateFiller(
                     staged.pair if staged.pair and example.prompt else staged.single
                 ).types
                 cells |= {

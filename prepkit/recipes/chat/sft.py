@@ -30,7 +30,7 @@ from prepkit.recipes.options import LABELS, TARGET_COLUMN
 from prepkit.sources.fields.lookup import fold, optional_value, split_commas, strings_in, text_of
 from prepkit.sources.fields.usage import flag_in
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, Reading, TokenizerInfo
+from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
 NOTHING_TO_LEARN = "no answer within the length limit"
@@ -169,14 +169,14 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
             is_answer(message) or truth_of(message[key]) == (key == "masked")
         )
 
-    def advice(self, name: str, kind: FieldKind, reading: Reading) -> str | None:
+    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
         if fold(name) == "label":  # a class: a verdict would have been obeyed
             return None
         if "rejected" in fold(name) and kind == "prose":
             return "only one answer is trained. To learn the preference, see --recipe dpo"
         return super().advice(name, kind, reading)
 
-    def flag_for(self, name: str, reading: Reading) -> str:
+    def flag_for(self, name: str, reading: FieldUsage) -> str:
         if fold(name) in _REASONING_COLUMNS:
             answers = [column for column, role in reading.used.items() if role == "answer"]
             return f"--target-column {shlex.quote(','.join([name, *answers[:1]]))}"

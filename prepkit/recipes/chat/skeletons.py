@@ -17,7 +17,7 @@ from prepkit.tokenize.literals import Span
 Turns = dict[int, Span]
 Render = Callable[[Chat], tuple[Marked, Turns]]
 
-_MOST_SKELETONS = 512
+_MAX_SKELETONS = 512
 _CHECK_EVERY = 256
 _ALWAYS_WATCHED = ("think>", "~pk")  # what the marks themselves react to
 # Templates compare roles and keys with these, and no content.
@@ -132,7 +132,7 @@ class Skeletons:
             whole.isascii() or whole.encode()
         except UnicodeEncodeError:
             return None
-        if (key := tuple(shape)) not in self._known and len(self._known) < _MOST_SKELETONS:
+        if (key := tuple(shape)) not in self._known and len(self._known) < _MAX_SKELETONS:
             self._known[key] = self._learn(chat, cores)
         if (skeleton := self._known.get(key)) is None:
             return None

@@ -38,7 +38,7 @@ from prepkit.tokenize.aliases import parse_model
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.literals import Span
 from prepkit.tokenize.references import load_reference
-from prepkit.tokenize.staged import Staged
+from prepkit.tokenize.staged import StagedTokenizer
 from prepkit.tokenize.staging import stage_tokenizers
 
 _MODEL_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -213,7 +213,7 @@ class ChatTemplate(Struct, frozen=True, omit_defaults=True):
     shortcuts: bool = True  # see skeletons.py
     end_tokens: tuple[str, ...] = ()  # one that ends an answer's text is taken off it
 
-    def for_tokenizer(self, staged: Staged) -> Self:
+    def for_tokenizer(self, staged: StagedTokenizer) -> Self:
         """The template of --chat-template, or else those that transformers would choose."""
         given, named = self.source, staged.chat_templates
         template = replace(self, tokens=tuple(sorted(staged.named_tokens.items())))
@@ -256,7 +256,7 @@ class ChatTemplate(Struct, frozen=True, omit_defaults=True):
                 texts.append(self._renderer(Chat(messages)).text(Chat(messages)))
         return "".join(texts)
 
-    def absorbing(self, staged: Staged) -> Self:
+    def absorbing(self, staged: StagedTokenizer) -> Self:
         """Return the template with its `end_tokens`."""
         ends = {staged.named_tokens.get("eos_token", "")}
         with suppress(TemplateError):
@@ -311,7 +311,7 @@ class ChatTemplate(Struct, frozen=True, omit_defaults=True):
         except TemplateError:
             return True
 
-    def require_end_token(self, staged: Staged) -> None:
+    def require_end_token(self, staged: StagedTokenizer) -> None:
         """A tag that the tokenizer spells out ends no generation, however well it is learned."""
         chat = Chat([probes.USER, probes.ANSWER])
         try:

@@ -10,8 +10,8 @@ from markupsafe import Markup
 from prepkit.errors import printable
 from prepkit.review.durations import duration
 from prepkit.review.facts import PADDINGS, cut_off_effect
-from prepkit.review.report.mixtures import Outlook
-from prepkit.review.report.outputs import MOST_DETAILED, survey
+from prepkit.review.report.mixtures import MixtureForecast
+from prepkit.review.report.outputs import MAX_DETAILED, survey
 from prepkit.review.report.times import timings_of
 from prepkit.store.commit import new_file
 from prepkit.store.paths import OutputDir
@@ -29,7 +29,9 @@ def is_report(path: Path) -> bool:
     return not start or b": a prepkit report</title>" in start
 
 
-def write_report(to: Path, title: str, outputs: list[OutputDir], mixtures: list[Outlook]) -> None:
+def write_report(
+    to: Path, title: str, outputs: list[OutputDir], mixtures: list[MixtureForecast]
+) -> None:
     pages = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,
@@ -46,7 +48,7 @@ def write_report(to: Path, title: str, outputs: list[OutputDir], mixtures: list[
         survey=found,
         mixtures=mixtures,
         timings=timings_of(outputs),
-        most_detailed=MOST_DETAILED,
+        most_detailed=MAX_DETAILED,
         paddings=PADDINGS,
         cut_off_effect=cut_off_effect,
     )

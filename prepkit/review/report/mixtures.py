@@ -26,7 +26,7 @@ class Source(NamedTuple):
     tokens: float
 
 
-class Outlook(NamedTuple):
+class MixtureForecast(NamedTuple):
     model: str
     by: str
     batch_size: int
@@ -36,7 +36,9 @@ class Outlook(NamedTuple):
     sources: list[Source]  # the largest first
 
 
-def outlook_of(table: MixTable, folder: Path, steps: int | None, batch_size: int | None) -> Outlook:
+def outlook_of(
+    table: MixTable, folder: Path, steps: int | None, batch_size: int | None
+) -> MixtureForecast:
     splits = [brief_manifest(OutputDir(folder / name)).splits.get("train") for name in table.names]
     is_estimated = bool(table.pack) and sum(own.rows for own in splits if own) > _ROWS_PACKED
     with warnings.catch_warnings(
@@ -69,6 +71,6 @@ def outlook_of(table: MixTable, folder: Path, steps: int | None, batch_size: int
     ]
     found.sort(key=lambda source: -source.tokens)
     at_steps = np.ceil(positions / batch_size).tolist()
-    return Outlook(
+    return MixtureForecast(
         folder.name, table.by, batch_size, at_steps, end == feed.size, is_estimated, found
     )

@@ -27,7 +27,7 @@ from prepkit.review.facts import (
     main_split,
 )
 from prepkit.review.samples import find_tokenizer, samples_of, text_samples, texts_of
-from prepkit.sources.origins import is_near
+from prepkit.sources.origins import is_cheap_to_read
 from prepkit.steps import RULES
 from prepkit.store.index import brief_manifest
 from prepkit.store.manifest import Manifest, added_up, unknown_share
@@ -37,9 +37,9 @@ from prepkit.tokenize.references import Reference, StandIn
 
 log = logging.getLogger("prepkit")
 
-MOST_DETAILED = 100  # outputs
+MAX_DETAILED = 100  # outputs
 _PARTS_IN_ALL, _PARTS_FOR_EXAMPLES = 256, 8
-_EXAMPLES, _SAMPLE_ROWS, _MOST_BARS, _BINS = 2, 3, 12, 40
+_EXAMPLES, _SAMPLE_ROWS, _MAX_BARS, _BINS = 2, 3, 12, 40
 _PIECES_PACKED, _ROWS_GROUPED, _TOKENS_COMPARED = 20_000, 200_000, 20_000
 
 Bars = list[tuple[str, float]]
@@ -123,10 +123,10 @@ class Survey(NamedTuple):
 
 def largest(amounts: dict[str, int]) -> Bars:
     ranked = sorted(amounts.items(), key=itemgetter(1), reverse=True)
-    if len(ranked) <= _MOST_BARS:
+    if len(ranked) <= _MAX_BARS:
         return list(ranked)
-    rest = ranked[_MOST_BARS - 1 :]
-    return [*ranked[: _MOST_BARS - 1], (f"{len(rest):,} others", sum(n for _, n in rest))]
+    rest = ranked[_MAX_BARS - 1 :]
+    return [*ranked[: _MAX_BARS - 1], (f"{len(rest):,} others", sum(n for _, n in rest))]
 
 
 def histogram(lengths: Array, seq_len: int) -> Histogram:
@@ -166,15 +166,15 @@ def _tokens_by(values: pa.ChunkedArray, lengths: Array) -> Bars:
         return []
     names = values.to_pylist()
     distinct = len(set(names))
-    if distinct > _MOST_BARS and pa.types.is_floating(values.type):
+    if distinct > _MAX_BARS and pa.types.is_floating(values.type):
         numbers = np.array(names, float)
         is_known = np.isfinite(numbers)
-        sums, edges = np.histogram(numbers[is_known], _MOST_BARS - 2, weights=lengths[is_known])
+        sums, edges = np.histogram(numbers[is_known], _MAX_BARS - 2, weights=lengths[is_known])
         bars = [
             (f"{a:.4g} to {b:.4g}", int(n)) for a, b, n in zip(edges, edges[1:], sums, strict=False)
         ]
         return [*bars, *[("(none)", int(lengths[~is_known].sum()))] * (not is_known.all())]
-    if distinct > max(_MOST_BARS, 0.9 * len(names)):
+    if distinct > max(_MAX_BARS, 0.9 * len(names)):
         return []
     tokens = Counter[str]()
     for name, length in zip(names, lengths.tolist(), strict=True):
@@ -239,7 +239,7 @@ def _look_into(
     output.tokenizer, control = tokenizers[manifest.tokenizer.digest]
     decode, rows = output.tokenizer.decode, range(min(len(view), _SAMPLE_ROWS))
     receipt = read_receipt(view.stored.part(view.stored.part_at(0)[0]))
-    if receipt and is_near(receipt.slice, receipt.lines):
+    if receipt and is_cheap_to_read(receipt.slice, receipt.lines):
         output.samples = samples_of(view, split, rows, decode)
     else:
         output.samples = [Sample(split, row, "", texts_of(view, row, decode), []) for row in rows]
@@ -274,7 +274,7 @@ def survey(folders: list[OutputDir]) -> Survey:
     ]
     parts = min(max(_PARTS_IN_ALL // len(outputs), 2), PARTS_MEASURED)
     tokenizers = dict[str, tuple[Reference, list[int]]]()
-    for output in outputs[:MOST_DETAILED]:
+    for output in outputs[:MAX_DETAILED]:
         try:
             _look_into(output, parts, tokenizers)
         except (InputError, OSError) as error:

@@ -7,10 +7,10 @@ from statistics import median
 from typing import NamedTuple
 
 from prepkit.errors import InputError
-from prepkit.launch.run import Run, Spell
+from prepkit.launch.run import Run, StageInterval
 from prepkit.store.paths import OutputDir, SaveDir
 
-_MOST_RUNS, _RUNS_SEARCHED, _MOST_SPELLS = 3, 30, 16
+_MAX_RUNS, _RUNS_SEARCHED, _MAX_SPELLS = 3, 30, 16
 
 
 class StageTime(NamedTuple):
@@ -19,7 +19,7 @@ class StageTime(NamedTuple):
     wall: float
     usual: float  # the median element's
     slowest: float
-    spells: list[Spell]  # the longest, in order
+    spells: list[StageInterval]  # the longest, in order
     more: int
 
 
@@ -30,11 +30,11 @@ class Timing(NamedTuple):
     stages: list[StageTime]
 
 
-def _stage(name: str, spells: list[Spell]) -> StageTime:
+def _stage(name: str, spells: list[StageInterval]) -> StageTime:
     seconds = defaultdict[str, float](float)
     for spell in spells:
         seconds[spell.element] += spell.stopped - spell.started
-    longest = set(sorted(spells, key=lambda spell: spell.started - spell.stopped)[:_MOST_SPELLS])
+    longest = set(sorted(spells, key=lambda spell: spell.started - spell.stopped)[:_MAX_SPELLS])
     wall = max(spell.stopped for spell in spells) - spells[0].started
     shown, each = [spell for spell in spells if spell in longest], seconds.values()
     return StageTime(
@@ -60,4 +60,4 @@ def timings_of(outputs: list[OutputDir]) -> list[Timing]:
     """The latest first."""
     roots = dict.fromkeys(root for output in outputs for root in output.root.parents[:2])
     runs = (run for root in roots for run in Run.all(SaveDir(root))[::-1][:_RUNS_SEARCHED])
-    return list(islice(filter(None, (_timing(run, set(outputs)) for run in runs)), _MOST_RUNS))
+    return list(islice(filter(None, (_timing(run, set(outputs)) for run in runs)), _MAX_RUNS))

@@ -11,14 +11,14 @@ from typing import Any, get_args
 from prepkit.errors import RecordError
 from prepkit.sources.fields.lookup import fold, is_null, ways_in
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import FieldKind, Reading
+from prepkit.store.manifest import FieldKind, FieldUsage
 
 KEPT = "kept"  # as a role
 Roles = tuple[tuple[str, str], ...]  # columns, each with what it is used as
 
 _KINDS: tuple[FieldKind, ...] = get_args(FieldKind)
-_MOST_NAMES, _MORE = 200, "(further fields)"
-_MOST_LAYOUTS = 1000
+_MAX_NAMES, _MORE = 200, "(further fields)"
+_MAX_LAYOUTS = 1000
 # Three words in a row, or a run of a script that has no spaces.
 _PROSE = re.compile(r"(?:[^\W\d_]+\W{0,2}\s+\W?){2}[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
 _MASK = re.compile(
@@ -119,14 +119,14 @@ class FieldTracker:
         self._layouts: dict[Any, list[tuple[Any, str, Roles]]] = {}
 
     def use(self, name: str, role: str) -> None:
-        if role == KEPT and len(self._kept) < _MOST_NAMES:
+        if role == KEPT and len(self._kept) < _MAX_NAMES:
             self._kept[name] = None
         elif role != KEPT:
             self._used.setdefault(name, role)
 
     def leave(self, name: str, value: object, repeats: Callable[[Any], bool] = _never) -> None:
         """`repeats` tells a value that only says again what is used."""
-        if name not in self._unused and len(self._unused) >= _MOST_NAMES:
+        if name not in self._unused and len(self._unused) >= _MAX_NAMES:
             name = _MORE
         if (known := self._unused.get(name)) != "prose":
             kind = kind_of(name, value)
@@ -153,7 +153,7 @@ class FieldTracker:
         key = tuple(fields), roles, at
         if (left := self._layouts.get(key)) is None:  # most records have the same names
             left = self._left(key[0], roles, at)
-            if len(self._layouts) < _MOST_LAYOUTS:
+            if len(self._layouts) < _MAX_LAYOUTS:
                 self._layouts[key] = left
         for name, path, inside in left:
             value = fields[name]
@@ -183,15 +183,15 @@ class FieldTracker:
                 for value in _telling([fields[name] for fields in records]):
                     self.leave(path, value)
 
-    def reading(self) -> Reading:
-        return merged([Reading(self._used, list(self._kept), self._unused, dict(self.forms))])
+    def reading(self) -> FieldUsage:
+        return merged([FieldUsage(self._used, list(self._kept), self._unused, dict(self.forms))])
 
 
 def printable_name(at: str, name: object) -> str:
     return f"{at}{name}"[:100].encode(errors="backslashreplace").decode()
 
 
-def merged(readings: Iterable[Reading]) -> Reading:
+def merged(readings: Iterable[FieldUsage]) -> FieldUsage:
     used, kept, forms = dict[str, str](), dict[str, None](), Counter[str]()
     unused: dict[str, FieldKind] = {}
     for reading in readings:
@@ -199,9 +199,9 @@ def merged(readings: Iterable[Reading]) -> Reading:
         kept |= dict.fromkeys(reading.kept)
         forms.update(reading.forms)
         for name, kind in reading.unused.items():
-            name = name if name in unused or len(unused) < _MOST_NAMES else _MORE
+            name = name if name in unused or len(unused) < _MAX_NAMES else _MORE
             unused[name] = max(kind, unused.get(name, kind), key=_KINDS.index)
     # A column that is used is also unused wherever it is null, which says nothing.
     taken = {step for n in (*used, *kept) for step in accumulate(n.split("."), "{}.{}".format)}
     unused = {n: kind for n, kind in unused.items() if n not in taken or kind != "other"}
-    return Reading(used, list(kept), unused, dict(forms))
+    return FieldUsage(used, list(kept), unused, dict(forms))

@@ -144,7 +144,7 @@ class _Table:
                 self.line = start + reader.line_num
         except csv.Error as error:
             raise InputError(
-                f"{self._where()}: broken {self._file.format.upper()} ({error}). Mend the quotes "
+                f"{self._where()}: broken {self._file.format.upper()} ({error}). Fix the quotes "
                 "there, or give --quoting none if quotes are plain text in this file."
             ) from error
 

@@ -119,7 +119,7 @@ class _Cursor:
     def broken(self, cause: str) -> InputError:
         return InputError(
             f"{self._origin.describe(self.line)}: the JSON {self._shape} is broken or cut short "
-            f"({cause}). Mend the file there."
+            f"({cause}). Fix the file there."
         )
 
 

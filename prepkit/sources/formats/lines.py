@@ -13,7 +13,7 @@ from prepkit.sources.storage.streams import open_bytes, open_raw
 
 Line = tuple[int, bytes]
 BARE_CR = "its lines end with CR alone. Save it with LF or CRLF"
-MOST_BLANK_LINES = 1_000_000  # in a row. A tiny gzip file could hold hours of them.
+MAX_BLANK_LINES = 1_000_000  # in a row. A tiny gzip file could hold hours of them.
 
 # Without its mark, UTF-16 in Latin letters is valid UTF-8, with a NUL beside every letter.
 _UTF16 = re.compile(rb"\xff\xfe|\xfe\xff|(?P<le>[^\0]\0){3}|(?P<be>\0[^\0]){3}")
@@ -36,9 +36,9 @@ def numbered_lines(stream: BufferedReader, origin: Origin) -> Iterator[Line]:
     for number, line in enumerate(iter(partial(stream.readline, MAX_RECORD_BYTES + 1), b""), 1):
         if len(line) > MAX_RECORD_BYTES:
             raise too_long(origin.describe(number))
-        if (blank := blank + 1 if line.isspace() else 0) > MOST_BLANK_LINES:
+        if (blank := blank + 1 if line.isspace() else 0) > MAX_BLANK_LINES:
             raise InputError(
-                f"{origin.describe(number - MOST_BLANK_LINES)}: over {MOST_BLANK_LINES:,} blank "
+                f"{origin.describe(number - MAX_BLANK_LINES)}: over {MAX_BLANK_LINES:,} blank "
                 "lines follow, which is the limit. Remove them, as `cat -s` does."
             )
         yield number, line

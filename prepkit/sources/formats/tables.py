@@ -14,7 +14,7 @@ from prepkit.sources.fields.lookup import change_value, columns_holding, fold, w
 from prepkit.sources.records import Fields, File, Origin, Piece, Record
 from prepkit.sources.storage.streams import local_path, open_raw
 
-_BATCH_BYTES, _MOST_BATCH_BYTES = 1 << 20, 32 << 20
+_BATCH_BYTES, _MAX_BATCH_BYTES = 1 << 20, 32 << 20
 # A buffer makes it read page by page, so a giant row group takes no more memory.
 _BY_PAGE = {"buffer_size": _BATCH_BYTES, "pre_buffer": False}
 
@@ -139,7 +139,7 @@ def _longest_repeated(parquet: Any, raw: Any, index: int, names: list[str]) -> i
         for column in map(group.column, range(group.num_columns))
         if column.has_dictionary_page
         and column.physical_type == "BYTE_ARRAY"
-        and column.total_uncompressed_size * group.num_rows > _MOST_BATCH_BYTES
+        and column.total_uncompressed_size * group.num_rows > _MAX_BATCH_BYTES
     ]
     if not paths:
         return 0
@@ -159,7 +159,7 @@ def parquet_batches(
         for index, (row, end, size) in enumerate(row_groups(parquet)):
             if end <= start or row >= stop:
                 continue
-            most = _MOST_BATCH_BYTES // max(_longest_repeated(parquet, raw, index, names), 1)
+            most = _MAX_BATCH_BYTES // max(_longest_repeated(parquet, raw, index, names), 1)
             batch_size = min(_rows_a_batch(end - row, size), max(most, 1))
             for batch in parquet.iter_batches(batch_size, [index], names, use_threads=False):
                 if row + batch.num_rows > (first := max(start, row)):

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 BLOCK_BYTES = 1 << 20
 _REQUEST_BYTES = 32 << 20  # of a download, which goes on from its last whole request
-_MOST_BLOCKS = 32  # of one reader. Then the whole file takes fewer requests.
+_MAX_BLOCKS = 32  # of one reader. Then the whole file takes fewer requests.
 _THREADS = 8
 _PROGRESS_SECONDS = 10
 _LARGE_BYTES = 100e9
@@ -158,7 +158,7 @@ class HubReader:
         """Return at least the first byte of the range."""
         if (target := _target(self._file)) is None:
             return _read_from_hub(self._file, start, stop)
-        is_cheaper_whole = self._file.size <= BLOCK_BYTES or self._blocks_fetched >= _MOST_BLOCKS
+        is_cheaper_whole = self._file.size <= BLOCK_BYTES or self._blocks_fetched >= _MAX_BLOCKS
         if is_cheaper_whole and not whole_copy(self._file):
             _download(self._file)
         if whole_copy(self._file):

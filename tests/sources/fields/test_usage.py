@@ -18,6 +18,7 @@ RECORDS = {
     "clm": ("bert", {"text": "Fog."}),
     "mlm": ("bert", {"text": "Fog."}),
     "span": ("t5", {"text": "Fog."}),
+    "text": (None, {"text": "Fog."}),
     "nsp": ("bert", {"text": "Fog came. It went."}),
     "classify": ("bert", {"text": "Fog.", "label": "a"}),
     "ner": ("bert", {"tokens": ["Fog"], "tags": ["O"]}),

@@ -302,12 +302,17 @@ def test_class_names_are_found_under_a_loose_name(tmp_path):
     assert planned(tmp_path, "d.parquet", sink.getvalue()).recipe.labels == ("stale", "fresh")
 
 
-def test_the_held_out_records_do_not_depend_on_the_name_of_their_column(tmp_path):
-    options = LM | {"validation_fraction": 0.5, "split": "validation"}
-    held = examples(tmp_path, "a.jsonl", JSONL, **options)
+def test_the_held_out_records_do_not_depend_on_the_name_of_their_column(build, tmp_path):
+    def held_out(name, content, **options):
+        made = build(
+            "text", save(tmp_path, name, content), None, validation_fraction=0.5, **options
+        )
+        return stored(made.path, "validation")["text"]
+
+    held = held_out("a.jsonl", JSONL)
     assert 0 < len(held) < len(TEXTS)
-    assert examples(tmp_path, "b.csv", table(header=("TEXT", "label")), **options) == held
-    assert examples(tmp_path, "c.pq", parquet(NESTED), text_column="doc.body.0", **options) == held
+    assert held_out("b.csv", table(header=("TEXT", "label"))) == held
+    assert held_out("c.pq", parquet(NESTED), text_column="doc.body.0") == held
 
 
 def test_a_glob_may_start_in_a_folder_with_brackets(tmp_path):

@@ -8,6 +8,7 @@ from support import gpt2_documents, manifest, part_stamps, prose, stored
 from support.mirrors import write_split
 from support.servers import COMMIT, Hub, reach_hub, serve
 
+import prepkit
 from prepkit.sources.records import OnHub
 from prepkit.sources.storage import downloads
 from prepkit.sources.storage.hub_datasets import pin_entry
@@ -93,7 +94,7 @@ def test_a_download_goes_on_from_its_last_whole_request(hub, run, save_dir, hub_
 
 def test_a_limit_that_does_not_end_is_named(hub, run, monkeypatch):
     monkeypatch.setattr(client, "RETRY_DELAYS", ())
-    hub.faults += [("/tree/", "limit")]
+    hub.faults += [("/api/", "limit")]
     told = run(*FLAGS, expect=2).stderr
     assert "500 API calls" in told and "HF_TOKEN" in told and "--synthetic" not in told
 
@@ -105,3 +106,18 @@ def test_with_stream_the_jobs_read_for_themselves_and_give_the_same_parts(hub, r
     version = manifest(save_dir / "gpt2/logs")["fingerprint"]
     assert "1 cached" in run(*FLAGS).stdout
     assert manifest(save_dir / "gpt2/logs")["fingerprint"] == version
+
+
+def test_a_hub_datasets_records_are_found_again(hub, run, cli, build, save_dir):
+    flags = (*FLAGS, "--limit", 50, "--min-tokens", 12)
+    assert "min_tokens" in cli("preview", *flags, "--save-dir", save_dir).stdout
+    run(*flags)
+    output = save_dir / "gpt2/logs"
+    shown = cli("dropped", output).stdout
+    assert "train-00000-of-00040.parquet, row 1" in shown and TEXTS[0] in shown
+    kept = [text for text in TEXTS[:50] if len(gpt2_documents([text])[0]) >= 12]
+    (origin, *_) = prepkit.load(output, seq_len=8).origins(0)
+    assert origin.file.endswith("00000-of-00040.parquet")
+    assert origin.line == TEXTS.index(kept[0]) + 1
+    later = build("text", [TEXTS[0], kept[0], kept[-1]], None, against=output)
+    assert later.columns["text"] == [TEXTS[0]]
