@@ -217,7 +217,7 @@ def memory(work, data, scratch):
         "1.4 million short lines in one slice": ((made_up(n, 6) for n in range(1_400_000)), near),
         "one text 3 million times": ([made_up(0, 6)] * 3_000_000, near),
         "a benchmark near its limit": (
-            (made_up(n, 200) for n in range(20_000)),
+            (made_up(10**6 + n, 200) for n in range(20_000)),
             ("--decontaminate", exam),
         ),
     }

@@ -4,10 +4,11 @@ A slot of rewrites and measures is one stage, and each round of a Compare is one
 stages of one kind share a Slurm job, unless they differ in their GPUs.
 """
 
+from collections import defaultdict
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prepkit.plan.bundles import read_bundle
 from prepkit.plan.lanes import Comparison, SliceTask, TaskBundle
@@ -127,6 +128,7 @@ class CompareRound(Curate):
         super().__init__(plan, folder, slot, f"{step.tag()}-{round_name}")
         self._rounds = step.rounds
         self._round = round_name
+        self._memories = defaultdict[str, dict[Any, Any]](dict)  # by comparison
 
     @staticmethod
     def _name(comparison: Comparison, round_name: str, group: int) -> str:
@@ -159,6 +161,7 @@ class CompareRound(Curate):
             group = ShuffleGroup(
                 self.plan, self.tasks(comparison.groups[number]), self.slot, number, earlier, draft
             )
+            group.memory = self._memories[comparison.name]
             if is_last and all(s.has_result() for s in group.slices() if s.needs_result):
                 return
             comparison.step.compare(self._round, group)

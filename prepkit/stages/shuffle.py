@@ -105,6 +105,7 @@ class ShuffleGroup:
         self._draft = draft
         self._open: dict[tuple[str, int], ColumnFile] = {}
         self.number = number
+        self.memory: dict[Any, Any] = {}
         self.count = len(earlier)
         # A few files of every group stay open, and the usual limit is 1,024.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -282,6 +282,7 @@ class Group(Protocol):
 
     number: int
     count: int  # of groups. It sizes the work, and must never change a result
+    memory: dict[Any, Any]  # what this process's earlier groups of the round left, to save work
 
     def slices(self) -> Iterator[ComparedSlice]: ...
 

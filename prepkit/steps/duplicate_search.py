@@ -12,6 +12,7 @@ Every round works in pieces of a fixed size, whatever the number of copies of on
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import lru_cache
 from math import ceil
 from typing import Literal
 
@@ -98,7 +99,8 @@ class DuplicateSearch:
         self._signature_type = signature_type(similarity is not None)
         self._first_id = group.number << _PLACE_BITS
         # For a document that has been settled: its original and their similarity, or itself.
-        self._originals: dict[int, tuple[int, float]] = {}
+        # A chain of copies runs through many groups, which would each follow it from its start.
+        self._originals: dict[int, tuple[int, float]] = group.memory
 
     def _take(self, name: str, ids: Array) -> Array:
         """Return any documents' rows of what each group has published."""
@@ -213,11 +215,18 @@ class DuplicateSearch:
         )
         return list(self._group.published("edges", number).read(start, start + count).tolist())
 
+    def _compare(self, document: int, other: int) -> tuple[float, bool]:
+        ((_, similarity, is_itself),) = self._edges(
+            np.array([document]), np.array([other])
+        ).tolist()
+        return similarity, is_itself
+
     def _settle(self, document: int) -> tuple[int, float]:
         """Return a document's original and their similarity, or itself if it is kept."""
         if len(self._originals) > _MAX_REMEMBERED:
             self._originals.clear()
         pending = [document]
+        compare = lru_cache(maxsize=_PAIRS_PER_BATCH)(self._compare)
         while pending:
             ours = pending[-1]
             result = (ours, 0.0)
@@ -226,9 +235,7 @@ class DuplicateSearch:
                     pending.append(other)
                     break
                 if (kept := self._originals[other][0]) != other:
-                    ((_, similarity, is_itself),) = self._edges(
-                        np.array([ours]), np.array([kept])
-                    ).tolist()
+                    similarity, is_itself = compare(ours, kept)
                 if similarity and not is_itself:
                     result = kept, similarity
                     break

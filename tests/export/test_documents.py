@@ -40,7 +40,7 @@ def test_text_is_curated_with_no_tokenizer_and_reviewed_like_any_output(text, cl
     page = save_dir / "report.html"
     assert cli("report", "--save-dir", save_dir, "--to", page).returncode == 0
     assert "Too short" in page.read_text()
-    assert cli("verify", text).returncode == 0
+    assert cli("check", text).returncode == 0
     with pytest.raises(InputError, match="--data"):
         prepkit.load(text)
 

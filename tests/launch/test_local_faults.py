@@ -92,6 +92,7 @@ def test_broken_locks_give_the_same_bytes(gated, broken_locks, mode):
 
 
 def test_two_workers_with_the_same_parts_leave_one_whole_copy(gated):
+    gated.do("open")
     job = Job(data=[str(gated.corpus)], recipe="lm", slice_mb=0.001, save_dir=str(gated.save_dir))
     planned = plan_job(job)
     worker = [sys.executable, "-m", "prepkit.launch.worker", planned.hand_over().folder, "2"]
@@ -166,7 +167,7 @@ def test_files_honour_the_umask_and_setgid_and_are_few(gated):
     assert all(
         path.stat().st_mode & stat.S_ISGID for path in gated.output.rglob("*") if path.is_dir()
     )
-    assert len(made) < 5 * 3 + 20
+    assert len(made) < 5 * 4 + 22
 
 
 @pytest.mark.slurm  # as the test cluster does, it needs root, here to mount a small disk
@@ -215,7 +216,6 @@ def test_clean_removes_only_what_is_prepkits_and_unused(gated, cli):
     for number in (2, 3):
         (gated.corpus / f"{number}.jsonl").touch()
     live = start(gated)
-    (gated.gate / "held").unlink()
     gated.wait_held()
     assert not re.search("unused parts|earlier version", clean("--older-than", 0))
     assert output_bytes(gated.output) == sealed

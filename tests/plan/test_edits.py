@@ -90,7 +90,7 @@ def snapshot(*folders):
 def quiet_save_dir(tmp_path_factory, new_save_dir, build):
     """With a cache of tokenizers that no other test writes to."""
     for model, _ in RECORDS.values():
-        build("lm", ["fog"], model)
+        build("lm", ["fog"], model or "gpt2")
     root = tmp_path_factory.mktemp("quiet")
     unfinished = shutil.ignore_patterns(".*")
     staged = new_save_dir() / ".prepkit/tokenizers"
@@ -109,7 +109,7 @@ def test_looking_changes_no_output_and_no_cache(
     build(recipe, path, model, name=recipe, dedup="exact", save_dir=quiet_save_dir)
     edit_in_place(path, b'"n": 1', b'"n": 7')
     job = ("--data", path, "--recipe", recipe, "--name", recipe, "--save-dir", quiet_save_dir)
-    job += ("--tokenizer", auto_tokenizer(model).name_or_path)
+    job += ("--tokenizer", auto_tokenizer(model).name_or_path) if model else ()
     before = snapshot(quiet_save_dir, tmp_path)
     flags = ["--rebuild", "--verify-inputs", "--dedup=exact", "--dedup=near", "--sample=0.9"]
     flags += ["--validation-fraction=0.3"]

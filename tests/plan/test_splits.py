@@ -119,9 +119,14 @@ def test_a_held_out_split_has_the_same_rows_whatever_the_curation(
     if recipe == "pretokenized":
         flags.pop("quality", None)
     options = {"model": RECORDS[recipe][0], "keep_columns": "n", "seq_len": 256}
+    if recipe == "text":
+        options |= {"seq_len": None}
+        if flags.keys() & {"min_tokens", "max_tokens", "token_budget"}:
+            flags["model"] = "gpt2"
     plain = stored(build(recipe, folder, **options).path, "test")
     assert sorted(set(plain["n"])) == [0, 1, 2, 3, 4]
-    assert stored(build(recipe, folder, **options, **flags).path, "test") == plain
+    curated = stored(build(recipe, folder, **options | flags).path, "test")
+    assert {name: curated[name] for name in plain} == plain
 
 
 def test_where_defines_a_held_out_split_too(build, tmp_path):

@@ -93,7 +93,7 @@ def test_a_label_column_that_is_not_there(build, tmp_path):
 
 def test_thousands_of_classes_are_stored_as_those_that_a_row_has(build):
     rows = [[f"c{n:04d}", f"c{n + 3000:04d}"] for n in range(3000)]
-    made = build("classify", records("labels", rows), "bert")
+    made = build("classify", records("labels", rows), "bert", multi_label=True)
     assert sum(path.stat().st_size for path in made.path.rglob("data.arrow")) < 500_000
     labels = prepkit.load(made.path, numpy=True)[7]["labels"]
     assert (labels.shape, labels.nonzero()[0].tolist()) == ((6000,), [7, 3007])

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support import ROOT, recording
+from support import ROOT, command, recording
 
 from prepkit.store.manifest import BUILD_VERSION, read_manifest
 from prepkit.store.paths import OutputDir
@@ -34,6 +34,6 @@ def test_it_can_be_watched_and_retried(queued, cli, save_dir):
     assert (sealed.task, sealed.build_version) == (planned["description"]["task"], BUILD_VERSION)
 
 
-def test_its_jobs_stop_and_say_to_submit_it_again(queued, cli, save_dir):
-    result = cli("work", save_dir / RUN, "tokenize")
-    assert result.returncode and "Submit it again: prepkit retry" in result.stderr
+def test_its_jobs_stop_and_say_to_submit_it_again(queued, save_dir):
+    result = command("work", save_dir / RUN, "tokenize", env={"SLURM_JOB_ID": "43530109"})
+    assert result.returncode and "Submit it again: prepkit retry" in result.stdout + result.stderr

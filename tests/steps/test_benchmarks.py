@@ -62,7 +62,7 @@ def _lines(record):
 _SQUAD = [{"qas": [{"id": "1", "question": q, "answers": []}], "context": "A"} for q in QUESTIONS]
 _ROWS = "".join(f"{question},Oil,Gas,Wax,Tin,B\n" for question in QUESTIONS)
 FILES = {
-    "alpaca.jsonl": _lines(lambda q: {"instruction": q, "input": "", "output": document(999)}),
+    "alpaca.jsonl": _lines(lambda q: {"instruction": q, "input": "", "output": document(998)}),
     "chats.jsonl": _lines(lambda q: {"messages": chat(q, "Six.", system=document(999))}),
     "turns.jsonl": _lines(lambda q: {"question_id": 1, "turns": [q, "Go on."]}),
     "odd.jsonl": _lines(lambda q: {"id": 1, "puzzle": q}),
@@ -79,7 +79,7 @@ FILES = {
 def test_a_benchmark_is_read_in_the_form_that_it_was_saved_in(lm, corpus_output, tmp_path, name):
     (tmp_path / name).write_text(FILES[name])
     texts = [f"{document(50 + n)} {question}" for n, question in enumerate(QUESTIONS)]
-    corpus = write_jsonl(tmp_path / "corpus.jsonl", [*texts, document(999)])
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", [*texts, document(999), document(997)])
     told = lm(corpus, "--decontaminate", tmp_path / name).stderr
     assert manifest(corpus_output)["splits"]["train"]["dropped"] == {"contaminated": 20}
     assert f"such as: {QUESTIONS[0][:40]}" in told

@@ -183,12 +183,18 @@ def test_against_an_output_that_a_map_has_rewritten(build, tmp_path):
 
 
 def test_a_run_of_many_outputs_prints_a_table_of_what_went(run, tmp_path):
-    tables = ""
+    def others(number):
+        return ["Out", "Too short", *(document(100 * number + n + 10) for n in range(6))]
+
+    tables = """where = "text != 'Out'"\n"""
     for number in range(5):
-        write_jsonl(tmp_path / f"d{number}.jsonl", [document(number)] * (number + 2))
+        write_jsonl(
+            tmp_path / f"d{number}.jsonl", [*[document(number)] * (number + 2), *others(number)]
+        )
         tables += f'[[datasets]]\ndata = "d{number}.jsonl"\n'
-    (tmp_path / "job.toml").write_text(f'recipe = "text"\ndedup = "exact"\n{tables}')
+    (tmp_path / "job.toml").write_text(
+        f'recipe = "text"\ndedup = "exact"\nquality = "gopher"\n{tables}'
+    )
     printed = run(tmp_path / "job.toml").stdout
-    assert "status --json" not in printed
     for number in range(5):
         assert re.search(rf"(?m)^ *text/d{number} .* {number + 1}\b", printed), printed

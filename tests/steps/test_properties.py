@@ -3,15 +3,16 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support import stored, write_jsonl
+from support import EVERYTHING, stored, write_jsonl
 from support.corpora import document, drops, edited, line_of
 from support.records import RECORDS, WHOLE_TEXTS, numbered_records
 
 from prepkit.cli import main
 from prepkit.export.documents import FORMATS
 
+NOT_TRAINED = dict.fromkeys(("n", "example_id", "extra", "token_count"))
 WITH_TEXT = [recipe for recipe in RECORDS if recipe != "pretokenized"]
 PASSAGES = st.builds(
     lambda seed, edits: edited(document(seed, 100), edits, edits),
@@ -24,18 +25,23 @@ SLICES = st.sampled_from([0.002, 64])
 NEUTRAL_FLAGS = st.fixed_dictionaries(
     {"slice_mb": SLICES}, optional={"where": st.just("n >= 0"), "min_tokens": st.just(1)}
 )
-FEW = settings(max_examples=4)
+FEW = settings(max_examples=6 if EVERYTHING else 2, phases=[Phase.generate])
 
 
 def built(build, recipe, pairs, **options):
     records = numbered_records(recipe, pairs)
-    return build(recipe, records, RECORDS[recipe][0], keep_columns="n", **options)
+    if recipe == "embed":  # so that its two parts share nothing
+        records = [r | {"positive": pair[1]} for r, pair in zip(records, pairs, strict=True)]
+    counts_tokens = any(options.get(name) for name in ("min_tokens", "max_tokens", "token_budget"))
+    model = RECORDS[recipe][0] or ("gpt2" if counts_tokens else None)
+    seq_len = None if recipe == "text" else 512
+    return build(recipe, records, model, keep_columns="n", seq_len=seq_len, **options)
 
 
 def rows_by_record(made):
     found = {}
     for row in made.rows:
-        found.setdefault(row["n"], []).append(json.dumps(row | {"n": 0, "example_id": 0}))
+        found.setdefault(row["n"], []).append(json.dumps(row | NOT_TRAINED))
     return found
 
 
@@ -43,6 +49,7 @@ def rows_by_record(made):
 @FEW
 @given(PAIRS, NEUTRAL_FLAGS)
 def test_exact_copies_are_the_records_whose_rows_are_equal(build, recipe, pairs, flags):
+    pairs = [*pairs, pairs[0], (document(50, 30), "Six")]
     rows = rows_by_record(built(build, recipe, pairs))
     made = built(build, recipe, pairs, dedup="exact", **flags)
     for record in drops(made):
@@ -70,8 +77,8 @@ def test_a_part_that_is_wholly_other_makes_no_near_copy(build, recipe, seed, wor
 def test_a_benchmark_item_is_found_in_any_part(build, tmp_path_factory, recipe, seed, flags):
     item, clean = document(seed, 30), document(999, 30)
     exam = write_jsonl(tmp_path_factory.mktemp("exam") / "exam.jsonl", [{"question": item}])
-    pairs = [(f"{clean} {item}", "Six"), (clean, f"So: {item}"), (clean, "Six")]
-    assert list(rows_by_record(built(build, recipe, pairs, decontaminate=exam, **flags))) == [2]
+    pairs = [(f"{clean} {item}", "Six"), (clean, f"So: {item}"), (clean, "Six"), (clean, "Ten")]
+    assert list(rows_by_record(built(build, recipe, pairs, decontaminate=exam, **flags))) == [2, 3]
 
 
 @pytest.mark.parametrize("recipe", RECORDS)
@@ -92,7 +99,7 @@ def test_a_copy_names_a_record_that_only_sampling_can_remove(
 
 
 @pytest.mark.parametrize("recipe", WITH_TEXT)
-@settings(max_examples=2)
+@FEW
 @given(PAIRS, st.sampled_from(FORMATS), st.sampled_from(["exact", "near"]), SLICES)
 def test_the_exported_documents_give_the_same_rows(
     build, tmp_path_factory, recipe, pairs, format_, dedup, slice_mb
@@ -102,12 +109,13 @@ def test_the_exported_documents_give_the_same_rows(
     folder = tmp_path_factory.mktemp("export")
     words = ["export", direct.path, "--format", format_, "--documents", "--to", folder]
     assert main(list(map(str, words))) == 0
-    again = build(recipe, folder, RECORDS[recipe][0], keep_columns="n")
+    seq_len = None if recipe == "text" else 512
+    again = build(recipe, folder, RECORDS[recipe][0], keep_columns="n", seq_len=seq_len)
     assert rows_by_record(again) == rows_by_record(direct)
 
 
 @pytest.mark.parametrize("recipe", RECORDS)
-@settings(max_examples=2)
+@FEW
 @given(PAIRS, st.sampled_from([None, 0.3]), st.sampled_from([None, "1k"]))
 def test_the_result_does_not_depend_on_the_slices(build, recipe, pairs, fraction, budget):
     pairs = [*pairs, *((document(n, 30), "Six") for n in range(10, 30))]

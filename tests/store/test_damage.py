@@ -104,6 +104,7 @@ def test_files_that_are_harmed_while_a_run_waits(waiting, cli, monkeypatch):
     shutil.rmtree(next(run.save_dir.root.glob("bert/text/train/*")))
     other = waiting(name="other")
     HARMS["cut short"](next(run.save_dir.tokenizers.glob("*/engine.json")))
+    monkeypatch.setattr("prepkit.stages.encoders._loaded", {})  # as in a new process
     do(other, "tokenize")
     assert "it stages the tokenizer again" in other.failure("bert/other").message
     for harmed in (run, other):

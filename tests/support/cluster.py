@@ -19,7 +19,7 @@ def status_of(cli, save_dir):
 
 
 def job_ids(result):
-    return {step: job for job, step in re.findall(r"Queued job (\d+) \((\w+)", result.stdout)}
+    return {step: job for job, step in re.findall(r"Queued job (\d+) \(([\w-]+)", result.stdout)}
 
 
 def quick_on(name):

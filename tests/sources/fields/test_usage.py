@@ -81,6 +81,8 @@ def test_kept_columns_join_each_row_to_its_record_and_are_in_no_batch(build, rec
     made = build(recipe, [record | m for m in more], model, keep_columns="key,meta.tags,meta.note")
     assert (made.columns["key"], made.columns["meta.tags"]) == ([0, 1, 2], [[], ["a"], ["a", "a"]])
     assert "is not used" not in made.warnings
+    if recipe == "text":  # it has no batches
+        return
     rows = prepkit.load(made.path)
     for batch in (next(iter(prepkit.loader(rows, 2))), rows.collate(list(rows.to_hf()))):
         assert not [name for name in batch if name == "key" or name.startswith("meta")]

@@ -4,7 +4,7 @@ import random
 import time
 
 import pytest
-from support import gpt2_documents, manifest, part_stamps, prose, stored
+from support import auto_tokenizer, gpt2_documents, manifest, part_stamps, prose, stored
 from support.mirrors import write_split
 from support.servers import COMMIT, Hub, reach_hub, serve
 
@@ -33,6 +33,7 @@ def hub_root(tmp_path_factory):
 
 @pytest.fixture
 def hub(hub_root, save_dir, monkeypatch):
+    auto_tokenizer("gpt2")  # while the real Hub is in reach
     with serve(Hub, root=hub_root, faults=[]) as server:
         reach_hub(server, monkeypatch)
         yield server
@@ -117,7 +118,7 @@ def test_a_hub_datasets_records_are_found_again(hub, run, cli, build, save_dir):
     assert "train-00000-of-00040.parquet, row 1" in shown and TEXTS[0] in shown
     kept = [text for text in TEXTS[:50] if len(gpt2_documents([text])[0]) >= 12]
     (origin, *_) = prepkit.load(output, seq_len=8).origins(0)
-    assert origin.file.endswith("00000-of-00040.parquet")
-    assert origin.line == TEXTS.index(kept[0]) + 1
+    assert origin["file"].endswith("00000-of-00040.parquet")
+    assert origin["line"] == TEXTS.index(kept[0]) + 1
     later = build("text", [TEXTS[0], kept[0], kept[-1]], None, against=output)
     assert later.columns["text"] == [TEXTS[0]]
