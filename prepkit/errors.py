@@ -2,10 +2,12 @@
 
 import difflib
 import errno
+import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Integral
+from pathlib import Path
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -120,6 +122,16 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def _what_is_full(error: OSError, path: str | None) -> str:
+    with suppress(OSError, StopIteration, TypeError):
+        disk = os.statvfs(next(folder for folder in Path(path or "").parents if folder.exists()))
+        if disk.f_files and not disk.f_favail:
+            return "No inode is left, so remove some files"
+        if error.errno == errno.EDQUOT or disk.f_bavail * disk.f_frsize > 1 << 30:
+            return "The disk has room, so a quota of bytes or of files is reached. Free some space"
+    return "Free some space"
+
+
 def explain(error: BaseException) -> str:
     """An error as one message, with no traceback."""
     if isinstance(error, PrepkitError):
@@ -128,7 +140,10 @@ def explain(error: BaseException) -> str:
         path = error.filename2 or error.filename
         message = f"{path}: {error.strerror}" if path else error.strerror
         if is_disk_full(error):
-            message += ". Free some space (see `prepkit clean`); what was sealed before is intact."
+            message += (
+                f". {_what_is_full(error, path)} (see `prepkit clean`); what was sealed before is "
+                "intact."
+            )
     else:
         message = f"{type(error).__name__}: {error}"
     return without_secrets(message)

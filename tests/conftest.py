@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -35,6 +36,7 @@ settings.load_profile("seeded")
 TESTCLUSTER = ROOT / "tests/tools/testcluster"
 NEEDS = {
     "slurm": "needs the test cluster: see docs/development.md",
+    "sharedfs": "needs the network file system: see docs/development.md",
     "data": f"needs outside data in {DATA} (or PREPKIT_TEST_DATA)",
     "tools": "needs gcc, shellcheck and chromium",
     "conda": "needs conda on PATH",
@@ -46,6 +48,8 @@ NEEDS = {
 def _has(need):
     if need == "slurm":  # never a real site's queue
         return "TESTCLUSTER_DIR" in os.environ and shutil.which("sbatch")
+    if need == "sharedfs":
+        return "TESTCLUSTER_SHAREDFS" in os.environ
     if need == "conda":
         return shutil.which("conda")
     if need == "slow":
@@ -177,6 +181,19 @@ def sbatch(tmp_path):
     return call
 
 
+@pytest.fixture
+def hosts(new_save_dir):
+    """One new save folder on the network file system, as each host's client shows it.
+
+    `shared` is the head node's view, and the path by which every node sees its own.
+    """
+    top, name = Path(os.environ["TESTCLUSTER_SHAREDFS"]), secrets.token_hex(4)
+    views = {mount.name: mount / name for mount in (*(top / "mnt").iterdir(), top / "shared")}
+    for save_dir in (views["shared"], views["shared"] / "out"):
+        shutil.copytree(new_save_dir(), save_dir, symlinks=True)
+    return SimpleNamespace(**views)
+
+
 @pytest.fixture(scope="session")
 def own_clusters():
     started = {}
@@ -193,6 +210,7 @@ def cluster(request, own_clusters, monkeypatch):
     folder = own_clusters.setdefault(request.param, new)
     flags = ["--accounting"] * (request.param == "accounting")
     env = os.environ | {"TESTCLUSTER_MIN_JOB_AGE": "2"}  # so that jobs are soon purged
+    env.pop("TESTCLUSTER_SHAREDFS", None)
     subprocess.run([TESTCLUSTER, "up", *flags, folder], env=env, check=True)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
     monkeypatch.setenv("PATH", f"{folder}/bin:{os.environ['PATH']}")

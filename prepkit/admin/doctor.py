@@ -29,7 +29,8 @@ from prepkit.launch.slurm.script import render
 from prepkit.launch.slurm.submit import clean_environment, variants
 from prepkit.launch.survey import SCHEDULER_SECONDS
 from prepkit.stages import STAGES
-from prepkit.store.commit import read_json, refresh_nfs_cache, require_writable, temporary_folder
+from prepkit.store.commit import read_json, require_writable, temporary_folder
+from prepkit.store.network import refresh
 from prepkit.store.paths import SaveDir
 
 _JOB_MINUTES = 5
@@ -83,7 +84,7 @@ def _await(path: Path, job: str, site: Site, deadline: float) -> list[Finding]:
         has_ended = listed is not None and all(element.ended for element in ours)
         next_question = time.monotonic() + (pause := min(2 * pause, SCHEDULER_SECONDS))
         while True:
-            refresh_nfs_cache(path)
+            refresh(path)
             if findings := read_json(path, list[Finding]):
                 return findings
             if has_ended:
@@ -119,7 +120,7 @@ def _from_jobs(
                 (place, f) for f in found if f.topic != "cuda" or steps[place] == check.name
             )
     finally:
-        refresh_nfs_cache(folder / "any")
+        refresh(folder / "any")
         left = [
             job for place, job in jobs.items() if not (folder / f"{steps[place]}.json").exists()
         ]

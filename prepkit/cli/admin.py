@@ -26,6 +26,7 @@ from prepkit.launch.start import PlannedJob, plan_job
 from prepkit.launch.steps import element_id, perform
 from prepkit.launch.worker import logging_to
 from prepkit.recipes import OFFERED
+from prepkit.store.network import make_folder
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL
 
@@ -200,7 +201,7 @@ def work(run: Path, step: str, /) -> int:
         raise unknown("stage", step, found.plan.stages)
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
     with found.ignoring_write_errors():
-        found.logs.mkdir(exist_ok=True)
+        make_folder(found.logs)
         handlers.append(logging.FileHandler(found.log(element_id())))
     with logging_to(*handlers):
         return perform(found, step)

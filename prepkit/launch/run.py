@@ -25,6 +25,7 @@ from prepkit.steps import STEP_OPTIONS
 from prepkit.store.commit import discard, new_file, read_json, write_json
 from prepkit.store.digest import digest, has_size
 from prepkit.store.manifest import BUILD_VERSION, FORMAT_VERSION, decode_versioned, read_versioned
+from prepkit.store.network import make_folder, refresh
 from prepkit.store.ownership import OWNER_WRITES, PRIVATE, open_trusted
 from prepkit.store.paths import SaveDir
 from prepkit.store.users import CacheUse, record_use
@@ -190,10 +191,11 @@ class Run:
     def create(cls, draft: Draft, asked: RunOptions, launch: Launch) -> "Run":
         """mkdir gives runs one order that every user and host agrees on, with no lock or clock."""
         plan = draft.stored_plan
+        make_folder(plan.save_dir.runs)
         while True:
             run = cls.next(plan.save_dir)
             with suppress(FileExistsError):
-                run.folder.mkdir(parents=True)
+                run.folder.mkdir()
                 break
         try:
             run.heartbeat.touch()
@@ -254,6 +256,8 @@ class Run:
 
     def starter_lives(self, launch: Launch) -> bool:
         if launch.host == socket.gethostname() and not _is_running(launch.pid):
+            return False
+        if not refresh(self.heartbeat):
             return False
         try:
             with self.heartbeat.open() as file:  # opening it gets past NFS's cached times

@@ -23,9 +23,11 @@ from prepkit.launch.slurm.script import setup_failures
 from prepkit.launch.worker import Worker, log, logging_to, shares_of
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import lock
+from prepkit.store.network import is_outage
 
 _SHARES_PER_ELEMENT = 4
 _UNCERTAIN_WAIT_SECONDS = 900
+_MAX_RESTARTS_AFTER_OUTAGES = 3
 
 
 class _TimeIsUp(BaseException):
@@ -150,14 +152,31 @@ def _requeue(run: Run, attempt: Attempt, progressed: bool) -> Attempt:
     return replace(attempt, state="TIMEOUT")
 
 
+def _requeue_after_outage(run: Run, attempt: Attempt) -> Attempt:
+    if int(os.environ.get("SLURM_RESTART_COUNT", "0")) >= _MAX_RESTARTS_AFTER_OUTAGES:
+        return attempt
+    log.info("The file system has failed. Requeueing, to go on from the finished parts.")
+    requeued = replace(attempt, state="REQUEUED", error=None)
+    run.save_attempt(requeued)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return requeued if scheduler.requeue(attempt.id) else attempt
+
+
+def _is_preempted(attempt: Attempt) -> bool | None:
+    """Return None if Slurm does not answer."""
+    if (listed := scheduler.elements_of(attempt.id)) is None:
+        return None
+    return any(e.state == "RUNNING" and e.preempted[:1].isdigit() for e in listed)
+
+
 def _sit_out_preemption(run: Run, attempt: Attempt) -> None:
     """With a GraceTime, SIGTERM is only a warning, and Slurm requeues no job that ends on it."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    listed = scheduler.elements_of(attempt.id)
-    if listed is None:
+    is_preempted = _is_preempted(attempt)
+    if is_preempted is None:
         time.sleep(_UNCERTAIN_WAIT_SECONDS)
-    elif any(e.state == "RUNNING" and e.preempted[:1].isdigit() for e in listed):
+    elif is_preempted:
         log.info("Preempted. The finished parts are kept; waiting for Slurm to end this job.")
         run.save_attempt(replace(attempt, state="PREEMPTED"))
         threading.Event().wait()
@@ -200,12 +219,17 @@ def perform(run: Run, step: str) -> int:
             attempt = replace(attempt, state="COMPLETED" if succeeded else "FAILED")
             signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     except _TimeIsUp:
-        attempt = _requeue(run, attempt, bool(worker.finished.value))
+        if _is_preempted(attempt):  # a site may have Slurm warn of that with the same signal
+            attempt = replace(attempt, state="CANCELLED")
+        else:
+            attempt = _requeue(run, attempt, bool(worker.finished.value))
     except SystemExit:  # SIGTERM: scancel, preemption or scontrol requeue
         attempt = replace(attempt, state="CANCELLED")
     except Exception as error:
         log.error("%s", explain(error), exc_info=not isinstance(error, OSError | PrepkitError))
         attempt = replace(attempt, state="FAILED", error=explain(error))
+        if is_outage(error):
+            attempt = _requeue_after_outage(run, attempt)
     if attempt.state != "REQUEUED":
         run.save_attempt(attempt := replace(attempt, stopped=time.time()))
     if attempt.state == "CANCELLED" and not run.cancel_mark.exists():

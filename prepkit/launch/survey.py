@@ -13,7 +13,7 @@ from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
 from prepkit.launch.slurm.scheduler import Element
 from prepkit.stages import STAGES
-from prepkit.store.commit import refresh_nfs_cache
+from prepkit.store.network import refresh
 
 log = logging.getLogger("prepkit")
 
@@ -93,7 +93,7 @@ class JobWatcher:
         self._was_live = False
 
     def _read_attempts(self) -> None:
-        refresh_nfs_cache(self._run.heartbeat)
+        refresh(self._run.heartbeat)
         self._attempts = self._run.attempts(self._attempts)
 
     def _ask(self, launch: Launch) -> tuple[float, list[Element] | None]:
@@ -116,6 +116,11 @@ class JobWatcher:
         jobs |= {attempt.job.id: attempt.job for attempt in self._attempts.values()}
         return sorted(jobs.values(), key=lambda job: int(job.id))
 
+    def _other_jobs(self, launch: Launch) -> list[SlurmJob]:
+        """The jobs that have worked on a run, and that its starter did not queue."""
+        spoken = {attempt.job.id: attempt.job for attempt in self._attempts.values()}
+        return [spoken[job] for job in sorted(spoken.keys() - {job.id for job in launch.jobs})]
+
     def _not_over(self, launch: Launch, jobs: list[SlurmJob]) -> list[SlurmJob]:
         """The jobs that have not said themselves that they have ended."""
         ended = Counter(attempt.job.id for attempt in self._attempts.values() if attempt.ended)
@@ -128,10 +133,14 @@ class JobWatcher:
         is_starting = run.starter_lives(run.launch())  # first: the job ids come before its end
         launch = run.launch()
         jobs, asked, listed = launch.jobs, 0.0, None
-        if launch.kind == "manual" or self._not_over(launch, jobs) or (jobs and explain):
+        known_jobs = [*self._other_jobs(launch), *jobs]
+        if launch.kind == "manual" or self._not_over(launch, known_jobs) or (jobs and explain):
             asked, listed = self._ask(launch)
             self._read_attempts()  # one may end while Slurm is asked
-        jobs = self._own_jobs(listed or []) if launch.kind == "manual" else jobs
+        if launch.kind == "manual":
+            jobs = self._own_jobs(listed or [])
+        else:  # someone may have given its folder to a plain script too
+            jobs = [*self._other_jobs(launch), *jobs]
         ours = {(job.id, job.name) for job in jobs}
         elements = [element for element in listed or [] if (element.job, element.name) in ours]
         seen = time.time() if self._first_seen or self._was_live else launch.created

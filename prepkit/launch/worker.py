@@ -30,6 +30,7 @@ from prepkit.launch.run import LOCAL, ActiveItem, Progress, Run, StageInterval
 from prepkit.plan.plan import Failure
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import discard, write_json
+from prepkit.store.network import is_outage, through_outages
 
 log = logging.getLogger("prepkit.work")
 
@@ -125,6 +126,13 @@ class Worker:
         )
 
     def _try(self, stage: Stage, position: int) -> None:
+        """An item commits by rename, so it can start again when the file server has failed it."""
+        try:
+            through_outages(partial(self._try_once, stage, position))
+        except OSError as error:
+            self._fail(stage, position, Failure.of(error))
+
+    def _try_once(self, stage: Stage, position: int) -> None:
         item, started = stage.items[position], time.monotonic()
         if self._run.cancel_mark.exists() or all(self.is_lost(stage, o) for o in item.outputs):
             return
@@ -145,6 +153,8 @@ class Worker:
                 lost = DamagedError(f"A file was lost while the run went on. {error}")
                 self._fail(stage, position, Failure.of(lost))
         except Exception as error:
+            if is_outage(error):
+                raise
             if not isinstance(error, PrepkitError | OSError):
                 log.exception("Unexpected error")
             self._fail(stage, position, Failure.of(error))
@@ -165,7 +175,7 @@ class Worker:
         with closing(_Reporter(self._run, self._element, stage)) as reporter:
 
             def watch(positions: list[int]) -> None:
-                if self._element != LOCAL and self._run.cancel_mark.exists():
+                if self._element != LOCAL and through_outages(self._run.cancel_mark.exists):
                     sys.exit(128 + signal.SIGTERM)  # as scancel would have it
                 reporter.watch(positions)
 

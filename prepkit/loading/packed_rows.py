@@ -5,7 +5,10 @@ and the number of rows.
 """
 
 import logging
+import os
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,12 +22,14 @@ from prepkit.kernels.columns import Array, offsets_of, touch
 from prepkit.loading.packing import PACKERS, pieces_of
 from prepkit.loading.stored import StoredSplit
 from prepkit.store.arrays import write_array
-from prepkit.store.commit import lock, temporary_folder
+from prepkit.store.commit import STALE_SECONDS, discard, lock, temporary_folder
 from prepkit.store.digest import array_bytes, digest, is_whole_array
+from prepkit.store.network import refresh
 from prepkit.store.paths import users_cache
 
 log = logging.getLogger("prepkit")
 
+_POLL_SECONDS = 0.25
 STORED_FROM = 20_000  # documents; fewer are packed in milliseconds
 _AT_ONCE = 1 << 21  # pieces in memory
 
@@ -99,12 +104,33 @@ class Packing:
         yield from (np.fromfile(path, np.int64) for path in paths)
         yield np.array([before, rows])
 
+    def _pack_into(self, path: Path) -> None:
+        log.info("Packing %s documents, once, into %s", f"{len(self.documents):,}", path)
+        with temporary_folder(path) as scratch:
+            write_array(path, np.dtype("<i8"), self._through_files(scratch))
+
     def _store(self, path: Path) -> None:
-        with lock(path.parent / ".locks", path.name):  # of a thousand ranks, one does the work
-            if not is_whole_array(path):
-                log.info("Packing %s documents, once, into %s", f"{len(self.documents):,}", path)
-                with temporary_folder(path) as scratch:
-                    write_array(path, np.dtype("<i8"), self._through_files(scratch))
+        """Of a thousand ranks, one does the work. The others wait for its file, not for a turn."""
+
+        def is_stored() -> bool:
+            return refresh(path) and is_whole_array(path)
+
+        locks = path.with_name(f".locks-{path.stem}-{os.getuid()}")
+        next_try = 0.0
+        while not is_stored():
+            if time.monotonic() < next_try:
+                time.sleep(_POLL_SECONDS)
+                continue
+            try:
+                with lock(locks, path.name, waits=False) as is_held:
+                    if is_held and not is_stored():
+                        self._pack_into(path)
+            except OSError:
+                if not is_stored():  # else another rank has cleared the lock away
+                    raise
+            next_try = time.monotonic() + STALE_SECONDS  # in case the one that packs is killed
+        with suppress(OSError):
+            discard(locks)
 
     @cached_property
     def _whole(self) -> memoryview:

@@ -30,6 +30,7 @@ from prepkit.loading.views import View, open_view
 from prepkit.loading.views.base import highest_id
 from prepkit.store.digest import vocabulary_digest
 from prepkit.store.manifest import Manifest
+from prepkit.store.network import make_folder
 from prepkit.store.paths import OutputDir
 
 log = logging.getLogger("prepkit")
@@ -81,7 +82,7 @@ class _AsPrepared:
         # TRL's cache file lies beside the dataset's own. These rows have none, so each rank would
         # look in a temporary folder of its own for what the first has written.
         folder = Path(self.args.output_dir)
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         dataset._get_cache_file_path = lambda key: str(folder / f"reference-logps-{key}.arrow")
         return super()._precompute_ref_logps(dataset, name, batch_size)  # type: ignore[misc]
 

@@ -8,6 +8,7 @@ from prepkit.sources.pieces import weight_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Slice
 from prepkit.sources.storage.downloads import download_all, to_download
+from prepkit.sources.storage.streams import is_streamed
 
 _BYTES_PER_TOKEN = 4  # of English text
 _INODES_PER_PART = 3
@@ -42,7 +43,7 @@ def costs_of(draft: Draft) -> Costs:
     """Estimates, from the inputs' sizes alone."""
     files = _whole_files(draft)
     kept = to_download(files)
-    streamed = [f for f in files if f.is_remote and not (f.copy or (f.hub and f.hub.downloads))]
+    streamed = list(filter(is_streamed, files))
     cut = {p.file for own in slices_to_read(draft) for p in own.pieces if p.needs_cut}
     written = sum(file.size for file in kept) + sum(map(weight_of, cut)) // 2
     parts = 0

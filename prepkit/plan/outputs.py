@@ -21,7 +21,6 @@ from prepkit.sources.fields.lookup import fold
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.rewritten import rewrite_receipt
 from prepkit.steps.base import ColumnStep, Compare
-from prepkit.store.commit import names_in
 from prepkit.store.digest import digest
 from prepkit.store.keys import key_of
 from prepkit.store.manifest import (
@@ -34,6 +33,7 @@ from prepkit.store.manifest import (
     Manifest,
     require_exportable,
 )
+from prepkit.store.network import names_in
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
 from prepkit.store.switch import is_whole

@@ -12,8 +12,8 @@ from prepkit.plan.plan import OutputPlan
 from prepkit.plan.step_planner import CompareSet, LanePlan, StepPlanner
 from prepkit.sources.records import Slice
 from prepkit.steps.base import Compare
-from prepkit.store.commit import names_in
 from prepkit.store.keys import key_of
+from prepkit.store.network import names_in
 from prepkit.store.paths import SaveDir
 
 

@@ -15,7 +15,8 @@ from prepkit.errors import PrepkitError
 from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.pieces import read_piece, require_unchanged
 from prepkit.sources.read import SliceReader
-from prepkit.sources.records import Fields, File, Piece, Record, Slice
+from prepkit.sources.records import Fields, Piece, Record, Slice
+from prepkit.sources.storage.streams import is_streamed
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import PartDir
 
@@ -40,14 +41,10 @@ def _found(record: Record, used_text: UsedText | None) -> Found:
 
 def is_cheap_to_read(stored: dict[str, Any], lines: tuple[int, int] | None) -> bool:
     """Whether a slice is read with no network, and with no long pass over its file."""
-
-    def is_on_disk(file: File) -> bool:
-        return bool(not file.is_remote or file.copy or (file.hub and file.hub.downloads))
-
     pieces = msgspec.convert(stored, Slice).pieces
     shares = [piece.share[0] for piece in pieces if piece.share and piece.needs_cut]
     is_early = all(share < (_NEAR_SHARES if lines else 1) for share in shares)
-    return is_early and all(is_on_disk(piece.file) for piece in pieces)
+    return is_early and not any(is_streamed(piece.file) for piece in pieces)
 
 
 def _records(

@@ -27,7 +27,8 @@ from prepkit.sources.documents import (
 )
 from prepkit.sources.read import SliceReader, first_records
 from prepkit.sources.records import Fields, Origin, Record, Slice
-from prepkit.store.commit import new_file, refresh_nfs_cache
+from prepkit.store.commit import new_file
+from prepkit.store.network import refresh
 
 _BLOCK_BYTES = 1 << 20
 _BLOCK_DOCUMENTS = 4096
@@ -210,7 +211,7 @@ class RewrittenDocuments:
 
     def _blocks(self) -> Iterator[_Block]:
         if (source := open_blocks(self._path)) is None:
-            refresh_nfs_cache(self._path)
+            refresh(self._path)
         if (source := source or open_blocks(self._path)) is None:
             raise NotReadyError(f"{self._path} is not there, or is cut short.")
         with source:

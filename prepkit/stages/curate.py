@@ -17,7 +17,8 @@ from prepkit.stages.base import Item, Stage
 from prepkit.stages.measuring import SliceMeasurer
 from prepkit.stages.shuffle import CONTENTS, ShuffleGroup, is_complete
 from prepkit.steps.base import Compare, Resources, Step
-from prepkit.store.commit import commit_draft, discard, names_in, temporary_folder, write_json
+from prepkit.store.commit import commit_draft, discard, temporary_folder, write_json
+from prepkit.store.network import make_folder, names_in
 
 _SECONDS_PER_SLICE = 0.05
 _TOKENIZING_SPEED = 1  # megabytes a second, for the slowest recipes
@@ -89,7 +90,7 @@ class Curate(Stage):
 
     def run(self, item: Item) -> None:
         self.make_missing(item)
-        self._marks.mkdir(parents=True, exist_ok=True)
+        make_folder(self._marks)
         (self._marks / item.name).touch()
 
     def make_missing(self, item: Item) -> None:

@@ -21,7 +21,7 @@ from prepkit.stages.rows import count_tokens
 from prepkit.steps.base import Batch, Measure, Rewrite
 from prepkit.steps.selection import HAS_VALUE, Selection, stored_type, with_gaps
 from prepkit.store.column_files import ColumnFile, ColumnWriter, new_column_file
-from prepkit.store.commit import names_in
+from prepkit.store.network import names_in
 from prepkit.store.paths import PartDir
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.references import load_reference

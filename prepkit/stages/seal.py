@@ -18,18 +18,11 @@ from prepkit.stages.base import Item, Messages, Stage
 from prepkit.stages.summary import summarise
 from prepkit.steps import RULES
 from prepkit.steps.base import Resources
-from prepkit.store.commit import (
-    copy_files,
-    lock,
-    names_in,
-    new_file,
-    read_json,
-    temporary_folder,
-    write_json,
-)
+from prepkit.store.commit import copy_files, lock, new_file, read_json, temporary_folder, write_json
 from prepkit.store.digest import checksum, digest, sizes_in
 from prepkit.store.index import MANY_PARTS, kept_version, sealed_version
 from prepkit.store.manifest import FileInfo, Manifest
+from prepkit.store.network import names_in, refresh
 from prepkit.store.parts import Receipt, read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir
 from prepkit.store.switch import is_whole, last_manifest, switch, write_index
@@ -135,6 +128,8 @@ def seal_output(
     folder = plan.output_dir(output)
     manifest = summarise(output, _receipts(folder, output, known or {}))
     with lock(plan.save_dir.locks, str(folder.root)):
+        for path in (folder.manifest, *map(folder.state, output.splits)):
+            refresh(path)  # another host may have sealed a version since this one last looked
         while not (sealed := _try_to_seal(plan, output, manifest)):
             log.info("Another run sealed %s at the same moment. Trying again.", output.path)
     return sealed
@@ -200,7 +195,8 @@ class Seal(Stage):
 
     def remarks(self) -> dict[str, Messages]:
         sealed, number = self._recorded(), int(self.folder.name.rpartition("-")[2])
-        if self.folder.with_name(f"run-{number + 1}").exists():  # it may be that run's work
+        # Asking for the next run by name would have this host remember it as missing.
+        if f"run-{number + 1}" in names_in(self.folder.parent):  # it may be that run's work
             return sealed
         found = ((o.path, self._found(o)) for o in self.plan.stale if o.path not in sealed)
         return sealed | {path: remarks for path, remarks in found if remarks}

@@ -22,8 +22,9 @@ from prepkit.stages.results import SliceResults
 from prepkit.steps.base import Compare
 from prepkit.steps.selection import HAS_VALUE, stored_type, with_gaps
 from prepkit.store.column_files import ColumnFile, ColumnWriter, Notes, new_column_file
-from prepkit.store.commit import read_json, refresh_nfs_cache
+from prepkit.store.commit import read_json
 from prepkit.store.drops import Cause
+from prepkit.store.network import refresh
 from prepkit.store.spill import Spill
 
 _ROWS_PER_BATCH = 1 << 14
@@ -125,7 +126,7 @@ class ShuffleGroup:
         rounds: dict[str, int] = {}
         for number, folder in enumerate(self._earlier[self.number]):
             if not (folder / CONTENTS).exists():
-                refresh_nfs_cache(folder / CONTENTS)
+                refresh(folder / CONTENTS)
             if (names := read_json(folder / CONTENTS, list[str])) is None:
                 raise NotReadyError(f"{folder} is not there, or is cut short.")
             rounds |= dict.fromkeys(names, number)

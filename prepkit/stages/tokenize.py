@@ -10,8 +10,9 @@ from prepkit.sources.storage.streams import local_path
 from prepkit.stages.base import Item, Stage
 from prepkit.stages.part import build_part
 from prepkit.steps.base import Resources
-from prepkit.store.commit import names_in, write_json
+from prepkit.store.commit import write_json
 from prepkit.store.manifest import DOCUMENT_LAYOUTS
+from prepkit.store.network import make_folder, names_in
 from prepkit.store.parts import read_receipt
 
 # Megabytes a CPU-second, all in.
@@ -115,5 +116,5 @@ class Tokenize(Stage):
         if receipts:  # so that sealing need not read each part's
             write_json(mark, receipts, indent=-1)
         else:
-            mark.parent.mkdir(exist_ok=True)
+            make_folder(mark.parent)
             mark.touch()

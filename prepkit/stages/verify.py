@@ -7,10 +7,10 @@ from prepkit.errors import NotReadyError
 from prepkit.plan.plan import OutputPlan
 from prepkit.stages.base import Item, Stage
 from prepkit.steps.base import Resources
-from prepkit.store.commit import names_in
 from prepkit.store.digest import digest
 from prepkit.store.integrity import listed_files, verify_checksums
 from prepkit.store.manifest import FileInfo
+from prepkit.store.network import make_folder, names_in
 from prepkit.store.paths import OutputDir
 from prepkit.store.switch import last_manifest
 
@@ -55,7 +55,7 @@ class Verify(Stage):
         output, share, shares = item.work
         files = _sealed_files(self.plan.output_dir(output), output.description.fingerprint)
         verify_checksums(dict(list(files.items())[share::shares]))
-        (self.folder / "verified").mkdir(exist_ok=True)
+        make_folder(self.folder / "verified")
         (self.folder / "verified" / item.name).touch()
 
     def resources(self) -> Resources:

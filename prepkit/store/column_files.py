@@ -17,7 +17,8 @@ from msgspec import Struct
 
 from prepkit.errors import NotReadyError
 from prepkit.kernels.columns import Array
-from prepkit.store.commit import new_file, refresh_nfs_cache
+from prepkit.store.commit import new_file
+from prepkit.store.network import refresh
 
 Notes = dict[str, Any]  # what goes with the rows and has no fixed width, as JSON
 
@@ -84,7 +85,7 @@ class ColumnFile:
         try:
             return cls(path)
         except NotReadyError:
-            refresh_nfs_cache(path)
+            refresh(path)
             return cls(path)
 
     @classmethod

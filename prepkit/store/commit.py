@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ import msgspec
 
 from prepkit.errors import InputError, is_disk_full
 from prepkit.store.digest import digest
+from prepkit.store.network import make_folder, refresh
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ def _temporary_name() -> str:
 
 def _temporary_beside(target: Path) -> Path:
     # Not tempfile: its modes 0600 and 0700 would shut out the group on shared scratch.
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     return target.with_name(_temporary_name())
 
 
@@ -72,23 +73,9 @@ def read_json(path: Path, kind: type[T]) -> T | None:
         return None
 
 
-def names_in(folder: Path) -> set[str]:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return set(os.listdir(folder))  # noqa: PTH208
-    return set()
-
-
-def refresh_nfs_cache(path: Path) -> None:
-    """NFS remembers "no such file" for up to a minute, unless its folder is listed."""
-    if not path.parent.exists():
-        refresh_nfs_cache(path.parent)
-    with suppress(OSError):
-        os.listdir(path.parent)  # noqa: PTH208
-
-
 def copy_files(source: Path, target: Path) -> None:
     """Not copytree, which would bring modes that shut out the group."""
-    target.mkdir(exist_ok=True)
+    make_folder(target)
     for path in source.iterdir():
         if path.is_dir():
             copy_files(path, target / path.name)
@@ -102,6 +89,7 @@ def commit_draft(draft: Path, target: Path, is_whole: Callable[[], bool]) -> Non
         draft.rename(target)
     except OSError:
         # Another writer was first, or NFS reports a failure after a success.
+        refresh(target)
         if not is_whole():
             raise
     sync(target.parent)
@@ -160,7 +148,7 @@ def lock(folder: Path, name: str, *, waits: bool = True) -> Iterator[bool]:
     # flock hangs, fails or locks one node only on many shared file systems, and filelock's other
     # soft locks stay stuck there after a kill. This class needs only hard links.
     # Its folder has mode 0700, so each user has a lock of their own, outside the output.
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     path = folder / f"{digest(name)[:16]}-{os.getuid()}"
     soft = SoftReadWriteLock(
         path,

@@ -43,6 +43,7 @@ def _status(error: Exception) -> int | None:
 
 
 def _fault(error: Exception, repo: str) -> HubFault:
+    from huggingface_hub import get_token
     from huggingface_hub.errors import HFValidationError
 
     if isinstance(error, HFValidationError):
@@ -50,7 +51,11 @@ def _fault(error: Exception, repo: str) -> HubFault:
     if (status := _status(error)) == 429:
         return HubFault(_LIMITED, False, is_rate_limit=True)
     if status:
-        remedy = "; if it is private or gated, set HF_TOKEN" * (status in (401, 403))
+        remedy = ""
+        if status == 403 and get_token():
+            remedy = "; if it is gated, accept its terms on the Hub as the user of your token"
+        elif status in (401, 403):
+            remedy = "; if it is private or gated, set HF_TOKEN"
         return HubFault(f"the Hub answered {status} for {repo}{remedy}", status < 500)
     # Only the type: the text may hold a proxy's password.
     return HubFault(f"the Hub cannot be reached ({type(error).__name__})", False)

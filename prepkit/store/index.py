@@ -15,6 +15,7 @@ from prepkit.kernels.columns import Array
 from prepkit.store.commit import new_file, read_json, write_json
 from prepkit.store.digest import is_whole_array
 from prepkit.store.manifest import Manifest, SplitInfo, read_manifest
+from prepkit.store.network import refresh
 from prepkit.store.paths import OutputDir
 
 MANY_PARTS = 1000
@@ -99,6 +100,7 @@ def part_names(output: OutputDir, version: str, split: str) -> set[str]:
 
 def brief_manifest(output: OutputDir, version: str | None = None) -> Manifest:
     """As `read_manifest`, but a large split lists no parts. `version` starts a fingerprint."""
+    refresh(output.manifest)  # or this host might open the version that it opened last
     current = sealed_version(output)
     if version is None or (len(version) >= 8 and current and current.startswith(version)):
         is_long = current and output.manifest.stat().st_size > 100 * MANY_PARTS

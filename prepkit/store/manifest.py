@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from prepkit.errors import DamagedError, InputError
-from prepkit.store.commit import refresh_nfs_cache
+from prepkit.store.network import refresh
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
 
 FORMAT_VERSION = 1
@@ -289,8 +289,7 @@ def decode_versioned(raw: bytes, path: Path, kind: type[T]) -> T:
 
 
 def read_manifest(output: OutputDir) -> Manifest:
-    if not output.manifest.exists():
-        refresh_nfs_cache(output.manifest)
+    refresh(output.manifest)
     with suppress(FileNotFoundError, NotADirectoryError):
         return read_versioned(output.manifest, Manifest)
     if not output.root.is_dir():

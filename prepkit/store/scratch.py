@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from prepkit.store.commit import names_in
+from prepkit.store.network import names_in
 from prepkit.store.paths import SaveDir
 
 

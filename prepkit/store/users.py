@@ -12,6 +12,7 @@ from msgspec import Struct
 from prepkit.store.commit import read_json, write_json
 from prepkit.store.digest import digest
 from prepkit.store.index import sealed_version
+from prepkit.store.network import make_folder
 from prepkit.store.paths import OutputDir, SaveDir
 
 # A mark that is older than this was left by a command that was killed.
@@ -44,7 +45,7 @@ def mark_planning(save_dir: SaveDir) -> Path | None:
         return None
     mark = save_dir.planning / f"{os.uname().nodename}-{os.getpid()}-{secrets.token_hex(4)}"
     with suppress(OSError):  # planning will say what is wrong with the folder
-        mark.parent.mkdir(exist_ok=True)
+        make_folder(mark.parent)
         mark.touch()
     return mark
 

@@ -2,11 +2,12 @@
 
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import PREPKIT, command, output_bytes, prose, wait_until, write_jsonl
+from support import PREPKIT, READY, command, output_bytes, prose, wait_until, write_jsonl
 from support.cluster import as_user, inside, job_ids, quick_on, slurm, status_of, wrap_tool
 
 pytestmark = pytest.mark.slurm
@@ -54,6 +55,63 @@ def test_preemption_with_a_grace_time_requeues(cluster, gated):
     gated.wait_held()
     assert "Restarts=1" in shown(job)
     gated.finishes()
+
+
+@pytest.fixture
+def warns_of_preemption(cluster):
+    """Slurm then sends a job's own warning signal in place of SIGTERM."""
+    settings = cluster / "slurm.conf"
+    usual = settings.read_text()
+    settings.write_text(f"{usual}SlurmctldParameters=preempt_send_user_signal\n")
+    slurm("scontrol", "reconfigure")
+    yield
+    settings.write_text(usual)
+    slurm("scontrol", "reconfigure")
+
+
+@quick_on("plain")
+def test_a_warning_of_preemption_is_no_time_limit(cluster, warns_of_preemption, gated):
+    job = gated.held_job("--partition", "spare")["tokenize"]
+    slurm("sbatch", "--nodelist=n1", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
+    wait_until(lambda: not list(cluster.glob(f"state/n1/local/prepkit-job-{job}-*")))
+    gated.wait_held()
+    logged = "".join(log.read_text() for log in gated.save_dir.glob(".prepkit/runs/*/logs/*.out"))
+    assert "Preempted" in logged and "time limit" not in logged
+    gated.finishes()
+
+
+def test_a_job_whose_submission_got_no_answer_is_found_by_its_name(
+    cli, save_dir, tmp_path, monkeypatch
+):
+    loses_answer = (
+        f'[[ $* == *--test-only* ]] || {{ {shutil.which("sbatch")} "$@" >/dev/null; {NO_ANSWER}; }}'
+    )
+    wrap_tool(tmp_path / "bin", monkeypatch, "sbatch", before=loses_answer)
+    result = cli("submit", *SMALL, "--sbatch", "hold", "--save-dir", save_dir)
+    jobs = job_ids(result).values()
+    assert (result.returncode, len(queued_of(jobs))) == (0, 3), result
+    assert cli("cancel", "--save-dir", save_dir).returncode == 0
+    assert not queued_of(jobs)
+
+
+def test_a_plain_script_may_work_on_a_run_that_was_submitted(cli, save_dir, sbatch):
+    assert cli("submit", *SMALL, "--sbatch", "hold", "--save-dir", save_dir).returncode == 0
+    folder = save_dir / ".prepkit/runs/run-1"
+    small = ("--array=0", "--cpus-per-task=1", "--mem=2G")
+    assert sbatch(*small, READY / "cpu-array.sbatch", folder) == 0
+    status = status_of(cli, save_dir)
+    assert [element["state"] for element in status["elements"]].count("COMPLETED") == 1
+    assert "run-1" in cli("runs", "--save-dir", save_dir).stdout
+    assert cli("cancel", "--save-dir", save_dir).returncode == 0
+
+
+def test_a_job_that_can_never_start_is_named_with_a_remedy(cli, save_dir):
+    jobs = job_ids(cli("submit", *SMALL, "--sbatch", "begin=now+1hour", "--save-dir", save_dir))
+    slurm("scontrol", "update", f"job={jobs['tokenize']}", "Partition=short", "StartTime=now")
+    wait_until(lambda: "Reason=PartitionTimeLimit" in shown(jobs["tokenize"]), 30)
+    (warning,) = status_of(cli, save_dir)["warnings"]
+    assert "will never start" in warning and "--time" in warning
+    assert cli("cancel", "--save-dir", save_dir).returncode == 0
 
 
 def test_every_job_asks_for_the_scratch_that_it_uses(cli, save_dir, tmp_path, monkeypatch):

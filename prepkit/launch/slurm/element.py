@@ -11,7 +11,7 @@ from submitit.core.utils import DelayedSubmission, JobPaths
 
 from prepkit.errors import PrepkitError, explain
 from prepkit.launch.steps import element_id
-from prepkit.store.commit import refresh_nfs_cache
+from prepkit.store.network import refresh
 from prepkit.store.ownership import open_trusted
 
 _WAIT_SECONDS = 60  # a pickle is named by its job's id, so it is written after the job is queued
@@ -21,7 +21,7 @@ def _load(path: Path) -> DelayedSubmission:
     deadline = time.monotonic() + _WAIT_SECONDS
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
-        refresh_nfs_cache(path)
+        refresh(path)
     with open_trusted(path) as file:
         return DelayedSubmission.load(f"/proc/self/fd/{file.fileno()}")
 

@@ -4,11 +4,13 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from typing import NamedTuple
 
 from prepkit.errors import InputError, PrepkitError
 
 _TIMEOUT_SECONDS = 60
+_LOOKUP_DELAYS = (1, 4, 10)
 _TRIAL = "prepkit-trial"
 _ENDED = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
@@ -24,6 +26,10 @@ _SQUEUE_FIELDS = (
     "Comment", "WorkDir", "Command",
 )  # fmt: skip
 _SACCT_FIELDS = ("JobID", "State", "Reason", "JobName", "NodeList", "Elapsed", "Timelimit")
+
+
+class UnansweredError(PrepkitError):
+    """Slurm has not said whether it has queued a job."""
 
 
 class Partition(NamedTuple):
@@ -148,11 +154,29 @@ def refusal(script: str, cluster: str | None) -> str | None:
     return _reason(result) if is_refused else None
 
 
-def submit(*arguments: str, script: str | None = None) -> str:
+def _queued_as(name: str, cluster: str | None) -> str | None:
+    """Return the job that has a name of its own. Raises PrepkitError if Slurm does not answer."""
+    for delay in _LOOKUP_DELAYS:
+        time.sleep(delay)
+        if (listed := _listed(f"--name={name}", cluster)) is not None:
+            return listed[0].job if listed else None
+    raise UnansweredError(
+        f"Slurm does not answer, so a job may have been queued. If `squeue --name={name}` lists "
+        "one, it will end by itself, as its run is cancelled. Try again later."
+    )
+
+
+def submit(
+    *arguments: str, script: str | None = None, name: str = "", cluster: str | None = None
+) -> str:
+    """Slurm may queue a job though its answer is lost. With a `name`, such a job is looked up."""
     result = call("sbatch", "--parsable", *arguments, script=script)
-    if job := _job_id(result):
-        return job
-    raise PrepkitError(f"sbatch failed: {_reason(result)}.")
+    job = _job_id(result)
+    if not job and name and _NO_ANSWER.search(result.stderr):
+        job = _queued_as(name, cluster)
+    if not job:
+        raise PrepkitError(f"sbatch failed: {_reason(result)}.")
+    return job
 
 
 def _listed(selection: str, cluster: str | None) -> list[Element] | None:

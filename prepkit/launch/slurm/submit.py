@@ -203,6 +203,8 @@ class Submission:
                 for request in self.requests:
                     try:
                         jobs.append(self._queue(request, waits))
+                    except scheduler.UnansweredError:
+                        raise
                     except PrepkitError as error:
                         if not kind_of(request.step).is_check:
                             raise PrepkitError(f"{error} {_AFTER_FAILURE}") from error
@@ -223,7 +225,10 @@ class Submission:
             copy.write_text(script)
         # On standard input, nobody can swap it. The argument tells `status` whose job it is.
         arguments = "/dev/stdin", str(self._run.folder)
-        executor = Executor(self._run.logs, lambda: scheduler.submit(*arguments, script=script))
+        place = {"name": self._name(request), "cluster": self._site.cluster or ""}
+        executor = Executor(
+            self._run.logs, lambda: scheduler.submit(*arguments, script=script, **place)
+        )
         folders, steps = [str(self._run.folder)] * count, [request.step] * count
         job = executor.map_array(submitted, folders, steps)[0].job_id.partition("_")[0]
         limit = self._site.limits(request.partition)

@@ -1,5 +1,6 @@
 """How a run stands: the record that `status --json` prints."""
 
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -15,15 +16,19 @@ from prepkit.launch.status.problems import Problem, find_problems, unexplained
 from prepkit.launch.survey import JobWatcher, Queue, Survey
 from prepkit.plan.plan import Failure, OutputPlan
 from prepkit.stages.base import Item, Messages, Stage, outputs_of
-from prepkit.store.commit import refresh_nfs_cache
 from prepkit.store.index import MANY_PARTS
 from prepkit.store.manifest import BenchmarkInfo
+from prepkit.store.network import refresh, through_outages
 from prepkit.store.reports import CheckReport
 
 State = Literal["pending", "running", "done", "failed", "cancelled"]
 Left = dict[Stage, list[Item]]
 
 _POLL_SECONDS = 1
+# Limits on one job's own request, which no other job's end can lift.
+_NEVER_STARTS = re.compile(
+    r"QOSMin|(QOS|Assoc)Max\w*Per(Job|Node)|Partition(Time|Node)Limit|Invalid(QOS|Account)"
+)
 
 
 class OutputStatus(Struct, frozen=True):
@@ -102,6 +107,13 @@ def _warnings(survey: Survey, state: State) -> list[str]:
     lines = [
         f"{warning} in job {min(ids)}{f' and {len(ids) - 1} more' * (len(ids) > 1)}: see its log."
         for warning, ids in jobs.items()
+    ]
+    limits = {e.job: e.reason for e in survey.elements if _NEVER_STARTS.match(e.reason)}
+    lines += [
+        f"Job {job} will never start: it asks for more or less than Slurm allows it ({reason}). "
+        "Cancel the run, and submit it again with another --qos or --partition, or with --gpus, "
+        "--cpus, --mem or --time to suit the limit."
+        for job, reason in limits.items()
     ]
     if survey.live_jobs and survey.asked is None:
         lines.append("Slurm does not answer, so this is what the run's files say.")
@@ -215,9 +227,12 @@ class Monitor:
                 folder.manifest,
                 *map(folder.state, {} if output.part_count >= MANY_PARTS else output.splits),
             ):
-                refresh_nfs_cache(path)
+                refresh(path)
 
     def status(self) -> Status:
+        return through_outages(self._status)
+
+    def _status(self) -> Status:
         run, survey = self.run, self._surveyor.survey()
         if self._explains and not (survey.is_live or survey.is_unqueued):
             self._look_again()

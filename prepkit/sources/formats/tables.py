@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from prepkit.errors import InputError
 from prepkit.sources.fields.lookup import change_value, columns_holding, fold, ways_in
 from prepkit.sources.records import Fields, File, Origin, Piece, Record
-from prepkit.sources.storage.streams import local_path, open_raw
+from prepkit.sources.storage.streams import is_streamed, local_path, open_raw
+from prepkit.store.network import is_outage
 
 _BATCH_BYTES, _MAX_BATCH_BYTES = 1 << 20, 32 << 20
+_MAX_FETCHED_BYTES = 128 << 20
 # A buffer makes it read page by page, so a giant row group takes no more memory.
 _BY_PAGE = {"buffer_size": _BATCH_BYTES, "pre_buffer": False}
 
@@ -24,7 +26,7 @@ def _readable(file: File) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, PermissionError | MemoryError):
+        if isinstance(error, PermissionError | MemoryError) or is_outage(error):
             raise
         raise InputError(
             f"{file.path} is damaged or is not {file.format.title()} ({error}). "
@@ -149,6 +151,21 @@ def _longest_repeated(parquet: Any, raw: Any, index: int, names: list[str]) -> i
     return sum(map(_longest_in_dictionary, first.columns)) if first else 0
 
 
+def _chunk_spans(parquet: Any, groups: list[int], names: list[str]) -> list[tuple[int, int]]:
+    """Return where some columns of some row groups lie, with near neighbours joined."""
+    spans: list[tuple[int, int]] = []
+    for group in map(parquet.metadata.row_group, groups):
+        for column in map(group.column, range(group.num_columns)):
+            if not column.path_in_schema.startswith(tuple(names)):
+                continue
+            start = column.dictionary_page_offset or column.data_page_offset
+            stop = start + column.total_compressed_size
+            if spans and 0 <= start - spans[-1][1] <= _BATCH_BYTES:
+                start = spans.pop()[0]
+            spans.append((start, stop))
+    return spans
+
+
 def parquet_batches(
     piece: Piece, columns: list[str] | None
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -156,9 +173,17 @@ def parquet_batches(
     with _open_parquet(piece.file) as (parquet, raw):
         start, stop = piece.span or (0, parquet.metadata.num_rows)
         names = _wanted(parquet.schema_arrow.names, columns)
-        for index, (row, end, size) in enumerate(row_groups(parquet)):
-            if end <= start or row >= stop:
-                continue
+        groups = {
+            index: (row, end, size)
+            for index, (row, end, size) in enumerate(row_groups(parquet))
+            if end > start and row < stop
+        }
+        # A server limits requests, so a slice takes few. A sample of a large file reads by page.
+        if is_streamed(piece.file) and (piece.span or piece.file.size <= _MAX_BATCH_BYTES):
+            spans = _chunk_spans(parquet, list(groups), names)
+            if sum(last - first for first, last in spans) <= _MAX_FETCHED_BYTES:
+                raw.raw.expect(spans)
+        for index, (row, end, size) in groups.items():
             most = _MAX_BATCH_BYTES // max(_longest_repeated(parquet, raw, index, names), 1)
             batch_size = min(_rows_a_batch(end - row, size), max(most, 1))
             for batch in parquet.iter_batches(batch_size, [index], names, use_threads=False):

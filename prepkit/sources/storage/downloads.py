@@ -22,6 +22,7 @@ from prepkit.sources.storage import remote
 from prepkit.store import hub
 from prepkit.store.commit import discard, new_file, sync
 from prepkit.store.digest import checksum, digest, has_size
+from prepkit.store.network import make_folder
 
 log = logging.getLogger("prepkit")
 
@@ -104,7 +105,7 @@ def _download(file: File, on_bytes: Callable[[int], object] = int) -> None:
             _require_whole(file, path)
         on_bytes(file.size)
         return
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     partial = target.with_suffix(f".partial-{os.getuid()}")
     _complete_from_hub(file, partial, on_bytes)
     with suppress(FileNotFoundError):  # another process has finished it

@@ -6,11 +6,20 @@ from fsspec.spec import AbstractBufferedFile
 
 
 class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
-    """Each read is one call of `fetch`, with the start and the stop."""
+    """A read is one call of `fetch`, with the start and the stop, unless it was expected."""
 
     def __init__(self, path: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._fetch = fetch
+        self._expected: dict[tuple[int, int], bytes | None] = {}
         super().__init__(None, path, size=size, cache_type="none")
 
+    def expect(self, spans: list[tuple[int, int]]) -> None:
+        """Have each of these spans fetched whole, when the first of it is read."""
+        self._expected = dict.fromkeys(spans)
+
     def _fetch_range(self, start: int, end: int) -> bytes:
+        for (first, last), data in self._expected.items():
+            if first <= start < last:
+                self._expected[first, last] = data = data or self._fetch(first, last)
+                return data[start - first : end - first]
         return self._fetch(start, min(end, self.size))

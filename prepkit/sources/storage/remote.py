@@ -94,6 +94,8 @@ def _filesystem(url: str) -> tuple[Any, str]:
     options = dict(secrets.options)
     if scheme.startswith("http"):  # aiohttp obeys https_proxy only if it is told to
         options["client_kwargs"] = {"trust_env": True} | options.get("client_kwargs", {})
+        # Sizes and ranges must count the file's own bytes, not those of a compressed answer.
+        options["headers"] = {"Accept-Encoding": "identity"} | options.get("headers", {})
     try:
         found: tuple[Any, str] = fsspec.url_to_fs(secrets.urls.get(url, url), **options)
     except ImportError as error:

@@ -18,6 +18,7 @@ from prepkit.errors import InputError
 from prepkit.sources.records import File
 from prepkit.sources.storage import remote
 from prepkit.sources.storage.downloads import HubReader, whole_copy
+from prepkit.store.network import is_outage
 
 # A compressed file may expand to this much, plus this many times its size. Text gives 3 to 10.
 EXPANSION_FLOOR = 256 << 20
@@ -37,6 +38,11 @@ def local_path(file: File) -> str | None:
     if file.hub:
         return str(copy) if (copy := whole_copy(file)) else None
     return file.copy or (None if file.is_remote else file.path)
+
+
+def is_streamed(file: File) -> bool:
+    """Return whether each reader of a file asks its server, as no download is kept."""
+    return file.is_remote and not (file.copy or (file.hub and file.hub.downloads))
 
 
 def open_raw(file: File, remote_block: int = remote.BLOCK_BYTES) -> io.BufferedReader:
@@ -78,6 +84,8 @@ class _Expanded(_Readable):
                 raise EOFError("it is empty")
             count: int = self._stream.readinto(buffer)
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if is_outage(error):
+                raise
             raise InputError(
                 f"{file.path} is truncated or is not {file.compression} ({error}). "
                 "Copy or download it again."

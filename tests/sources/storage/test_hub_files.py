@@ -2,14 +2,19 @@
 
 import random
 import time
+from types import SimpleNamespace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import auto_tokenizer, gpt2_documents, manifest, part_stamps, prose, stored
 from support.mirrors import write_split
 from support.servers import COMMIT, Hub, reach_hub, serve
 
 import prepkit
-from prepkit.sources.records import OnHub
+from prepkit.errors import UnreachableError
+from prepkit.sources.formats.tables import read_parquet
+from prepkit.sources.records import OnHub, Piece
 from prepkit.sources.storage import downloads
 from prepkit.sources.storage.hub_datasets import pin_entry
 from prepkit.store import hub as client
@@ -122,3 +127,30 @@ def test_a_hub_datasets_records_are_found_again(hub, run, cli, build, save_dir):
     assert origin["line"] == TEXTS.index(kept[0]) + 1
     later = build("text", [TEXTS[0], kept[0], kept[-1]], None, against=output)
     assert later.columns["text"] == [TEXTS[0]]
+
+
+def test_a_streamed_slice_of_parquet_takes_a_few_requests(hub, hub_root):
+    noise = random.Random(1).randbytes
+    texts = [noise(5000).hex() for _ in range(1500)]
+    (path := hub_root / "keeper/large/train.parquet").parent.mkdir()
+    pq.write_table(pa.table({"text": texts}), path, row_group_size=200)
+    file = pin_entry(
+        client.list_dataset("keeper/large", COMMIT)[0], OnHub("keeper/large", COMMIT, None)
+    )
+    records = read_parquet(Piece(file, (0, 1400)), ["text"])
+    assert [record.payload["text"] for record in records] == texts[:1400]
+    assert file.size > 14e6 and len(hub.fetched) <= 3
+
+
+def test_a_gated_dataset_asks_for_its_terms_once_there_is_a_token(monkeypatch):
+    def told():
+        error = OSError()
+        error.response = SimpleNamespace(status_code=403)
+        with pytest.raises(UnreachableError) as raised, client.hub_errors("keeper/logs"):
+            raise error
+        return str(raised.value)
+
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    assert "set HF_TOKEN" in told()
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: "hf_made_up")
+    assert "accept its terms" in told() and "HF_TOKEN" not in told()

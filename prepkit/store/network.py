@@ -1,0 +1,75 @@
+"""All that a network file system may get wrong, and what to do about it.
+
+A client remembers for up to a minute that a name was missing, which file a name stood for, and that
+a file was there. Listing a folder is always answered by the server, and mends the first two. While
+the servers are down, any call may fail.
+"""
+
+import errno
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+log = logging.getLogger("prepkit")
+
+T = TypeVar("T")
+
+OUTAGE_SECONDS = 600  # for which a poll goes on trying
+RETRY_SECONDS = 2
+_OUTAGE_ERRORS = (errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
+
+
+def names_in(folder: Path) -> set[str]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return set(os.listdir(folder))  # noqa: PTH208
+    return set()
+
+
+def refresh(path: Path) -> bool:
+    """Have this host forget what it remembers of a name. Return whether the name is there now."""
+    if not path.parent.exists() and not refresh(path.parent):
+        return False
+    try:
+        return path.name in names_in(path.parent)
+    except PermissionError:  # a folder that may be entered and not listed
+        return path.exists()
+
+
+def make_folder(folder: Path) -> None:
+    """Make a folder and its parents. Another host may have made any of them a moment ago."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, FileNotFoundError):
+        if folder.parent == folder:
+            raise
+        if not (refresh(folder) and folder.is_dir()):
+            make_folder(folder.parent)
+            try:
+                folder.mkdir(exist_ok=True)
+            except FileExistsError:
+                if not (refresh(folder) and folder.is_dir()):
+                    raise
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Return whether an error says that the file server failed, and nothing about the files."""
+    return isinstance(error, OSError) and error.errno in _OUTAGE_ERRORS
+
+
+def through_outages(action: Callable[[], T]) -> T:
+    """Call something that may be called again, until the file server answers."""
+    deadline = None
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            if not is_outage(error) or (deadline and time.monotonic() > deadline):
+                raise
+            if deadline is None:
+                log.warning("The file system does not answer (%s). Trying again.", error.strerror)
+                deadline = time.monotonic() + OUTAGE_SECONDS
+        time.sleep(RETRY_SECONDS)
