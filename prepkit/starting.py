@@ -13,6 +13,7 @@ def collect_rarely() -> None:
 
 
 def python_running(module: str) -> list[str]:
+    # -P: a file in the working folder, such as tokenize.py, must not shadow a module.
     return [sys.executable, "-P", "-u", "-m", __name__, module]
 
 

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shlex
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -25,7 +24,7 @@ from prepkit.launch.slurm.requests import (
     kind_of,
     usual_request,
 )
-from prepkit.launch.slurm.script import render
+from prepkit.launch.slurm.script import python_of, render
 from prepkit.launch.slurm.submit import clean_environment, variants
 from prepkit.launch.survey import SCHEDULER_SECONDS
 from prepkit.stages import STAGES
@@ -49,7 +48,7 @@ def _script(folder: Path, request: Request, slurm: Slurm, site: Site, held: bool
     has_gpu = gpu_gres(request.gres) or "gres" in request.omitted
     flags = ["held" * held, "gpu" * bool(has_gpu)]
     arguments = [str(folder), request.step, *flags, slurm.local_dir or "", site.tmp or ""]
-    command = shlex.join([sys.executable, "-P", "-m", probes.__name__, *arguments])
+    command = shlex.join([*python_of(slurm), "-P", "-m", probes.__name__, *arguments])
     options: Directives = {"output": str(folder / f"{request.step}.log")}
     options |= {"clusters": site.cluster} if site.cluster else {}
     return render("prepkit-doctor", request, slurm, command, options)
@@ -84,7 +83,7 @@ def _await(path: Path, job: str, site: Site, deadline: float) -> list[Finding]:
         has_ended = listed is not None and all(element.ended for element in ours)
         next_question = time.monotonic() + (pause := min(2 * pause, SCHEDULER_SECONDS))
         while True:
-            refresh(path)
+            probes.answer_nodes(path.parent)
             if findings := read_json(path, list[Finding]):
                 return findings
             if has_ended:
@@ -136,7 +135,7 @@ def examine(save_dir: SaveDir, slurm: Slurm, seconds: float) -> Iterator[tuple[s
     require_writable(save_dir.root)
     with temporary_folder(save_dir.private / "doctor") as folder, ExitStack() as stack:
         yield "here", probes.python_environment()
-        yield "here", Finding("scratch", "ok", f"{save_dir.root} is writable")
+        yield "here", probes.scratch(save_dir.root)
         yield "here", (locks := probes.locks(folder))
         yield "here", probes.local_space(None, None)
         yield "here", probes.hub(on_node=False)

@@ -21,9 +21,13 @@ from prepkit.launch.node import MEMORY, NETWORK, ROOMY_BYTES, choose_local_space
 from prepkit.launch.slurm.script import setup_failures
 from prepkit.store.commit import write_json
 from prepkit.store.hub import hub_fault
+from prepkit.store.network import names_in, refresh
 
 _LOCK_SECONDS = 5
 _CUDA_SECONDS = 120
+_ANSWER_SECONDS = 20
+_CACHING_SECONDS = 3
+_FEW_INODES = 10_000
 _LOCK_REMEDY = "prepkit needs no flock there. Keep other tools' HF_HOME off this file system."
 
 
@@ -87,6 +91,50 @@ def locks(folder: Path, *, held_elsewhere: bool = False) -> Finding:
     if behaviour in ("works", "held"):
         return Finding("locks", "ok", "flock works" + " between nodes" * (behaviour == "held"))
     return Finding("locks", "note", f"flock {behaviour}", _LOCK_REMEDY)
+
+
+def scratch(folder: Path) -> Finding:
+    disk = os.statvfs(folder)
+    free = disk.f_bavail * disk.f_frsize
+    room = f"{free / 2**30:,.0f} GB"
+    if disk.f_files:  # some file systems make inodes as they need them
+        room += f" and {disk.f_favail:,} inodes"
+    text = f"{folder} is writable ({filesystem_type(folder) or 'unknown type'}, {room} free)"
+    if free < ROOMY_BYTES or (disk.f_files and disk.f_favail < _FEW_INODES):
+        remedy = "Free some with `prepkit clean`, or choose another --save-dir."
+        return Finding("scratch", "problem", f"{text}, and nearly full", remedy)
+    return Finding("scratch", "ok", text)
+
+
+def answer_nodes(folder: Path) -> None:
+    """On the head node: make the file that each job in `caching` has looked for."""
+    names = names_in(folder)
+    for name in names:
+        if name.startswith("looked-") and f"made-{name}" not in names:
+            (folder / name / "file").touch()
+            (folder / f"made-{name}").touch()
+
+
+def caching(folder: Path, step: str) -> Finding:
+    """How long this node takes to see the head node's file, once it has found it missing."""
+    (draft := folder / f"looking-{step}").mkdir()
+    (draft / "file").exists()
+    looked = draft.rename(folder / f"looked-{step}")
+    is_seen = (looked / "file").exists
+    started = time.monotonic()
+    while not (is_seen() or refresh(folder / f"made-{looked.name}")):
+        if time.monotonic() - started > _ANSWER_SECONDS:
+            return Finding("caching", "note", "the head node's file did not come in time")
+        time.sleep(0.05)
+    started = time.monotonic()
+    while not is_seen():
+        if time.monotonic() - started > _CACHING_SECONDS:
+            text = f"the node takes over {_CACHING_SECONDS} s to see another's new file"
+            remedy = "prepkit allows for that. Other tools may not, such as load_from_disk."
+            return Finding("caching", "note", text, remedy)
+        time.sleep(0.05)
+    seconds = time.monotonic() - started
+    return Finding("caching", "ok", f"the node sees another's new file in {seconds:.1f} s")
 
 
 def local_space(local_dir: str | None, slurm_tmp: str | None) -> Finding:
@@ -161,7 +209,7 @@ def _main(folder: str, step: str, held: str, gpu: str, local_dir: str, slurm_tmp
         cuda(has_gpu=bool(gpu)),
     ]
     if (place / "from-head").exists():  # and not a folder of the same name on the node's own disk
-        write_json(place / f"{step}.json", findings)
+        write_json(place / f"{step}.json", [*findings, caching(place, step)])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Scripts for plain sbatch, with no pickle and no submitit."""
 
 import shlex
-import sys
 from dataclasses import replace
 from functools import cache
 from importlib import resources
@@ -38,6 +37,7 @@ class Template(Struct, frozen=True, forbid_unknown_fields=True):
     example: str = '"$(prepkit plan --all --save-dir "$SCRATCH/prepared")"'
     gpu: bool = False
     setup: list[str] = []
+    python: str | None = None  # shell text that starts it, where the profile names none
 
 
 @cache
@@ -100,7 +100,11 @@ def render(name: str, slurm: Slurm, run: Run | None = None, site: Site | None = 
         is_array = kind_of(template.step).is_array
         options = script.step_options(request, slurm, is_array=is_array, to="B:")
         is_pinned = run and not template.setup
-        program = f"{shlex.quote(sys.executable)} -P -m prepkit" if is_pinned else "prepkit"
+        program = "prepkit"
+        if template.python and not slurm.python:
+            program = f"{template.python} -P -m prepkit"
+        elif is_pinned or slurm.python:
+            program = shlex.join([*script.python_of(slurm), "-P", "-m", "prepkit"])
         folder = shlex.quote(str(run.folder)) if run else _RUN_ARGUMENT
         first += _start_mark(folder, template.step)
         command = f'{program} work "$prepkit_run" {template.step}'

@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from prepkit.cli import status_view as view
+from prepkit.cli.outputs_view import made
 from prepkit.cli.terminal import INTERRUPTED, say, show, table
 from prepkit.errors import DamagedError
 from prepkit.launch.lookup import find_run
@@ -95,7 +96,9 @@ def status(
     if json:
         print(dumps(msgspec.to_builtins(found), indent=2))
     else:
-        show([*view.overview(found), *details(found), *view.failures(found)])
+        ready = made(found, monitor.run.plan.root) if watch else []
+        show([*view.overview(found), *view.usage(found), *details(found), *ready])
+        show(view.failures(found))
     return found.exit_status
 
 

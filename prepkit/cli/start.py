@@ -29,6 +29,9 @@ Where = Annotated[Slurm | None, Parameter(name="*")]
 _RUNNING = Parameter(group=Group("Running", sort_key=0.5))  # after the most needed options
 
 
+_INODES_PER_RUN = 40
+
+
 def _show_plan(plan: Plan, *, in_full: bool) -> None:
     rows = [
         (o.path, o.reason or "cached", f"{o.missing_count} of {o.part_count}") for o in plan.outputs
@@ -49,6 +52,7 @@ def _show_plan(plan: Plan, *, in_full: bool) -> None:
 
 def _show_costs(planned: PlannedJob) -> None:
     downloaded, written, inodes = costs_of(planned.draft)
+    inodes += _INODES_PER_RUN + sum(len(stage.items) for stage in planned.stages)  # their marks
     hours = sum(item.seconds for stage in planned.stages for item in stage.items) / 3600
     say(
         f"To download: {decimal(downloaded)}. To write: about {decimal(written)} in "

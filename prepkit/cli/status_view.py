@@ -106,6 +106,23 @@ def jobs(status: Status, *, with_pace: bool = True) -> list[Text]:
     return lines + (_under_way(status.elements) if with_pace and not status.jobs else [])
 
 
+def usage(status: Status) -> list[Text]:
+    """What each job of a run that has ended used, beside what it held."""
+    rows = [
+        [
+            job.step,
+            f"{duration(job.usage.cpu_seconds)} of {duration(job.usage.held_cpu_seconds)}",
+            f"{job.usage.peak_megabytes:,} MB",
+            f"{job.megabytes:,} MB" if job.megabytes else "",
+            str(job.usage.idle_gpus or ""),
+        ]
+        for job in status.jobs
+        if job.usage and status.ended
+    ]
+    header = ["job", "CPU time", "largest process", "asked for", "idle GPUs"]
+    return columns([header, *rows]) if rows else []
+
+
 def alarms(status: Status, *, with_pace: bool = True) -> list[Text]:
     """What is amiss with the run, but has not failed."""
     lines = [line(("Warning: ", "yellow"), text) for text in status.warnings]

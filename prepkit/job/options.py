@@ -273,6 +273,8 @@ class Slurm:
     """The number of array elements. Default: from the input's size, up to 64."""
     setup: list[str] | None = None
     """A shell line to run first in each job, such as "module load python". Repeat it for more."""
+    python: str | None = None
+    """The command that starts Python in a job, such as "apptainer exec image.sif python"."""
     throttle: int | None = _at_least(1)
     """At most this many array elements run at once."""
     local_dir: str | None = None

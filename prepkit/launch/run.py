@@ -36,7 +36,7 @@ START_MARK = ".started"
 HEARTBEAT_SECONDS = 3
 _SILENCE_SECONDS = 45
 _WRITING_SECONDS = 20
-_PRIVATE_OPTIONS = ("setup", "sbatch")  # people put tokens into them
+_PRIVATE_OPTIONS = ("setup", "sbatch", "python")  # people put tokens into them
 
 T = TypeVar("T")
 
@@ -88,6 +88,15 @@ class Launch(Struct, frozen=True, kw_only=True):
     offline: bool = True  # its jobs never ask the Hub
 
 
+class Usage(Struct, frozen=True):
+    """What one or more elements used, beside what they held."""
+
+    cpu_seconds: float
+    held_cpu_seconds: float
+    peak_megabytes: int  # of the largest process
+    idle_gpus: int  # of an element
+
+
 class Attempt(Struct, frozen=True):
     """An element's own word on how it is doing, which outlasts Slurm's memory of it."""
 
@@ -103,6 +112,7 @@ class Attempt(Struct, frozen=True):
     stopped: float | None = None
     warnings: list[str] = []
     script_log: str | None = None  # if only its script has spoken, and prepkit has not started
+    usage: Usage | None = None
 
     @property
     def ended(self) -> bool:
@@ -338,8 +348,9 @@ class Run:
             raise self._damaged(name) from None
         except PermissionError:
             raise InputError(
-                f"{self.name} has --setup or --sbatch values that only its owner can read. Give "
-                "the command that prepares the data yourself: it keeps the finished parts."
+                f"{self.name} has --setup, --sbatch or --python values that only its owner can "
+                "read. Give the command that prepares the data yourself: it keeps the finished "
+                "parts."
             ) from None
 
     def asked(self) -> RunOptions:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -16,7 +17,7 @@ from msgspec.structs import replace
 from prepkit.errors import InputError, PrepkitError, explain
 from prepkit.launch.local import DEFAULT_MAX_WORKERS
 from prepkit.launch.node import choose_local_space, node_setup
-from prepkit.launch.run import EVERY_STAGE, Attempt, Launch, Run, SlurmJob
+from prepkit.launch.run import EVERY_STAGE, Attempt, Launch, Run, SlurmJob, Usage
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
 from prepkit.launch.slurm.script import setup_failures
@@ -193,6 +194,19 @@ def _local_dir(launch: Launch, step: str, warnings: list[str]) -> str | None:
     return launch.local_dir
 
 
+def _usage(run: Run, step: str, cpus: int, seconds: float) -> Usage:
+    used = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    cpu_seconds = sum(each.ru_utime + each.ru_stime for each in used)
+    stages = [stage for stage in run.stages if step in (stage.job, EVERY_STAGE)]
+    uses_gpus = any(stage.needs_gpu or stage.resources().gpus for stage in stages)
+    return Usage(
+        cpu_seconds=cpu_seconds,
+        held_cpu_seconds=max(cpus * seconds, cpu_seconds),  # Python's start is not in `seconds`
+        peak_megabytes=max(each.ru_maxrss for each in used) // 1024,
+        idle_gpus=0 if uses_gpus else int(os.environ.get("SLURM_GPUS_ON_NODE", "0")),
+    )
+
+
 def perform(run: Run, step: str) -> int:
     """Do this element's share of a step, and record how it ended."""
     name, place, launch, env = element_id(), _place_in_array(), run.launch(), os.environ
@@ -231,7 +245,8 @@ def perform(run: Run, step: str) -> int:
         if is_outage(error):
             attempt = _requeue_after_outage(run, attempt)
     if attempt.state != "REQUEUED":
-        run.save_attempt(attempt := replace(attempt, stopped=time.time()))
+        usage = None if attempt.error else _usage(run, step, cpus, time.time() - attempt.started)
+        run.save_attempt(attempt := replace(attempt, stopped=time.time(), usage=usage))
     if attempt.state == "CANCELLED" and not run.cancel_mark.exists():
         _sit_out_preemption(run, attempt)
     return int(attempt.state != "COMPLETED")

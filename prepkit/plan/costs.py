@@ -36,7 +36,7 @@ def fetch_inputs(draft: Draft) -> None:
 class Costs(NamedTuple):
     download_bytes: int  # to the save folder, or by the jobs themselves
     written_bytes: int
-    inodes: int
+    inodes: int  # beside the run's own
 
 
 def costs_of(draft: Draft) -> Costs:
@@ -51,5 +51,8 @@ def costs_of(draft: Draft) -> Costs:
         width = 2 if 0 < output.description.tokenizer.vocab_size <= 2**16 else 4
         copies = 1 + len(output.exports) + output.pt * 2 * 8 // width  # ids and labels as int64
         written, parts = written + part.weight // _BYTES_PER_TOKEN * width * copies, parts + 1
+    of_steps = sum(1 + len(results) for results in draft.cached_folders.values())
     inodes = len(kept) + len(cut) + parts * _INODES_PER_PART
+    if draft.read_by_steps:  # and a part then also lists what was dropped, and where rows are from
+        inodes += of_steps + 2 * parts
     return Costs(sum(file.size for file in kept + streamed), written, inodes)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,49 @@ def test_a_job_that_can_never_start_is_named_with_a_remedy(cli, save_dir):
     (warning,) = status_of(cli, save_dir)["warnings"]
     assert "will never start" in warning and "--time" in warning
     assert cli("cancel", "--save-dir", save_dir).returncode == 0
+
+
+def test_a_run_that_has_ended_tells_what_it_used_and_where_its_outputs_are(cli, save_dir):
+    assert cli("submit", *SMALL, "--partition", "gpu", "--gpus", 1, "--save-dir", save_dir).stdout
+    shown = cli("status", "--watch", "--save-dir", save_dir).stdout
+    assert shown.rstrip().endswith(str(save_dir / "bert/glue_wnli"))
+    assert re.search(r"(?m)^tokenize +[\d.]+ s of [\d.]+ s +\d+ MB +2,048 MB +1$", shown), shown
+    usages = {job["step"]: job["usage"] for job in status_of(cli, save_dir)["jobs"]}
+    assert [usage["idle_gpus"] for usage in usages.values()] == [1, 0, 0]
+    assert usages["check"]["peak_megabytes"] > usages["seal"]["peak_megabytes"] > 30  # with torch
+
+
+# A container in little: another root, which has what Python needs, and a mark.
+CONTAINER = """#!/bin/sh -e
+[ "$1" = inside ] || exec unshare --mount "$0" inside "$@"
+shift
+root=$(mktemp -d /dev/shm/root.XXXXXX)
+mount -t tmpfs root "$root"
+for folder in /*/; do
+    mkdir "$root$folder"
+    mount --rbind "$folder" "$root$folder"
+done
+touch "$root/in-a-container"
+exec chroot "$root" env PYTHONPATH={folder} "$@"
+"""
+NOTES_ITS_ROOT = """
+import os
+with open({notes!r}, "a") as notes:
+    print(os.environ["SLURM_JOB_NAME"].split("-")[1], os.path.exists("/in-a-container"), file=notes)
+"""
+
+
+def test_a_profile_starts_every_jobs_python_in_its_container(cli, save_dir, tmp_path, monkeypatch):
+    notes, wrapper = tmp_path / "notes", tmp_path / "my container"
+    wrapper.write_text(CONTAINER.format(folder=tmp_path))
+    wrapper.chmod(0o755)
+    (tmp_path / "sitecustomize.py").write_text(NOTES_ITS_ROOT.format(notes=str(notes)))
+    (tmp_path / "site.toml").write_text(f"[slurm]\npython = '\"{wrapper}\" {sys.executable}'")
+    monkeypatch.setenv("PREPKIT_PROFILE", str(tmp_path / "site.toml"))
+    result = cli("submit", *SMALL, "--wait", "--save-dir", save_dir)
+    assert result.returncode == 0, result
+    assert set(notes.read_text().splitlines()) == {"tokenize True", "seal True", "check True"}
+    assert f"exec '{wrapper}' {sys.executable} -P -m prepkit work" in cli("sbatch").stdout
 
 
 def test_every_job_asks_for_the_scratch_that_it_uses(cli, save_dir, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """What steps store, and that nothing is worked out twice."""
 
 import os
+import re
 import time
 from collections import Counter
 
@@ -13,6 +14,7 @@ from prepkit.steps.base import Measure
 
 COUNTS_CALLS = """
 import os
+import re
 
 def tidy(record):
     descriptor = os.open({calls!r}, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -104,3 +106,11 @@ def test_clean_keeps_what_a_current_output_rests_on(curated, lm, crawl, cli, sav
     lm(crawl, "--overwrite")
     assert cli(*clean).returncode == cli(*clean).returncode == 0
     assert not stored_results(save_dir, "signature")
+
+
+def test_a_dry_run_foretells_the_files_of_a_curated_run(curated, save_dir):
+    flags = ("--slice-mb", 0.025, "--format", "arrow")
+    foretold = int(re.search(r"in (\d+) inodes", curated(*flags, "--dry-run").stdout)[1])
+    curated(*flags)
+    made = sum(len(folders) + len(files) for _, folders, files in os.walk(save_dir))
+    assert 0.8 * made <= foretold <= 1.3 * made

@@ -2,11 +2,12 @@
 
 import errno
 import os
+import re
 import subprocess
 import sys
 
 import pytest
-from support import gpt2_documents, output_bytes, prose, stored, write_jsonl
+from support import command, gpt2_documents, output_bytes, prose, stored, write_jsonl
 from support.cluster import status_of
 from support.corpora import document, edited
 
@@ -77,6 +78,14 @@ def test_curated_runs_in_a_row_over_two_nodes_give_a_local_disks_bytes(hosts, cl
     assert len(nodes) > 1
     run(*job)
     assert output_bytes(hosts.shared / "out/gpt2/crawl") == output_bytes(save_dir / "gpt2/crawl")
+
+
+@pytest.mark.sharedfs
+@pytest.mark.slurm
+def test_doctor_names_the_file_system_and_its_caching(hosts):
+    shown = command("doctor", "--save-dir", hosts.shared, env={"HF_HUB_OFFLINE": "1"}).stdout
+    assert re.search(r"is writable \(fuse\S*, \d+ GB and [\d,]+ inodes free\)", shown), shown
+    assert "takes over 3 s to see another's new file" in shown
 
 
 def failing_once(function, number):

@@ -11,13 +11,11 @@ from prepkit.starting import python_running
 from prepkit.store.commit import new_file
 from prepkit.store.ownership import PRIVATE
 
-# -P: a file in the working folder, such as tokenize.py, must not shadow a module.
-_RUNNER = python_running("prepkit.launch.slurm.element")
 
-
-def runner(logs: Path) -> str:
+def runner(python: list[str], logs: Path) -> str:
     """The command that loads an element's pickle from `logs`, and calls it."""
-    return shlex.join([*_RUNNER, str(logs)])
+    _, *arguments = python_running("prepkit.launch.slurm.element")
+    return shlex.join([*python, *arguments, str(logs)])
 
 
 class Executor(submitit.SlurmExecutor):

@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 
 from prepkit.errors import InputError
@@ -29,6 +30,14 @@ def _watched(setup: list[str]) -> Iterator[str]:
             earlier = f"${_SETUP_STATUSES} " if start else ""
             yield f'export {_SETUP_STATUSES}="{earlier}{number}:$?"'
             start = number
+
+
+def python_of(slurm: Slurm) -> list[str]:
+    """Return the words that start Python in a job. No shell expands them."""
+    try:
+        return shlex.split(slurm.python or "") or [sys.executable]
+    except ValueError as error:
+        raise InputError(f"--python is not a command ({error}). Check its quotes.") from None
 
 
 def setup_failures() -> list[str]:

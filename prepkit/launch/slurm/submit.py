@@ -28,7 +28,7 @@ from prepkit.launch.slurm.requests import (
     other_gres,
     request_for,
 )
-from prepkit.launch.slurm.script import render, step_options
+from prepkit.launch.slurm.script import python_of, render, step_options
 from prepkit.launch.steps import submitted
 from prepkit.stages.base import Stage
 from prepkit.store.commit import new_file
@@ -118,7 +118,7 @@ class Submission:
         # Slurm 22.05 does not pass the CPUs on to srun, nor the environment under --export.
         cpus = [f"--cpus-per-task={request.cpus}"] * ("cpus-per-task" not in request.omitted)
         srun = ["srun", "--unbuffered", "--ntasks=1", *cpus, "--export=ALL"]
-        command = f"{shlex.join(srun)} {runner(self._run.logs)}"
+        command = f"{shlex.join(srun)} {runner(python_of(slurm), self._run.logs)}"
         return render(self._name(request), request, slurm, command, options)
 
     def shown_script(self, request: Request) -> str:

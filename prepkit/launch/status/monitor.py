@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from prepkit.launch.run import Run
+from prepkit.launch.run import Run, Usage
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
 from prepkit.launch.status.elements import ElementStatus, element_statuses
@@ -59,6 +59,8 @@ class JobStatus(Struct, frozen=True):
     elements: int
     states: dict[str, int]  # in Slurm's words
     reason: str | None  # why it is pending
+    megabytes: int  # that each element asked for, or 0 if that is not known
+    usage: Usage | None  # of the elements that have ended
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -125,6 +127,17 @@ def _warnings(survey: Survey, state: State) -> list[str]:
     return lines
 
 
+def _total(usages: list[Usage]) -> Usage | None:
+    if not usages:
+        return None
+    return Usage(
+        cpu_seconds=sum(usage.cpu_seconds for usage in usages),
+        held_cpu_seconds=sum(usage.held_cpu_seconds for usage in usages),
+        peak_megabytes=max(usage.peak_megabytes for usage in usages),
+        idle_gpus=max(usage.idle_gpus for usage in usages),
+    )
+
+
 def _job_statuses(survey: Survey, states: dict[str, str]) -> list[JobStatus]:
     jobs = []
     for job in survey.jobs:
@@ -133,7 +146,12 @@ def _job_statuses(survey: Survey, states: dict[str, str]) -> list[JobStatus]:
             e.reason for e in survey.elements if e.job == job.id and states.get(e.id) == "PENDING"
         )
         reason = next((reason for reason in waiting if reason != "None"), None)
-        jobs.append(JobStatus(job.step, job.id, job.elements, dict(own), reason))
+        usage = _total(
+            [a.usage for a in survey.attempts.values() if a.job.id == job.id and a.usage]
+        )
+        jobs.append(
+            JobStatus(job.step, job.id, job.elements, dict(own), reason, job.megabytes, usage)
+        )
     return jobs
 
 
