@@ -1,17 +1,21 @@
 """prepkit as users install it, away from the checkout."""
 
+import ast
 import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
+from importlib.metadata import packages_distributions
+from itertools import chain
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support import EVERYTHING, READY, ROOT
 from support.marks import slow
-
-pytestmark = pytest.mark.slurm
 
 
 def call(*words, cwd):
@@ -20,6 +24,28 @@ def call(*words, cwd):
     return result.stdout
 
 
+def test_every_package_that_is_imported_is_asked_for():
+    """Most would be there anyway, as the development environment has them."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [names for extra, names in project["optional-dependencies"].items() if extra != "dev"]
+    declared = {
+        canonicalize_name(Requirement(line).name)
+        for line in chain(project["dependencies"], *extras)
+    }
+    nodes = chain(*(ast.walk(ast.parse(p.read_text())) for p in ROOT.glob("prepkit/**/*.py")))
+    imported = {
+        name.partition(".")[0]
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for name in [getattr(node, "module", None) or node.names[0].name]
+    }
+    of_users_trainers = {"accelerate", "peft", "trl"}
+    packages = packages_distributions()
+    for name in imported - sys.stdlib_module_names - of_users_trainers - {"prepkit"}:
+        assert declared & set(map(canonicalize_name, packages.get(name, []))), name
+
+
+@pytest.mark.slurm
 @pytest.mark.parametrize("way", ["wheel", slow("git")])
 def test_the_main_job_runs_from_an_installed_copy(way, tmp_path):
     source, home = tmp_path / "source", tmp_path / "venv"
