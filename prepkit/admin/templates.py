@@ -59,6 +59,8 @@ def _request(template: Template, slurm: Slurm, run: Run | None, site: Site | Non
     request = usual_request(template.step, slurm)
     if run and site and (stages := by_job(run.stages).get(template.step)):
         request = request_for(stages, slurm, site)
+        if stages[0].is_main:
+            request = replace(request, gres=usual_request(template.step, slurm).gres)
         # Its elements also do whatever the stages before it have left.
         megabytes = max(stage.resources().megabytes for stage in run.stages if stage.is_array)
         if stages[0].is_main and not slurm.mem:

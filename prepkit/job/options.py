@@ -252,7 +252,7 @@ class Slurm:
     partition: str | None = None
     """Where the jobs run."""
     check_partition: str | None = None
-    """Where the GPU check runs. Default: --partition."""
+    """Where the jobs run that use a GPU, such as the check. Default: --partition."""
     account: str | None = None
     """The account to charge."""
     qos: str | None = None
@@ -260,9 +260,9 @@ class Slurm:
     constraint: str | None = None
     """Features that the nodes must have."""
     gres: str | None = None
-    """Generic resources for each array element, such as gpu:1."""
+    """Generic resources for each job, such as lscratch:20. Its GPUs count as --gpus."""
     gpus: int | None = _at_least(0)
-    """GPUs for each array element. Default: none, unless the partition insists."""
+    """GPUs for each array element that can use them, as for --map. Other jobs hold none."""
     cpus: int | None = _at_least(1)
     """CPUs for each array element. Default: up to 4."""
     mem: str | None = None

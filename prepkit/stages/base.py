@@ -43,7 +43,7 @@ class Stage(ABC):
     name: str
     verb: ClassVar[str] = "Finished"  # for the log
     is_array: ClassVar[bool] = True  # if not, one process does every item, and may import torch
-    is_main: ClassVar[bool] = False  # it makes the parts, and gets the user's GPUs
+    is_main: ClassVar[bool] = False  # it makes the parts
     is_final: ClassVar[bool] = False  # once it has done an output, no earlier item is needed
     is_check: ClassVar[bool] = False  # it changes no output, and runs only where asked for
     is_optional: ClassVar[bool] = False  # a later stage makes for itself what it lacks of this one
@@ -86,6 +86,11 @@ class Stage(ABC):
 
     def resources(self) -> Resources:
         return Resources()
+
+    @property
+    def uses_gpus(self) -> bool:
+        resources = self.resources()
+        return self.needs_gpu or resources.gpus > 0 or resources.may_use_gpus
 
     def scratch_file(self, item: Item) -> Path:
         return self.plan.save_dir.private / self.scratch / item.name

@@ -44,6 +44,7 @@ class Resources(NamedTuple):
 
     megabytes: int = 1024
     gpus: int = 0
+    may_use_gpus: bool = False  # it needs none, and gets those that the user asks for
 
 
 class Benchmark(NamedTuple):

@@ -27,7 +27,7 @@ from prepkit.errors import InputError, RecordError, unknown
 from prepkit.sources.documents import Omitted
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SAMPLED_RECORDS
-from prepkit.steps.base import Options, Rewrite, StepContext
+from prepkit.steps.base import Options, Resources, Rewrite, StepContext
 from prepkit.steps.opened_files import FileWatch
 from prepkit.store.digest import checksum, digest
 from prepkit.store.manifest import Description
@@ -334,6 +334,10 @@ class MapFunction(Rewrite, frozen=True, kw_only=True, tag="map"):
             context.job_cache[named] = find_mapper(*named)
         sample = context.data.first_records(everywhere=True)[:SAMPLED_RECORDS]
         return cls(mapper=tried_on(context.job_cache[named], sample))
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(may_use_gpus=True)
 
     def parameters(self) -> object:
         return self.mapper.identity

@@ -116,12 +116,13 @@ def test_a_job_that_can_never_start_is_named_with_a_remedy(cli, save_dir):
 
 
 def test_a_run_that_has_ended_tells_what_it_used_and_where_its_outputs_are(cli, save_dir):
-    assert cli("submit", *SMALL, "--partition", "gpu", "--gpus", 1, "--save-dir", save_dir).stdout
+    where = ("--partition", "gpuonly", "--gpus", 1, "--save-dir", save_dir)
+    assert cli("submit", *SMALL, *where).stdout
     shown = cli("status", "--watch", "--save-dir", save_dir).stdout
     assert shown.rstrip().endswith(str(save_dir / "bert/glue_wnli"))
     assert re.search(r"(?m)^tokenize +[\d.]+ s of [\d.]+ s +\d+ MB +2,048 MB +1$", shown), shown
     usages = {job["step"]: job["usage"] for job in status_of(cli, save_dir)["jobs"]}
-    assert [usage["idle_gpus"] for usage in usages.values()] == [1, 0, 0]
+    assert [usage["idle_gpus"] for usage in usages.values()] == [1, 1, 0]
     assert usages["check"]["peak_megabytes"] > usages["seal"]["peak_megabytes"] > 30  # with torch
 
 

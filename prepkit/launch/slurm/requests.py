@@ -50,6 +50,7 @@ class Request:
     megabytes: int
     minutes: int
     omitted: frozenset[str] = frozenset()  # by sbatch's names
+    uses_gpus: bool = False  # so it cannot do without those that it asks for
 
     @property
     def warning_seconds(self) -> int:
@@ -114,7 +115,8 @@ def directives(request: Request, slurm: Slurm) -> Directives:
     """A job's sbatch options, by their long names."""
     size = request.megabytes
     passed = _passed_through(slurm)
-    if not kind_of(request.step).is_main:
+    has_gpus = gpu_gres(request.gres) or any(name.startswith("gpus") for name in passed)
+    if not has_gpus:  # sbatch would refuse such options as --mem-per-gpu
         passed = {name: value for name, value in passed.items() if "gpu" not in name}
     has_own_memory = any(name.startswith("mem-per-") for name in passed)
     options = {
@@ -169,6 +171,13 @@ def gpu_gres(gres: str | None) -> str | None:
 def other_gres(gres: str | None) -> str | None:
     """What a --gres names besides GPUs, such as scratch space, which every job needs."""
     return ",".join(item for item in (gres or "").split(",") if not gpu_gres(item)) or None
+
+
+def asked_gpus(slurm: Slurm) -> str | None:
+    """Return the GPUs that --gpus or --gres asks for, as generic resources."""
+    if slurm.gpus:
+        return f"gpu:{slurm.gpus}"
+    return ",".join(item for item in (slurm.gres or "").split(",") if gpu_gres(item)) or None
 
 
 def joined_gres(*gres: str | None) -> str | None:
@@ -226,7 +235,7 @@ def usual_request(step: str, slurm: Slurm) -> Request:
     cpus = (slurm.cpus or DEFAULT_CPUS) if kind.is_array else 1
     gres = other_gres(slurm.gres)
     if kind.is_main:
-        gres = joined_gres(slurm.gres, f"gpu:{slurm.gpus}" if slurm.gpus else None)
+        gres = joined_gres(gres, asked_gpus(slurm))
     if kind.needs_gpu:
         gres = joined_gres(gres, (is_usual and gpu_gres(slurm.gres)) or "gpu:1")
     return Request(
@@ -247,6 +256,14 @@ def _minutes(work_seconds: float, limit: scheduler.Partition) -> int:
     return min(estimate, limit.minutes or estimate)
 
 
+def _gpus_of(stages: list[Stage], slurm: Slurm) -> str | None:
+    """Return the GPUs of an array's element, which holds none that it cannot use."""
+    if slurm.gpus == 0 or not any(stage.uses_gpus for stage in stages):
+        return None
+    needed = max(stage.resources().gpus for stage in stages)
+    return asked_gpus(slurm) or (f"gpu:{needed}" if needed else None)
+
+
 def _array(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
     stage = max(stages, key=lambda stage: len(stage.items))
     costs = [item.seconds for item in stage.items]
@@ -254,10 +271,10 @@ def _array(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
     longest = sum(max(item.seconds for item in other.items) for other in stages)
     each_mb = max(other.resources().megabytes for other in stages)
     usual = usual_request(stage.job, slurm)
-    if gpus := stage.resources().gpus:  # one worker has them all
-        kind = (gpu_gres(slurm.gres) or "gpu:1").removesuffix(":1")
-        usual = replace(usual, gres=joined_gres(other_gres(usual.gres), f"{kind}:{gpus}"))
-        slurm = replace(slurm, cpus=1)
+    gpus = _gpus_of(stages, slurm)
+    usual = replace(usual, gres=joined_gres(other_gres(slurm.gres), gpus), uses_gpus=bool(gpus))
+    if gpus and slurm.check_partition not in (None, slurm.partition):
+        usual = replace(usual, partition=slurm.check_partition, constraint=None)
     limit = site.limits(usual.partition)
     cpus = slurm.cpus or min(DEFAULT_CPUS, limit.cpus)
     worthwhile = max(ceil(seconds / (cpus * _MIN_SECONDS_PER_CPU)), 2)
@@ -276,7 +293,7 @@ def _array(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
 
 
 def _single(stage: Stage, slurm: Slurm, site: Site) -> Request:
-    """--mem and --time are sized for the array, so here they only raise the estimates."""
+    """Return the request of a stage in one process. --mem and --time only raise the estimates."""
     usual, work = usual_request(stage.name, slurm), sum(item.seconds for item in stage.items)
     limit = site.limits(usual.partition)
     minutes = max(_minutes(work, limit), usual.minutes if slurm.time else 0)
@@ -289,6 +306,20 @@ def _single(stage: Stage, slurm: Slurm, site: Site) -> Request:
 def request_for(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
     """Return the request of the job that some stages share."""
     return _array(stages, slurm, site) if stages[0].is_array else _single(stages[0], slurm, site)
+
+
+def requests_for(jobs: dict[str, list[Stage]], slurm: Slurm, site: Site) -> list[Request]:
+    """Return the request of each of a run's jobs.
+
+    --mem and --time are sized for the arrays. The other jobs take them only where no array is
+    left, as in the retry of a seal that ran out of memory.
+    """
+    has_arrays = any(stages[0].is_array and not stages[0].is_check for stages in jobs.values())
+    for_singles = replace(slurm, mem=None, time=None) if has_arrays else slurm
+    return [
+        request_for(stages, slurm if stages[0].is_array else for_singles, site)
+        for stages in jobs.values()
+    ]
 
 
 def by_job(stages: list[Stage]) -> dict[str, list[Stage]]:

@@ -20,13 +20,14 @@ from prepkit.launch.slurm.executor import Executor, runner
 from prepkit.launch.slurm.requests import (
     Request,
     Site,
+    asked_gpus,
     by_job,
     directives,
     gpu_gres,
     joined_gres,
     kind_of,
     other_gres,
-    request_for,
+    requests_for,
 )
 from prepkit.launch.slurm.script import python_of, render, step_options
 from prepkit.launch.steps import submitted
@@ -100,8 +101,11 @@ class Submission:
         self.no_gpu: str | None = None
         self.unqueued: dict[str, str] = {}  # the checks that are left out, and why
         with clean_environment():
-            wanted = [request_for(of_job, slurm, site) for of_job in self._stages.values()]
+            wanted = requests_for(self._stages, slurm, site)
             self.requests = self._within_quota(list(filter(None, map(self._accepted, wanted))))
+        holders = [r for r in self.requests if gpu_gres(r.gres) and not kind_of(r.step).is_check]
+        if asked_gpus(slurm) and not holders:
+            log.warning("No array of this run can use a GPU, so none holds one.")
 
     def _name(self, request: Request) -> str:
         return f"prepkit-{request.step}-{self._tag}"
@@ -132,11 +136,30 @@ class Submission:
         script = self.script(replace(request, elements=elements))
         return scheduler.refusal(script, self._site.cluster)
 
+    def _without_idle_gpu(self, request: Request) -> Request | None:
+        """Return a job that uses no GPU as the default partition takes it, if that does.
+
+        A user who asks for GPUs has chosen to hold them.
+        """
+        if asked_gpus(self._slurm) or not request.partition or request.step not in self._stages:
+            return None
+        elsewhere = replace(self._slurm, partition=None, check_partition=None, constraint=None)
+        requests = requests_for(self._stages, elsewhere, self._site)
+        moved = next(other for other in requests if other.step == request.step)
+        return None if self._refusal(moved) else moved
+
     def _first_accepted(self, request: Request) -> tuple[Request | None, str]:
-        """With the reason that the request itself was refused."""
+        """Return what Slurm takes, with the reason that the request itself was refused."""
         reason = ""
         for variant, notice in variants(request, self._slurm):
             if not (refusal := self._refusal(variant)):
+                gains_gpu = gpu_gres(variant.gres) and not gpu_gres(request.gres)
+                if gains_gpu and (moved := self._without_idle_gpu(request)):
+                    variant = moved
+                    notice = (
+                        f"The {request.step} job uses no GPU, which {_place(request)} insists on, "
+                        "so it goes to the default partition. Add --gpus 1 to keep it there."
+                    )
                 if notice:
                     log.warning("%s", notice)
                 return variant, reason
@@ -153,12 +176,17 @@ class Submission:
         elif not accepted and kind.needs_gpu and request.partition != usual:
             here = replace(self._slurm, check_partition=None)
             beside = replace(
-                request_for(self._stages[kind.name], here, self._site),
+                requests_for(self._stages, here, self._site)[list(self._stages).index(kind.name)],
                 gres=other_gres(request.gres),
             )
             accepted, self.no_gpu = self._first_accepted(beside)[0], reason
         if accepted and kind.needs_gpu and self.no_gpu:
             log.warning("The check will run on the CPU: %s.", self.no_gpu)
+        if not accepted and request.uses_gpus:
+            raise InputError(
+                f"{reason}. It asks for GPUs: name their partition with --check-partition, or "
+                "work on CPUs with --gpus 0."
+            )
         if not accepted and not kind.is_check:
             raise InputError(f"{reason}.")
         if not accepted:
@@ -178,8 +206,10 @@ class Submission:
         allowed = bisect_left(range(1, total), True, key=lambda n: bool(self._refusal(widest, n)))
         log.warning("Slurm allows only %d more queued job(s), so each does more work.", allowed)
         if allowed < len(requests):
-            of_steps = (r for r in requests if gpu_gres(r.gres) and not kind_of(r.step).is_check)
-            widest = replace(widest, gres=next(of_steps, widest).gres)
+            place = next((request for request in requests if request.uses_gpus), widest)
+            widest = replace(
+                widest, gres=place.gres, partition=place.partition, constraint=place.constraint
+            )
             self.no_gpu = None if gpu_gres(widest.gres) else "Slurm allows no job of its own for it"
             limit = self._site.limits(widest.partition).minutes
             minutes = sum(request.minutes * request.elements for request in requests)
