@@ -21,8 +21,8 @@ def _write_part(folder, ids, lengths):
     batch = pa.record_batch({"input_ids": column})
     writer = PartWriter(lambda: folder / "data.arrow", batch.schema)
     writer.write(batch)
-    sha256 = writer.finish()
-    return PartInfo(folder.name, (folder / "data.arrow").stat().st_size, sha256, writer.chunks)
+    written = writer.finish()
+    return PartInfo(folder.name, written.size, written.sha256, writer.chunks)
 
 
 def _seal(output, like, parts):

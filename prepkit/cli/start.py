@@ -52,11 +52,12 @@ def _show_plan(plan: Plan, *, in_full: bool) -> None:
 
 def _show_costs(planned: PlannedJob) -> None:
     downloaded, written, inodes = costs_of(planned.draft)
-    inodes += _INODES_PER_RUN + sum(len(stage.items) for stage in planned.stages)  # their marks
+    marks = sum(len(stage.items) for stage in planned.stages)
     hours = sum(item.seconds for stage in planned.stages for item in stage.items) / 3600
     say(
         f"To download: {decimal(downloaded)}. To write: about {decimal(written)} in "
-        f"{inodes:,} inodes. To compute: up to {max(hours, 0.01):,.{2 * (hours < 10)}f} CPU hours."
+        f"{inodes + _INODES_PER_RUN:,} inodes, and {marks:,} more meanwhile. To compute: up to "
+        f"{max(hours, 0.01):,.{2 * (hours < 10)}f} CPU hours."
     )
 
 

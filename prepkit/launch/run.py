@@ -25,7 +25,7 @@ from prepkit.steps import STEP_OPTIONS
 from prepkit.store.commit import discard, new_file, read_json, write_json
 from prepkit.store.digest import digest, has_size
 from prepkit.store.manifest import BUILD_VERSION, FORMAT_VERSION, decode_versioned, read_versioned
-from prepkit.store.network import make_folder, refresh
+from prepkit.store.network import make_folder, names_in, refresh
 from prepkit.store.ownership import OWNER_WRITES, PRIVATE, open_trusted
 from prepkit.store.paths import SaveDir
 from prepkit.store.users import CacheUse, record_use
@@ -383,17 +383,20 @@ class Run:
             write_json(self.folder / "attempts" / f"{attempt.id}.json", attempt)
             (self.logs / f"{attempt.id}{START_MARK}").unlink(missing_ok=True)
 
-    def save_spell(self, spell: StageInterval) -> None:
+    def save_spells(self, spells: list[StageInterval]) -> None:
+        """Store all that one process has worked on so far."""
         with self.ignoring_write_errors():
-            write_json(self.folder / "times" / f"{digest(spell)[:16]}.json", spell)
+            write_json(self.folder / "times" / f"{digest(spells[0])[:16]}.json", spells)
 
     def spells(self) -> list[StageInterval]:
         """Return when each element worked, in order.
 
         Where no such record is left, each element's last attempt stands for its work.
         """
-        recorded = (read_json(path, StageInterval) for path in self.folder.glob("times/[!.]*.json"))
-        spells = list(filter(None, recorded))
+        spells: list[StageInterval] = []
+        for path in self.folder.glob("times/[!.]*.json"):
+            recorded: Any = read_json(path, list[StageInterval]) or [read_json(path, StageInterval)]
+            spells += filter(None, recorded)
         if not spells:
             spells = [
                 StageInterval(last.job.step, last.id, last.node or "", last.started, last.stopped)
@@ -420,6 +423,14 @@ class Run:
                 finished = outputs_of(stage.items) - outputs_of(left[stage])
         return dict(reversed(left.items()))
 
+    def still_to_do(self, stage: Stage, items: list[Item]) -> list[Item]:
+        """Return those of some items that have no mark, and whose outputs are not all sealed."""
+        if not (unmarked := stage.unfinished(items)):
+            return []
+        refresh(self.heartbeat)
+        left = {item.name for item in self.unfinished(stage)[stage]}
+        return [item for item in unmarked if item.name in left]
+
     def needed(self, left: dict[Stage, list[Item]] | None = None) -> set[str]:
         """The outputs that have work left. A check counts only if one was asked for."""
         launch, left = self.launch(), left or self.unfinished()
@@ -437,7 +448,12 @@ class Run:
         order = [other.name for other in self.stages].index(stage.name)
         return self.folder / "failures" / f"{digest(output)[:16]}-{order:02d}-{position:09d}.json"
 
-    def failure(self, output: str) -> Failure | None:
+    def failure_names(self) -> set[str]:
+        return names_in(self.folder / "failures")
+
+    def failure(self, output: str, names: set[str] | None = None) -> Failure | None:
         """Why an output failed. Of several causes, the earliest in the run and in its input."""
-        found = sorted(self.folder.glob(f"failures/{digest(output)[:16]}-*.json"))
-        return read_json(found[0], Failure) if found else None
+        names = self.failure_names() if names is None else names
+        prefix = f"{digest(output)[:16]}-"
+        first = min((name for name in names if name.startswith(prefix)), default=None)
+        return read_json(self.folder / "failures" / first, Failure) if first else None

@@ -90,7 +90,7 @@ def _finish(run: Run, worker: Worker, stage: Stage, first: int, count: int) -> N
             run.save_dir.locks, f"{run.name} {stage.name} {index}/{count}", waits=waits
         ) as go:
             if go:
-                if stage.unfinished(items):
+                if run.still_to_do(stage, items):
                     worker.do(stage, index, count)
                 left = {item.name for item in _left(run, worker, stage)}
 
@@ -198,7 +198,7 @@ def _usage(run: Run, step: str, cpus: int, seconds: float) -> Usage:
     used = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     cpu_seconds = sum(each.ru_utime + each.ru_stime for each in used)
     stages = [stage for stage in run.stages if step in (stage.job, EVERY_STAGE)]
-    uses_gpus = any(stage.needs_gpu or stage.resources().gpus for stage in stages)
+    uses_gpus = any(stage.uses_gpus for stage in stages)
     return Usage(
         cpu_seconds=cpu_seconds,
         held_cpu_seconds=max(cpus * seconds, cpu_seconds),  # Python's start is not in `seconds`

@@ -27,6 +27,7 @@ from prepkit.launch.node import node_setup
 from prepkit.launch.overlap import others_building
 from prepkit.launch.pool import run_pool
 from prepkit.launch.run import LOCAL, ActiveItem, Progress, Run, StageInterval
+from prepkit.plan.bundles import MARK_FOLDERS
 from prepkit.plan.plan import Failure
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import discard, write_json
@@ -59,7 +60,8 @@ def _death(exit_code: int) -> Failure:
 class _Reporter:
     """Keeps an element's progress file, from which status tells work from a hang, and its time."""
 
-    def __init__(self, run: Run, element: str, stage: Stage) -> None:
+    def __init__(self, run: Run, element: str, stage: Stage, spells: list[StageInterval]) -> None:
+        self._spells = spells
         self._run, self._path, self._stage = run, run.progress_path(element), stage
         self._working: dict[int, ActiveItem] = {}
         self._last_finished: float | None = None
@@ -89,7 +91,8 @@ class _Reporter:
         if self._written:
             node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
             spell = StageInterval(self._stage.name, self._element, node, self._started, time.time())
-            self._run.save_spell(spell)
+            self._spells.append(spell)
+            self._run.save_spells(self._spells)
 
 
 class Worker:
@@ -97,6 +100,7 @@ class Worker:
         self._run, self._cpus, self._element = run, cpus, element
         self._log, self._job = str(run.log(element)), element.partition("_")[0]
         self.finished = ctypes.c_bool.from_buffer(mmap.mmap(-1, 1))  # any item, by any child
+        self._spells: list[StageInterval] = []
 
     def _fail(self, stage: Stage, position: int, failure: Failure) -> None:
         failure = replace(failure, log=self._log, stage=stage.name, job=self._job)
@@ -110,10 +114,10 @@ class Worker:
             sys.exit(128 + signal.SIGTERM)
         self._fail(stage, position, _death(exit_code))
 
-    def is_lost(self, stage: Stage, output: str) -> bool:
+    def is_lost(self, stage: Stage, output: str, failures: set[str] | None = None) -> bool:
         """Whether it has failed already. Another job's failure in this stage is tried again."""
         earlier = [other.name for other in self._run.stages[: self._run.stages.index(stage)]]
-        found = self._run.failure(output) or Failure("")
+        found = self._run.failure(output, failures) or Failure("")
         return found.stage in earlier or (found.stage, found.job) == (stage.name, self._job)
 
     def _is_awaited(self, stage: Stage, item: Item) -> bool:
@@ -134,7 +138,9 @@ class Worker:
 
     def _try_once(self, stage: Stage, position: int) -> None:
         item, started = stage.items[position], time.monotonic()
-        if self._run.cancel_mark.exists() or all(self.is_lost(stage, o) for o in item.outputs):
+        failures = self._run.failure_names()
+        is_lost = all(self.is_lost(stage, output, failures) for output in item.outputs)
+        if is_lost or self._run.cancel_mark.exists():
             return
         try:
             if not stage.adopt(item):
@@ -145,7 +151,8 @@ class Worker:
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
                 log.info("%s %s in %.2f s, peak %.0f MB", stage.verb, item.label, seconds, peak)
             for output in item.outputs:
-                self._run.failure_path(output, stage, position).unlink(missing_ok=True)
+                if (earlier := self._run.failure_path(output, stage, position)).name in failures:
+                    earlier.unlink(missing_ok=True)
         except NotReadyError as error:
             if self._is_awaited(stage, item):
                 log.error("%s: %s", item.label, error)
@@ -167,12 +174,15 @@ class Worker:
             files -= {f for f, outputs in other.scratch_files().items() if outputs & needed}
         for file in files:
             discard(file)
+        if finished == outputs_of(final.items):
+            for name in MARK_FOLDERS:
+                discard(self._run.folder / name)
 
     def do(self, stage: Stage, element: int = 0, elements: int = 1) -> bool:
         """Do a share of a stage, and say whether all of it is now done."""
         mine = shares_of(stage, elements)[element]
         stage.on_progress = partial(setattr, self.finished, "value", True)
-        with closing(_Reporter(self._run, self._element, stage)) as reporter:
+        with closing(_Reporter(self._run, self._element, stage, self._spells)) as reporter:
 
             def watch(positions: list[int]) -> None:
                 if self._element != LOCAL and through_outages(self._run.cancel_mark.exists):
@@ -188,7 +198,7 @@ class Worker:
                 self._try(stage, position)
         if stage.is_final:
             self._remove_scratch(stage)
-        return not stage.unfinished([stage.items[position] for position in mine])
+        return not self._run.still_to_do(stage, [stage.items[position] for position in mine])
 
 
 class _Printable(logging.Formatter):
@@ -226,9 +236,10 @@ def _main(folder: str, cpus: str, *names: str) -> None:
         log.info("Caches and temporary files are in %s", local)
         run.prepare_to_work()
         threading.Thread(target=_end_with_starter, daemon=True).start()
+        worker = Worker(run, cpus=int(cpus))
         for stage in run.stages:
             if stage.name in names:
-                Worker(run, cpus=int(cpus)).do(stage)
+                worker.do(stage)
 
 
 if __name__ == "__main__":

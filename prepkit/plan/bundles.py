@@ -22,6 +22,8 @@ from prepkit.store.commit import new_file, read_json
 from prepkit.store.parts import Receipt
 
 MAX_BUNDLES = 2048  # of one stage
+# A run's folders of marks, which go once every output is sealed.
+MARK_FOLDERS = BUILT_MARKS, STEP_MARKS = "built", "done"
 
 T = TypeVar("T")
 
@@ -109,7 +111,7 @@ def parts_of(run: Path, bundle: Bundle) -> list[PartPlan]:
 
 
 def built_mark(run: Path, bundle: Bundle) -> Path:
-    return run / "built" / f"{bundle.number}.json"
+    return run / BUILT_MARKS / f"{bundle.number}.json"
 
 
 def receipts_of(run: Path, bundle: Bundle) -> dict[str, Receipt]:

@@ -1,6 +1,5 @@
 """Planning one output: its parts' names, which of them are there, and why it is built."""
 
-from functools import cache
 from typing import NamedTuple
 
 import msgspec
@@ -147,7 +146,7 @@ class OutputPlanner:
         rewrites = rewrite_keys(given.steps)
         columns = None if rewrites else given.read_options.columns(recipe.fields)
         there = names_in(target.folder.split(split))
-        stored_folders = cache(lambda prefix: names_in(self._save_dir.curation / prefix))
+        stored_folders = names_in(self._save_dir.slices) if rewrites else set()
 
         parts = []
         for index, sized in enumerate(plan.slices):
@@ -158,7 +157,7 @@ class OutputPlanner:
             folder = plan.folders[index]
             if receipt:
                 self._edits.notice_edits(receipt, sized, columns, rewrites)
-            elif rewrites and folder in stored_folders(folder[:2]):
+            elif rewrites and folder in stored_folders:
                 self._notice_stale_documents(plan, index, rewrites)
             is_strict = not (given.read_options.skip_bad or self._edits.has_new_salts)
             if receipt and receipt.skipped and is_strict:

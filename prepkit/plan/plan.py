@@ -155,7 +155,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def save_dir(self) -> SaveDir:
-        return SaveDir.at(self.root)
+        return SaveDir(Path(self.root))
 
     @property
     def stale(self) -> list[OutputPlan]:

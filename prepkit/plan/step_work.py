@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
 from math import ceil, sqrt
 
 from prepkit.kernels.columns import offsets_of
@@ -40,7 +39,7 @@ class StepWork:
         self._planner = planner
         self._save_dir = save_dir
         self._bundles = bundles
-        self._folders_in = cache(lambda prefix: names_in(save_dir.curation / prefix))
+        self._stored_folders = names_in(save_dir.slices) if planner.lanes else set()
         self._output_sets: dict[tuple[str, ...], int] = {}
         # For each lane's slices: so many of its first steps must have their results.
         self._needed = [[0] * len(plan.slices) for plan in planner.lanes]
@@ -58,7 +57,7 @@ class StepWork:
 
     def _lacks(self, plan: LanePlan, index: int, place: int) -> bool:
         folder = plan.folders[index]
-        if folder not in self._folders_in(folder[:2]):
+        if folder not in self._stored_folders:
             return True
         return not SliceFiles(
             self._save_dir, plan.lane, folder, plan.compare_keys(index)

@@ -10,15 +10,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from prepkit.plan.bundles import read_bundle
+from prepkit.plan.bundles import STEP_MARKS, read_bundle
 from prepkit.plan.lanes import Comparison, SliceTask, TaskBundle
 from prepkit.plan.plan import Plan
 from prepkit.stages.base import Item, Stage
 from prepkit.stages.measuring import SliceMeasurer
 from prepkit.stages.shuffle import CONTENTS, ShuffleGroup, is_complete
 from prepkit.steps.base import Compare, Resources, Step
-from prepkit.store.commit import commit_draft, discard, temporary_folder, write_json
-from prepkit.store.network import make_folder, names_in
+from prepkit.store.commit import commit_draft, leave_mark, temporary_folder, write_json
+from prepkit.store.network import names_in
 
 _SECONDS_PER_SLICE = 0.05
 _TOKENIZING_SPEED = 1  # megabytes a second, for the slowest recipes
@@ -65,7 +65,7 @@ class Curate(Stage):
 
     def resources(self) -> Resources:
         needs = [step.resources for step in self.steps]
-        return Resources(max(need.megabytes for need in needs), max(need.gpus for need in needs))
+        return Resources(*map(max, zip(*needs, strict=True)))
 
     def item(
         self, name: str, bundle: TaskBundle, work: object, seconds_per_megabyte: float
@@ -79,7 +79,7 @@ class Curate(Stage):
 
     @property
     def _marks(self) -> Path:
-        return self.folder / "done" / self.name
+        return self.folder / STEP_MARKS / self.name
 
     def unfinished(self, items: list[Item]) -> list[Item]:
         done = names_in(self._marks) if items else set()
@@ -90,8 +90,7 @@ class Curate(Stage):
 
     def run(self, item: Item) -> None:
         self.make_missing(item)
-        make_folder(self._marks)
-        (self._marks / item.name).touch()
+        leave_mark(self._marks / item.name)
 
     def make_missing(self, item: Item) -> None:
         raise NotImplementedError
@@ -168,6 +167,4 @@ class CompareRound(Curate):
             comparison.step.compare(self._round, group)
             if not is_last:
                 write_json(draft / CONTENTS, sorted(names_in(draft)))
-                if target.exists() and not is_complete(target):
-                    discard(target)
                 commit_draft(draft, target, lambda: is_complete(target))

@@ -1,5 +1,6 @@
 """Building one part: read its documents, apply its selection, tokenize, write, commit."""
 
+import io
 import os
 import shutil
 from collections.abc import Callable
@@ -32,7 +33,7 @@ from prepkit.stages.helpers import shared_map
 from prepkit.stages.results import SliceResults
 from prepkit.stages.rows import DroppedDocument, RowMaker
 from prepkit.steps.selection import HAS_VALUE, Selection
-from prepkit.store.commit import commit_draft, discard, sync, temporary_folder
+from prepkit.store.commit import commit_draft, sync, temporary_folder, write_synced
 from prepkit.store.drops import Drops
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, FieldUsage, step_column_name
 from prepkit.store.parts import PartCounts, PartWriter, Receipt, read_receipt
@@ -194,13 +195,17 @@ class _PartBuilder:
                 self._maker.sample_other_columns(task.part.slice, self._plan.save_dir.cuts)
             )
 
-        sha256 = writer.finish()
+        data = writer.finish()
         part = draft()
+        origins_size = drops_size = 0
         record_of_row = np.concatenate(origins)
         if not np.array_equal(record_of_row, np.arange(len(record_of_row))):
-            np.save(part.origins, record_of_row.astype(np.min_scalar_type(record_of_row[-1])))
+            saved = io.BytesIO()
+            np.save(saved, record_of_row.astype(np.min_scalar_type(record_of_row[-1])))
+            origins_size = write_synced(part.origins, saved.getvalue())
         if dropped := drops.counts():
-            drops.write(part.drops, np.concatenate(positions), np.concatenate(pieces))
+            listed = drops.as_file(np.concatenate(positions), np.concatenate(pieces))
+            drops_size = write_synced(part.drops, listed)
         source = reader.receipt()
         documents, step_columns = self._cached_files()
         receipt = Receipt(
@@ -217,19 +222,19 @@ class _PartBuilder:
             warnings=self._warnings,
             skipped=skipped,
             chunks=writer.chunks,
-            size=part.data.stat().st_size,
-            sha256=sha256,
+            size=data.size,
+            sha256=data.sha256,
             longest_row=longest_row,
-            origins_size=part.origins.stat().st_size if part.origins.exists() else 0,
+            origins_size=origins_size,
             lines=source.lines,
-            drops_size=part.drops.stat().st_size if dropped else 0,
+            drops_size=drops_size,
             reading=merged(filter(None, readings)) if task.output.reading else None,
             source_records=source.records,
             findings=self._findings,
             documents=documents,
             step_columns=step_columns,
         )
-        part.receipt.write_bytes(msgspec.json.encode(receipt))
+        write_synced(part.receipt, msgspec.json.encode(receipt))
 
 
 def _keep_earlier(plan: Plan, task: PartTask, draft: Callable[[], PartDir]) -> bool:
@@ -247,9 +252,9 @@ def _keep_earlier(plan: Plan, task: PartTask, draft: Callable[[], PartDir]) -> b
         try:
             (draft().root / file.name).hardlink_to(file)
         except OSError:  # the file system has no hard links, or the file is another user's
-            shutil.copyfile(file, draft().root / file.name)
+            sync(Path(shutil.copyfile(file, draft().root / file.name)))
     receipt = replace(receipt, change_times=slice_.change_times())
-    draft().receipt.write_bytes(msgspec.json.encode(receipt))
+    write_synced(draft().receipt, msgspec.json.encode(receipt))
     return True
 
 
@@ -263,8 +268,5 @@ def build_part(plan: Plan, task: PartTask, *, processes: int = 1) -> None:
 
         if not _keep_earlier(plan, task, draft):
             with_encoder(write, plan, task.output.tokenizer, task.recipe, task.part.name)
-        for file in draft().root.iterdir():
-            sync(file)
-        if target.root.exists() and not read_receipt(target):
-            discard(target.root)
+
         commit_draft(draft().root, target.root, lambda: read_receipt(target) is not None)

@@ -10,9 +10,9 @@ from prepkit.sources.storage.streams import local_path
 from prepkit.stages.base import Item, Stage
 from prepkit.stages.part import build_part
 from prepkit.steps.base import Resources
-from prepkit.store.commit import write_json
+from prepkit.store.commit import leave_mark, write_json
 from prepkit.store.manifest import DOCUMENT_LAYOUTS
-from prepkit.store.network import make_folder, names_in
+from prepkit.store.network import names_in
 from prepkit.store.parts import read_receipt
 
 # Megabytes a CPU-second, all in.
@@ -33,6 +33,8 @@ class Tokenize(Stage):
     name = "tokenize"
     verb = "Built"
     is_main = True
+
+    _last_read: tuple[_Bundled | None, list[PartTask]] = None, []
 
     def _speed(self, output: OutputPlan) -> float:
         if not output.tokenizer:
@@ -66,9 +68,10 @@ class Tokenize(Stage):
         ]
 
     def _tasks(self, work: _Bundled) -> list[PartTask]:
-        return [
-            PartTask(work.output, work.split, part) for part in parts_of(self.folder, work.bundle)
-        ]
+        if self._last_read[0] is not work:
+            parts = parts_of(self.folder, work.bundle)
+            self._last_read = work, [PartTask(work.output, work.split, part) for part in parts]
+        return self._last_read[1]
 
     def is_done(self, item: Item) -> bool:
         """A part may have been lost since its bundle was marked."""
@@ -116,5 +119,4 @@ class Tokenize(Stage):
         if receipts:  # so that sealing need not read each part's
             write_json(mark, receipts, indent=-1)
         else:
-            make_folder(mark.parent)
-            mark.touch()
+            leave_mark(mark)

@@ -7,10 +7,11 @@ from prepkit.errors import NotReadyError
 from prepkit.plan.plan import OutputPlan
 from prepkit.stages.base import Item, Stage
 from prepkit.steps.base import Resources
+from prepkit.store.commit import leave_mark
 from prepkit.store.digest import digest
 from prepkit.store.integrity import listed_files, verify_checksums
 from prepkit.store.manifest import FileInfo
-from prepkit.store.network import make_folder, names_in
+from prepkit.store.network import names_in
 from prepkit.store.paths import OutputDir
 from prepkit.store.switch import last_manifest
 
@@ -55,8 +56,7 @@ class Verify(Stage):
         output, share, shares = item.work
         files = _sealed_files(self.plan.output_dir(output), output.description.fingerprint)
         verify_checksums(dict(list(files.items())[share::shares]))
-        make_folder(self.folder / "verified")
-        (self.folder / "verified" / item.name).touch()
+        leave_mark(self.folder / "verified" / item.name)
 
     def resources(self) -> Resources:
         return Resources(512 + sum(output.part_count for output in self.plan.stale) // 500)

@@ -1,12 +1,13 @@
 """Writing beside others: commits that appear whole or not at all, and locks that only save work."""
 
+import errno
 import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, TypeVar
 
 import msgspec
 
@@ -23,8 +24,34 @@ def _temporary_name() -> str:
 
 def _temporary_beside(target: Path) -> Path:
     # Not tempfile: its modes 0600 and 0700 would shut out the group on shared scratch.
-    make_folder(target.parent)
     return target.with_name(_temporary_name())
+
+
+def _create(path: Path, make: Callable[[Path], object]) -> None:
+    """Make a file or folder. Its parent is nearly always there, so that is tried first."""
+    try:
+        make(path)
+    except (FileNotFoundError, NotADirectoryError):
+        make_folder(path.parent)
+        make(path)
+
+
+def leave_mark(path: Path) -> None:
+    """Make an empty file, whose name is all that it says."""
+    _create(path, lambda new: new.open("ab").close())
+
+
+def flush_to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def write_synced(path: Path, content: bytes) -> int:
+    """Write a file of a draft folder, and return its size."""
+    with path.open("wb") as file:
+        file.write(content)
+        flush_to_disk(file)
+    return len(content)
 
 
 def sync(path: Path) -> None:
@@ -39,21 +66,23 @@ def sync(path: Path) -> None:
 def new_file(target: Path, mode: int | None = None) -> Iterator[Path]:
     """Yield a path to write; it replaces `target` if the block succeeds."""
     temporary = _temporary_beside(target)
+    make_folder(target.parent)
     try:
         if mode is not None:
             temporary.touch(mode, exist_ok=False)
         yield temporary
         sync(temporary)
         temporary.replace(target)
-    finally:
+    except BaseException:
         temporary.unlink(missing_ok=True)
+        raise
 
 
 @contextmanager
 def temporary_folder(beside: Path) -> Iterator[Path]:
     """Yield an empty folder on the file system of `beside`, and remove what is left of it."""
     folder = _temporary_beside(beside)
-    folder.mkdir()
+    _create(folder, Path.mkdir)
     try:
         yield folder
     finally:
@@ -83,23 +112,31 @@ def copy_files(source: Path, target: Path) -> None:
             sync(Path(shutil.copyfile(path, target / path.name)))
 
 
-def commit_draft(draft: Path, target: Path, is_whole: Callable[[], bool]) -> None:
-    """Rename a finished folder, whose files are synced, to `target`. The first writer wins."""
+def commit_draft(
+    draft: Path, target: Path, is_whole: Callable[[], bool], *, replaces: bool = True
+) -> None:
+    """Rename a finished folder, whose files are synced, to `target`. The first writer wins.
+
+    The rename itself is not synced: a folder that a crash takes back is only made again.
+    """
     try:
         draft.rename(target)
-    except OSError:
+    except OSError as error:
         # Another writer was first, or NFS reports a failure after a success.
         refresh(target)
-        if not is_whole():
+        if is_whole():
+            return
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR) or not replaces:
             raise
-    sync(target.parent)
+        discard(target)  # it has lost a file
+        commit_draft(draft, target, is_whole, replaces=False)
 
 
 def commit_folder(source: Path, target: Path, is_whole: Callable[[], bool]) -> None:
     """As `commit_draft`, for a folder that is elsewhere."""
     with temporary_folder(target) as draft:
         copy_files(source, draft)
-        commit_draft(draft, target, is_whole)
+        commit_draft(draft, target, is_whole, replaces=False)
 
 
 def discard(path: Path) -> None:

@@ -68,7 +68,7 @@ class Drops:
             counts[texts[reason]] += len(positions)
         return dict(counts)
 
-    def write(self, path: Path, positions: Array, pieces: Array) -> None:
+    def as_file(self, positions: Array, pieces: Array) -> bytes:
         """`positions` and `pieces` say where each of the slice's documents comes from."""
         entries = zip(*(np.broadcast_arrays(*entry) for entry in self.columns), strict=True)
         rows, reasons, because, values, places = map(np.concatenate, entries)
@@ -88,8 +88,10 @@ class Drops:
             columns["piece"] = scalars(pieces[rows], np.uint32)
         batch = pa.record_batch(columns)
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-        with pa.ipc.new_file(str(path), batch.schema, options=options) as writer:
+        file = pa.BufferOutputStream()
+        with pa.ipc.new_file(file, batch.schema, options=options) as writer:
             writer.write_batch(batch)
+        return bytes(file.getvalue())
 
 
 def _values(column: pa.Array) -> list[Any]:

@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from prepkit.errors import DamagedError
 from prepkit.kernels.columns import as_numpy, count_tokens, touch
-from prepkit.store.commit import read_json
+from prepkit.store.commit import flush_to_disk, read_json
 from prepkit.store.digest import has_size
-from prepkit.store.manifest import FieldUsage
+from prepkit.store.manifest import FieldUsage, FileInfo
 from prepkit.store.paths import PartDir, damage_mark
 
 # Most parts are one record batch, so that mapping one touches a single page.
@@ -25,14 +25,20 @@ CHUNK_BYTES = 32 << 20
 
 class _HashedFile(io.RawIOBase):
     def __init__(self, path: Path) -> None:
-        self._file, self.hash = path.open("wb"), hashlib.sha256()
+        self._file = path.open("wb")
+        self.hash = hashlib.sha256()
+        self.size = 0
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
         self.hash.update(data)
+        self.size += memoryview(data).nbytes
         return self._file.write(data)
+
+    def sync(self) -> None:
+        flush_to_disk(self._file)
 
     def close(self) -> None:
         super().close()
@@ -79,11 +85,13 @@ class PartWriter:
             tokens = count_tokens(chunk["input_ids"]) if _has_ids(chunk) else 0
             self.chunks.append((chunk.num_rows, tokens))
 
-    def finish(self) -> str:
-        """Write the rest, and give the file's SHA-256."""
-        with self._file, self._stream:
-            self._flush()
-        return self._file.hash.hexdigest()
+    def finish(self) -> FileInfo:
+        """Write the rest, and sync the file."""
+        with self._file:
+            with self._stream:
+                self._flush()
+            self._file.sync()
+        return FileInfo(self._file.size, self._file.hash.hexdigest())
 
 
 def mark_damaged(path: Path) -> str:

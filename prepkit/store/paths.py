@@ -78,9 +78,13 @@ class SaveDir:
     def curation(self) -> Path:
         return self.private / "curation"
 
+    @property
+    def slices(self) -> Path:
+        """It has a folder for each slice, with all that steps have stored for it."""
+        return self.curation / "slices"
+
     def slice_folder(self, name: str) -> Path:
-        """Return the folder of all that steps have stored for one slice."""
-        return self.curation / name[:2] / name
+        return self.slices / name
 
     @property
     def pinned(self) -> Path:

@@ -57,8 +57,9 @@ def test_a_plan_in_bundles_gives_the_same_output(lm, cli, corpus, corpus_output,
 @pytest.mark.slurm
 def test_bundles_are_shared_among_an_arrays_elements(bundled, corpus, save_dir):
     options = {"recipe": "lm", "models": "gpt2", "slice_mb": 0.002, "save_dir": save_dir}
-    prepkit.submit(data=corpus, max_jobs=3, cpus=1, **options).wait()
-    assert len(list(save_dir.glob(".prepkit/runs/run-1/built/*.json"))) == 5
+    run = prepkit.submit(data=corpus, max_jobs=3, cpus=1, **options)
+    run.wait()
+    assert {"name": "tokenize", "items": 5, "done": 5} in run.status()["stages"]
     assert stored(save_dir / "gpt2/corpus")["input_ids"] == gpt2_documents(
         prose(300) + prose(3000) + prose(400)
     )

@@ -113,8 +113,8 @@ def _warnings(survey: Survey, state: State) -> list[str]:
     limits = {e.job: e.reason for e in survey.elements if _NEVER_STARTS.match(e.reason)}
     lines += [
         f"Job {job} will never start: it asks for more or less than Slurm allows it ({reason}). "
-        "Cancel the run, and submit it again with another --qos or --partition, or with --gpus, "
-        "--cpus, --mem or --time to suit the limit."
+        "Cancel the run, and submit it again with another --qos or --partition, or with --cpus, "
+        "--mem or --time to suit the limit. To give every job a GPU, add --sbatch gpus=1."
         for job, reason in limits.items()
     ]
     if survey.live_jobs and survey.asked is None:
@@ -218,7 +218,12 @@ class Monitor:
     def _failures(self, left: Left) -> dict[str, Failure]:
         unfinished = set[str]().union(*map(outputs_of, left.values()))
         plan = self.run.plan
-        found = {o.path: self.run.failure(o.path) for o in plan.outputs if o.path in unfinished}
+        names = self.run.failure_names()
+        found = {
+            output.path: self.run.failure(output.path, names)
+            for output in plan.outputs
+            if output.path in unfinished
+        }
         for stage in left:
             found |= stage.failures()
         found |= {refused.path: refused.failure for refused in plan.refused}

@@ -56,18 +56,17 @@ def _count_lines(file: File, stop: int) -> int:
         return sum(block.count(b"\n") for block in iter(partial(stream.read, 1 << 22), b""))
 
 
-def _boundary(file: File, position: int, by_paragraph: bool) -> int:
-    """The start of the first line, or first blank line, at or after a position."""
+def _boundary(file: File, raw: BufferedReader, position: int, by_paragraph: bool) -> int:
+    """Return the start of the first line, or first blank line, at or after a position."""
     if position <= 0 or position >= file.size:
         return min(position, file.size)
-    with open_raw(file, remote_block=1 << 16) as raw:
-        raw.seek(position - 1)
-        found = position - 1 + len(raw.readline(MAX_RECORD_BYTES + 1))
-        while by_paragraph and found - position < MAX_RECORD_BYTES:
-            line = raw.readline(MAX_RECORD_BYTES + 1)
-            if not line.strip():
-                break
-            found += len(line)
+    raw.seek(position - 1)
+    found = position - 1 + len(raw.readline(MAX_RECORD_BYTES + 1))
+    while by_paragraph and found - position < MAX_RECORD_BYTES:
+        line = raw.readline(MAX_RECORD_BYTES + 1)
+        if not line.strip():
+            break
+        found += len(line)
     if found - position >= MAX_RECORD_BYTES:
         raise too_long(f"{file.path}, line {_count_lines(file, position) + 1}")
     return found
@@ -76,7 +75,9 @@ def _boundary(file: File, position: int, by_paragraph: bool) -> int:
 def lines_of(piece: Piece, by_paragraph: bool) -> tuple[Origin, Iterator[Line]]:
     file, span = piece.file, piece.span
     if span:
-        span = _boundary(file, span[0], by_paragraph), _boundary(file, span[1], by_paragraph)
+        with open_raw(file, remote_block=1 << 16) as raw:
+            start, stop = (_boundary(file, raw, edge, by_paragraph) for edge in span)
+        span = start, stop
     origin = Origin(file.path)
     if span and span[0]:
         origin = Origin(file.path, "line", span[0], partial(_count_lines, file, span[0]))
