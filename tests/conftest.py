@@ -95,8 +95,8 @@ def new_save_dir(tmp_path_factory):
     shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tokenizers"
     shared.mkdir(exist_ok=True)
 
-    def make(name="save"):
-        root = tmp_path_factory.mktemp("out") / name
+    def make(name="save", parent=None):
+        root = (parent or tmp_path_factory.mktemp("out")) / name
         (root / ".prepkit").mkdir(parents=True)
         (root / ".prepkit" / "tokenizers").symlink_to(shared)
         return root
@@ -192,6 +192,13 @@ def hosts(new_save_dir):
     for save_dir in (views["shared"], views["shared"] / "out"):
         shutil.copytree(new_save_dir(), save_dir, symlinks=True)
     return SimpleNamespace(**views)
+
+
+@pytest.fixture(scope="session")
+def new_shared_save_dir(new_save_dir):
+    """Makes save folders on the test cluster's network file system, if it has one."""
+    top = os.environ.get("TESTCLUSTER_SHAREDFS")
+    return lambda name="save": new_save_dir(name, top and Path(top, "shared", secrets.token_hex(4)))
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,10 @@
 """Each example trains a tiny model on exactly prepkit's ids and labels."""
 
 import importlib
+import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -191,6 +194,44 @@ def test_the_template_trains_on_two_processes_and_one_goes_on(
     first = list(map(float, re.findall(r"step \d loss (\S+)", log)))
     rest, _ = example("train_loop", prepared["prose"], "--steps", 4, *flags, "b.pt")
     assert first + rest == pytest.approx(unbroken, abs=1e-3)
+
+
+@pytest.mark.sharedfs
+@pytest.mark.slow
+def test_training_on_two_clients_is_killed_and_resumes(example, prepared, model, hosts):
+    shutil.copytree(prepared["prose"], hosts.head / "prose")
+    flags = ("--batch-size", 4, "--seq-len", 16, "--pack", "pool", "--save-every", 2)
+    unbroken, _ = example(
+        "train_loop", prepared["prose"], *flags, "--steps", 8, "--checkpoint", "a"
+    )
+
+    def start(*clients):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            port = free.getsockname()[1]
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+        script = (sys.executable, EXAMPLES / "train_loop.py", "prose", "--model", model, *flags)
+        script += ("--learning-rate", 0.01, "--steps", 8, "--checkpoint", "b")
+        return [
+            subprocess.Popen(
+                list(map(str, script)),
+                cwd=client,
+                env=os.environ | meeting | {"RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"},
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for rank, client in enumerate(clients)
+        ]
+
+    ranks = start(hosts.n1, hosts.n2)
+    assert any(line.startswith("step 3 ") for line in ranks[0].stdout)
+    for rank in ranks:
+        rank.kill()
+        rank.communicate()
+    printed = "".join(rank.communicate()[0] for rank in start(hosts.n2, hosts.n1))
+    first = int(re.search(r"From step (\d)", printed)[1])
+    losses = list(map(float, re.findall(r"step \d loss (\S+)", printed)))
+    assert 0 < first < 8 and losses == pytest.approx(unbroken[first:], abs=1e-3)
 
 
 def test_numpy_batches_import_no_torch(prepared):

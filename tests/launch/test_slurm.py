@@ -32,9 +32,14 @@ pytestmark = pytest.mark.slurm
 SMALL = ("--tasks", "sst2", "--synthetic", "--format", "arrow")
 
 
+@pytest.fixture
+def save_dir(new_shared_save_dir):
+    return new_shared_save_dir()
+
+
 @pytest.mark.data
-def test_every_benchmark_and_tokenizer(cli, new_save_dir, tmp_path):
-    save_dir, local = new_save_dir(), Path(os.environ["TESTCLUSTER_DIR"])
+def test_every_benchmark_and_tokenizer(cli, save_dir, tmp_path):
+    local = Path(os.environ["TESTCLUSTER_DIR"])
     what = ("--all", "--data-root", MIRROR, "--limit", 100)
     cli("run", *what, "--save-dir", save_dir, "--dry-run")  # stages, so no cache is needed below
     caches = {
@@ -68,7 +73,7 @@ def test_every_benchmark_and_tokenizer(cli, new_save_dir, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_recipe_gives_the_bytes_that_it_gives_here(new_save_dir):
+def test_every_recipe_gives_the_bytes_that_it_gives_here(save_dir, new_save_dir):
     sample, template = ROOT / "jobs/sample", {"chat_template": ROOT / "jobs/sample/chat.jinja"}
     jobs = {
         "bert": {
@@ -88,7 +93,7 @@ def test_every_recipe_gives_the_bytes_that_it_gives_here(new_save_dir):
             "reward": "preferences",
         },
     }
-    there, here, runs = new_save_dir(), new_save_dir(), []
+    there, here, runs = save_dir, new_save_dir(), []
     for model, files in jobs.items():
         datasets = [
             {"recipe": recipe, "name": recipe, "data": sample / f"{name}.*"}
@@ -105,10 +110,10 @@ def test_every_recipe_gives_the_bytes_that_it_gives_here(new_save_dir):
             assert output_bytes(output) == output_bytes(run.wait()[name])
 
 
-def test_giant_files_spread_over_more_work_than_an_array_holds(new_save_dir, tmp_path):
+def test_giant_files_spread_over_more_work_than_an_array_holds(save_dir, new_save_dir, tmp_path):
     files = [write(tmp_path, name, prose(4000)) for name in ("a.jsonl", "b.jsonl.gz", "c.json")]
     options = {"data": files, "recipe": "lm", "name": "d", "slice_mb": 0.02, "format": "arrow,pt"}
-    run = prepkit.submit(save_dir=new_save_dir(), max_jobs=99, cpus=1, throttle=4, **options)
+    run = prepkit.submit(save_dir=save_dir, max_jobs=99, cpus=1, throttle=4, **options)
     assert [(job["step"], job["elements"]) for job in run.status()["jobs"]][:2] == [
         ("cut", 2),
         ("tokenize", 20),
@@ -125,23 +130,52 @@ def test_giant_files_spread_over_more_work_than_an_array_holds(new_save_dir, tmp
     assert "GPU not checked: Slurm gives no GPU in the default partition" in run.status()["check"]
 
 
+def requests_of(result, option):
+    """What each job of a dry run asks for."""
+    scripts = result.stdout.split("#!/bin/bash")[1:]
+    return [next(iter(re.findall(f"#SBATCH --{option}=(.+)", script)), None) for script in scripts]
+
+
 @pytest.mark.parametrize(
-    ("flags", "gpus"),
+    ("flags", "gpus", "partitions", "told"),
     [
-        ("--partition gpu", [None, None, "gpu:1"]),
-        ("--partition gpu --gpus 2", ["gpu:2", None, "gpu:1"]),
-        ("--partition gpu --gres gpu:1", ["gpu:1", None, "gpu:1"]),
-        ("--partition short --check-partition gpu", [None, None, "gpu:1"]),
-        ("--partition gpuonly", ["gpu:1", "gpu:1", "gpu:1"]),
-        ("", [None, None, None]),
+        ("--partition gpu", [None, None, "gpu:1"], ["gpu"] * 3, ""),
+        ("--partition gpu --gpus 2", [None, None, "gpu:1"], ["gpu"] * 3, "none holds one"),
+        ("--partition gpu --gres gpu:1", [None, None, "gpu:1"], ["gpu"] * 3, "none holds one"),
+        ("--partition short --check-partition gpu", [None, None, "gpu:1"], ["short"] * 2, ""),
+        ("--partition gpuonly", [None, None, "gpu:1"], [None, None], "the default partition"),
+        ("--partition gpuonly --gpus 1", ["gpu:1"] * 3, ["gpuonly"] * 3, "so it gets one"),
+        ("", [None, None, None], [None] * 3, "will run on the CPU"),
     ],
 )
-def test_who_holds_a_gpu(cli, save_dir, flags, gpus):
+def test_no_job_holds_a_gpu_that_it_cannot_use(cli, save_dir, flags, gpus, partitions, told):
     result = cli("submit", *SMALL, *flags.split(), "--dry-run", "--save-dir", save_dir)
-    scripts = result.stdout.split("#!/bin/bash")[1:]
-    assert [next(iter(re.findall(r"--gres=(\S+)", script)), None) for script in scripts] == gpus
-    assert ("so it gets one" in result.stderr) == ("gpuonly" in flags)
+    assert requests_of(result, "gres") == gpus
+    assert requests_of(result, "partition")[: len(partitions)] == partitions
+    assert told in result.stderr
+    assert ("GPU" in result.stderr) == bool(told)
     assert not (save_dir / ".prepkit/runs").exists()
+
+
+def test_a_users_function_gets_the_gpus_that_are_asked_for(cli, save_dir, tmp_path):
+    (tmp_path / "f.py").write_text("def f(record):\n    return record\n")
+    job = ("--data", write_jsonl(tmp_path / "d.jsonl", prose(3)), "--recipe", "lm")
+    job += ("--map", f"{tmp_path}/f.py:f", "--partition", "cpu", "--dry-run", "--gpus", 2)
+    result = cli("submit", *job, "--check-partition", "gpu", "--save-dir", save_dir)
+    assert requests_of(result, "gres") == ["gpu:2", None, None, "gpu:1"]
+    assert requests_of(result, "partition") == ["gpu", "cpu", "cpu", "gpu"]
+    refused = cli("submit", *job, "--save-dir", save_dir)
+    assert (refused.returncode, "with --check-partition" in refused.stderr) == (2, True)
+
+
+def test_the_arrays_memory_and_time_do_not_hold_up_the_seal_and_the_check(cli, save_dir):
+    large = ("--mem", "14G", "--time", 600, "--dry-run", "--save-dir", save_dir)
+    result = cli("submit", *SMALL, *large)
+    assert requests_of(result, "mem") == ["14G", "4G", "4G"]
+    assert requests_of(result, "time") == ["600", "15", "15"]
+    cli("run", *SMALL, "--save-dir", save_dir)
+    (save_dir / "bert/glue_sst2/manifest.json").unlink()
+    assert requests_of(cli("submit", *SMALL, *large), "mem") == ["14G", "14G"]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +216,7 @@ def test_odd_text_stays_text_and_options_reach_the_jobs(new_save_dir, tmp_path):
         "--name",
         odd,
         "--partition",
-        "gpuonly",
+        "gpu",
         "--save-dir",
         save_dir,
     ]
@@ -306,7 +340,8 @@ def test_doctor(cli, save_dir, closed_port):
     ("mode", "found"),
     [("hang", "hangs"), ("enolck", "fails with ENOLCK"), ("local", "locks nothing")],
 )
-def test_doctor_names_broken_locks_and_ram(save_dir, closed_port, broken_locks, mode, found):
+def test_doctor_names_broken_locks_and_ram(new_save_dir, closed_port, broken_locks, mode, found):
+    save_dir = new_save_dir()
     env = broken_locks(save_dir, mode) | {"HF_ENDPOINT": closed_port}
     shown = command(
         "doctor", "--local-dir", "/dev/shm", "--save-dir", save_dir, env=env, timeout=100

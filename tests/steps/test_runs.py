@@ -90,7 +90,7 @@ def test_lost_and_cut_files_are_made_again(job, run, save_dir):
     flags, clean, _ = job
     run(*flags)
     for turn in range(2):
-        for path in sorted(save_dir.glob(".prepkit/curation/??/*/*"))[turn::2]:
+        for path in sorted(save_dir.glob(".prepkit/curation/slices/*/*"))[turn::2]:
             path.write_bytes(path.read_bytes()[:-3]) if turn else path.unlink()
         sorted(save_dir.glob("gpt2/crawl/train/*/dropped.arrow"))[-turn].unlink()
         assert "1 of 4 parts to build" in run(*flags).stdout
@@ -99,8 +99,9 @@ def test_lost_and_cut_files_are_made_again(job, run, save_dir):
 
 
 @pytest.mark.slurm
-def test_on_slurm_neighbouring_stages_share_a_job(job, cli, save_dir):
+def test_on_slurm_neighbouring_stages_share_a_job(job, cli, new_shared_save_dir):
     flags, clean, _ = job
+    save_dir = new_shared_save_dir()
     result = cli("submit", *flags, "--save-dir", save_dir, "--max-jobs", 2, "--cpus", 1, "--wait")
     assert result.returncode == 0, result
     jobs = list(job_ids(result))
@@ -109,8 +110,9 @@ def test_on_slurm_neighbouring_stages_share_a_job(job, cli, save_dir):
 
 
 @pytest.mark.slurm
-def test_under_plain_sbatch(job, cli, save_dir, sbatch):
+def test_under_plain_sbatch(job, cli, new_shared_save_dir, sbatch):
     flags, clean, _ = job
+    save_dir = new_shared_save_dir()
     folder = cli("plan", *flags, "--save-dir", save_dir).stdout.strip()
     assert (
         sbatch("--array=0-1", "--cpus-per-task=1", "--mem=2G", READY / "cpu-array.sbatch", folder)

@@ -191,10 +191,31 @@ def test_with_no_inode_left_the_disk_is_blamed_and_clean_frees_some(small_disk, 
     assert causes == {"disk full"}
 
 
-@pytest.mark.slow
-def test_random_faults_never_change_the_bytes(tmp_path):
-    script = [sys.executable, "-m", "support.random_faults", tmp_path, "1000"]
+def random_faults(*arguments):
+    script = [sys.executable, "-m", "support.random_faults", *map(str, arguments)]
     result = subprocess.run(script, cwd=ROOT / "tests", capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert "'kill'" in result.stdout
     print(result.stdout)
+    return {fault for fault, count in json.loads(result.stdout).items() if count}
+
+
+@pytest.mark.slow
+def test_random_faults_never_change_the_bytes(tmp_path):
+    assert {"kill", "time limit", "lost"} <= random_faults(tmp_path, 1000)
+
+
+@pytest.mark.slow
+@pytest.mark.sharedfs
+@pytest.mark.parametrize(
+    ("kind", "faults"), [("stale", {"frozen client", "server crash"}), ("sshfs", {"frozen client"})]
+)
+def test_random_faults_on_a_network_file_system_never_change_the_bytes(tmp_path, kind, faults):
+    """The file system is the test's own, as other tests could not stand its faults."""
+    tool, top = ROOT / "tests/tools/sharedfs", tmp_path / "fs"
+    try:
+        subprocess.run(
+            [tool, "up", kind, top], env=os.environ | {"SHAREDFS_CACHE": "3"}, check=True
+        )
+        assert {"kill", *faults} <= random_faults(tmp_path, 60, top, *faults)
+    finally:
+        subprocess.run([tool, "down", top], check=True)

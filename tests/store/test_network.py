@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import command, gpt2_documents, output_bytes, prose, stored, write_jsonl
+from support import EVERYTHING, command, gpt2_documents, output_bytes, prose, stored, write_jsonl
 from support.cluster import status_of
 from support.corpora import document, edited
 
@@ -66,12 +66,13 @@ def test_of_ranks_on_several_hosts_one_packs_and_no_lock_is_left(hosts, build):
 @pytest.mark.sharedfs
 @pytest.mark.slurm
 def test_curated_runs_in_a_row_over_two_nodes_give_a_local_disks_bytes(hosts, cli, run, save_dir):
-    texts = [edited(document(n % 40, 60), n // 40, n) for n in range(80)]
+    texts = [edited(document(n % 40, 60), n // 40, n) for n in range(400 if EVERYTHING else 80)]
     job = ("--data", hosts.shared / "crawl", "--recipe", "lm", "--models", "gpt2")
     job += ("--dedup", "near", "--format", "arrow", "--slice-mb", 0.005)
     on_slurm = ("--partition", "cpu", "--max-jobs", 2, "--cpus", 3, "--wait")
-    for shard in range(3):
-        write_jsonl(hosts.shared / f"crawl/{shard}.jsonl", texts[shard::3])
+    runs = 20 if EVERYTHING else 3
+    for shard in range(runs):
+        write_jsonl(hosts.shared / f"crawl/{shard:02d}.jsonl", texts[shard::runs])
         result = cli("submit", *job, *on_slurm, "--save-dir", hosts.shared / "out")
         assert result.returncode == 0, result
     nodes = {element["node"] for element in status_of(cli, hosts.shared / "out")["elements"]}

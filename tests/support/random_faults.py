@@ -1,13 +1,16 @@
 """Kills, time limits, and lost and cut files, at seeded random. The bytes must never change.
 
-Usage: random_faults.py FOLDER FAULTS. Each attempt is forked from this process, which has
-imported everything, so that the moments fall in the work and not in start-up.
+Usage: random_faults.py FOLDER FAULTS [SHAREDFS FAULT...]. Each attempt is forked from this process,
+which has imported everything, so that the moments fall in the work and not in start-up. On a
+network file system, each attempt is made through another client.
 """
 
+import json
 import os
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -21,14 +24,21 @@ from prepkit.job.job_file import read_job_file
 from prepkit.job.options import Job, overlay
 from prepkit.launch.start import plan_job
 from prepkit.launch.steps import perform
-from prepkit.store import commit, switch
+from prepkit.store import commit, network, switch
+from support import ROOT
 from support.purge import HARMS, content, varied_job
 
 FAULTS_PER_ROUND = 5
 folder, faults = Path(sys.argv[1]), int(sys.argv[2])
-job_file, root = varied_job(folder), folder / "save"
+sharedfs = Path(sys.argv[3]) if sys.argv[3:] else None
+network_faults = sorted(sys.argv[4:])
+roots = (
+    [path / "save" for path in sorted(sharedfs.glob("mnt/*"))] if sharedfs else [folder / "save"]
+)
+job_file, root = varied_job(folder), roots[0]
 draw, seen = random.Random(0), Counter()
 commit.HEARTBEAT_SECONDS, commit.STALE_SECONDS, switch._PATIENCE_SECONDS = 0.1, 0.5, 0.1
+network.RETRY_SECONDS = 0.1
 os.environ.update(PATH="", TMPDIR=str(folder))  # no scheduler is asked to requeue these ids
 
 
@@ -42,8 +52,29 @@ def as_an_element():
     perform(run, "tokenize")
 
 
-def attempt(work, sent=None, after=0.0):
-    """Whether a signal reached it, and the seconds that it took."""
+def pid_of(name):
+    return int((sharedfs / "pid" / name).read_text())
+
+
+def freeze_client():
+    os.kill(pid_of(root.parent.name), signal.SIGSTOP)
+    time.sleep(2 * commit.STALE_SECONDS)
+    os.kill(pid_of(root.parent.name), signal.SIGCONT)
+
+
+def crash_server():
+    os.kill(pid_of("master"), signal.SIGKILL)
+    time.sleep(0.5)
+    subprocess.run(
+        ["/bin/bash", ROOT / "tests/tools/sharedfs", "up", "stale", sharedfs], check=True
+    )
+
+
+DISTURBANCES = {"frozen client": freeze_client, "server crash": crash_server}
+
+
+def attempt(work, sent=None, after=0.0, disturb=None):
+    """Whether the fault reached it, and the seconds that it took."""
     started = time.monotonic()
     if not (child := os.fork()):
         status = 1
@@ -57,6 +88,8 @@ def attempt(work, sent=None, after=0.0):
             os._exit(status)
     time.sleep(after)
     is_running = not os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if disturb and is_running:  # the work must ride it out
+        disturb()
     if sent and is_running:
         os.kill(child, sent)
         if sent == signal.SIGUSR2:  # Slurm's warning, and then its limit
@@ -81,17 +114,25 @@ for work in (here, as_an_element):
 while seen.total() < faults:
     if draw.random() < 0.5:
         lose_the_outputs()
-    for fault in draw.choices(["kill", "time limit", *HARMS], [3, 2, 1, 1, 1], k=FAULTS_PER_ROUND):
+    kinds = {"kill": 3, "time limit": 2} | dict.fromkeys([*HARMS, *network_faults], 1)
+    for fault in draw.choices(list(kinds), kinds.values(), k=FAULTS_PER_ROUND):
+        root = draw.choice(roots)
         if fault in HARMS:
             HARMS[fault](draw.choice(sorted(path for path in root.rglob("*") if path.is_file())))
             seen[fault] += 1
             continue
+        if fault in DISTURBANCES:
+            lose_the_outputs()
+            after = draw.uniform(0, seconds[here] / 2)
+            seen[fault] += attempt(here, None, after, DISTURBANCES[fault])[0]
+            continue
         work = draw.choice([here, as_an_element]) if fault == "kill" else as_an_element
         sent = signal.SIGKILL if fault == "kill" else signal.SIGUSR2
         seen[fault] += attempt(work, sent, draw.uniform(0, seconds[work]))[0]
+    root = draw.choice(roots)
     attempt(here)
     found = content(root)
     assert found == clean, ({n for n in {*found, *clean} if found.get(n) != clean.get(n)}, seen)
     for old in sorted(root.glob(".prepkit/runs/run-*"), key=lambda p: int(p.name[4:]))[:-2]:
         shutil.rmtree(old)
-print(dict(seen))
+print(json.dumps(seen))
