@@ -141,7 +141,8 @@ def test_the_example_profile_and_job_file(tmp_path, monkeypatch):
 def test_troubleshooting_quotes_real_messages():
     nodes = (n for p in ROOT.glob("prepkit/**/*.py") for n in ast.walk(ast.parse(p.read_bytes())))
     said = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    quoted = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
+    cells = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
+    quoted = [message for cell in cells for message in cell.split("`, `")]
     assert quoted
     assert [message for message in quoted if message not in said] == []
 

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 import subprocess
+import sys
 
 import pytest
 import submitit
@@ -20,7 +21,7 @@ def test_submitit_still_hands_its_calls_to_the_executor_and_runs_their_pickles(t
         patch.setattr(submitit.SlurmExecutor, "affinity", classmethod(lambda _: 2))
         Executor(tmp_path, lambda: "7").map_array(os.mkdir, [tmp_path / "a", tmp_path / "b"])
     job = {"SLURM_JOB_ID": "8", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "1"}
-    subprocess.run(runner(tmp_path), shell=True, env=os.environ | job, check=True)
+    subprocess.run(runner([sys.executable], tmp_path), shell=True, env=os.environ | job, check=True)
     assert [(tmp_path / name).exists() for name in "ab"] == [False, True]
 
 

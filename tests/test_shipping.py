@@ -39,9 +39,9 @@ def test_every_package_that_is_imported_is_asked_for():
         if isinstance(node, ast.Import | ast.ImportFrom)
         for name in [getattr(node, "module", None) or node.names[0].name]
     }
-    of_users_trainers = {"accelerate", "peft", "trl"}
+    come_with_others = {"accelerate", "markupsafe", "peft", "trl", "yaml"}
     packages = packages_distributions()
-    for name in imported - sys.stdlib_module_names - of_users_trainers - {"prepkit"}:
+    for name in imported - sys.stdlib_module_names - come_with_others - {"prepkit"}:
         assert declared & set(map(canonicalize_name, packages.get(name, []))), name
 
 

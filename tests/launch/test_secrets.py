@@ -3,6 +3,7 @@
 import os
 import stat
 import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
@@ -119,6 +120,11 @@ def test_a_job_refuses_a_pickle_that_another_user_could_have_written(tmp_path, c
         os.chown(pickle, 4321, -1)
     environment = os.environ | {"SLURM_JOB_ID": "7"}
     result = subprocess.run(
-        runner(tmp_path), shell=True, env=environment, capture_output=True, text=True, check=False
+        runner([sys.executable], tmp_path),
+        shell=True,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert "is refused" in result.stderr and not (tmp_path / "ran").exists()
