@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Many tests wait for a job or a server, so it takes three workers to fill two cores.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal --durations 20
 
-.PHONY: demo test test-all lint templates docs constraints
+.PHONY: demo test test-all test-new-slurm lint templates docs constraints
 
 # Each target installs what it needs, and no more.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -33,6 +33,10 @@ test: lint
 # Also the long variants of tests, and every row of the sample data.
 test-all: lint
 	PREPKIT_TEST_ALL=1 $(PYTEST) $(PYTEST_ARGS)
+
+# As root: every Slurm test on Slurm 24.11. With PREPKIT_TEST_ALL=1, their long variants too.
+test-new-slurm: $(VENV)/.installed-dev
+	tests/tools/trixie tests/tools/with-cluster $(PYTEST) -m slurm $(PYTEST_ARGS)
 
 templates: $(VENV)/.installed
 	for script in slurm_templates/*.sbatch; do \

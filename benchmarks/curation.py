@@ -110,7 +110,7 @@ def edited_copies(name, texts, scratch):
                 original,
             )
         )
-    causes = dropped(scratch, write(Path(scratch, f"{name}.jsonl"), texts), dedup="near")
+    causes = dropped(scratch, write(Path(scratch, f"{name}.jsonl"), texts), dedup=["near"])
     sets = list(map(shingles, texts))
     close = [
         n
@@ -150,7 +150,12 @@ def beside_datatrove(work, data, scratch):
         return path.stat().st_size / 1e6 / (whole - fixed)
 
     for what, ours, path, seconds in (
-        ("--dedup near", speed(corpora["english"], dedup="near"), head, theirs["signing seconds"]),
+        (
+            "--dedup near",
+            speed(corpora["english"], dedup=["near"]),
+            head,
+            theirs["signing seconds"],
+        ),
         ("--quality", speed(web, quality=list(quality.FAMILIES)), web, theirs["quality seconds"]),
     ):
         peer = path.stat().st_size / 1e6 / seconds
@@ -169,7 +174,7 @@ def at_ten_times(work, data, scratch):
     for count in (100_000, 1_000_000):
         draws = (random.Random(n if n % 5 else n // 2 + 1) for n in range(count))
         texts = (" ".join(draw.choices(lines, k=3)) for draw in draws)
-        spent, save_dir = curate(scratch, write(Path(scratch, "many.jsonl"), texts), dedup="near")
+        spent, save_dir = curate(scratch, write(Path(scratch, "many.jsonl"), texts), dedup=["near"])
         seconds.append(spent)
     ratio = seconds[1] / seconds[0]
     report("Time for 1,000,000 documents over 100,000", f"{ratio:.1f}×", ratio < 13)
@@ -188,7 +193,7 @@ def hard_cases(work, data, scratch):
         words[random.Random(step).randrange(400)] = f"x{step}"
         chain.append(" ".join(words))
     path = write(Path(scratch, "chain.jsonl"), chain)
-    whole, sliced = (curate(scratch, path, dedup="near", slice_mb=mb)[0] for mb in (64, 0.09))
+    whole, sliced = (curate(scratch, path, dedup=["near"], slice_mb=mb)[0] for mb in (64, 0.09))
     report(
         "A chain of 4,000 near copies, in slices of 90 KB and in one",
         f"{sliced:.1f} s and {whole:.1f} s",

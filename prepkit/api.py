@@ -28,7 +28,7 @@ from prepkit.loading.opening import load, mix
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.splits import settle_splits
 from prepkit.plan.user_files import user_files, with_reading
-from prepkit.sources.documents import bad_record
+from prepkit.sources.documents import Omitted, bad_record
 from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, File, Piece, Slice
@@ -160,7 +160,9 @@ class Source:
                 return
             try:
                 fields = fields_of(record)
-                yield from self._rewriter(fields) if self._rewriter else [fields]
+                results = self._rewriter(fields) if self._rewriter else [fields]
+                if not isinstance(results, Omitted):
+                    yield from results
             except RecordError as error:
                 log.warning("Skipped %s", bad_record(record, error, skip_bad=self._skip_bad))
 

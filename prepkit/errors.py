@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from numbers import Integral
 from pathlib import Path
 
@@ -50,6 +51,18 @@ def blaming(option: str | None) -> Iterator[None]:
     except InputError as error:
         error.option = error.option or option
         raise
+
+
+@cache
+def require_extra(extra: str, user: str, *packages: str) -> str:
+    """Return the version of the first of an extra's packages, or say how to install them."""
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        versions = list(map(version, packages))
+    except PackageNotFoundError:
+        raise InputError(f"{user} needs an extra: pip install '.[{extra}]'.") from None
+    return versions[0]
 
 
 class NotReadyError(PrepkitError):

@@ -2,14 +2,37 @@
 
 import atexit
 import gc
+import os
 import runpy
+import shutil
 import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+LOCAL_SPACE = "PREPKIT_LOCAL_SPACE"  # a worker's node-local folder, which outlasts its own
 
 
 def collect_rarely() -> None:
     """Looking for garbage among imports' objects takes a quarter of a short process's time."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def kernel_cache(local_space: str | None) -> str:
+    """Return where this machine keeps a user's compiled loops, which is never on shared storage.
+
+    They are code, so a folder that is not this user's alone gives way to one for this process.
+    """
+    folder = Path(local_space or tempfile.gettempdir(), f"prepkit-kernels-{os.getuid()}")
+    with suppress(OSError):
+        folder.mkdir(0o700, exist_ok=True)
+        status = folder.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o077:
+            return str(folder)
+    private = tempfile.mkdtemp(prefix="prepkit-kernels-")
+    atexit.register(shutil.rmtree, private, ignore_errors=True)
+    return private
 
 
 def python_running(module: str) -> list[str]:

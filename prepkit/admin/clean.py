@@ -153,7 +153,8 @@ def _in_private(
     yield from (("temporary files", path) for path in save_dir.runs.glob(".tmp-*") if not live)
     if not live:
         yield from (("locks", path) for path in save_dir.locks.glob("*"))
-        for folder in (save_dir.downloads, save_dir.tokenizers, save_dir.scans, *scratch.values()):
+        caches = save_dir.downloads, save_dir.tokenizers, save_dir.models, save_dir.scans
+        for folder in (*caches, *scratch.values()):
             found = (path for path in folder.rglob(".tmp-*") if _TEMPORARY.fullmatch(path.name))
             yield from (("unfinished downloads", path) for path in found)
 

@@ -159,11 +159,30 @@ def samples(found: list[Sample]) -> list[Text]:
     return lines
 
 
+def _cleaning(facts: Facts, *, with_examples: bool) -> list[Text]:
+    lines = []
+    if facts.passed_over:
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in facts.passed_over.items())
+        lines.append(_field("no pages", kinds))
+    for name, cleaning in facts.cleaning.items():
+        lines.append(_field("cleaned", f"{name}: {cleaning}"))
+        if with_examples and cleaning.before:
+            lines += [_field("  before", cleaning.before), _field("  after", cleaning.after)]
+    for name, split in facts.splits.items():
+        if split.repeats:
+            tokens = f" and {split.repeats.tokens:,} tokens" if split.repeats.tokens else ""
+            lines.append(
+                _field("repeats", f"an epoch of {name} has {split.repeats.rows:,} rows{tokens}")
+            )
+    return lines
+
+
 def inspection(facts: Facts, split: str) -> list[Text]:
     chosen = facts.splits[split]
     return [
         *_heading(facts),
         *_ledger(facts),
+        *_cleaning(facts, with_examples=False),
         *(_histogram(split, chosen.lengths, facts) if chosen.lengths else []),
         *([] if facts.layout == "text" else _quality(chosen)),
         *(
@@ -234,6 +253,7 @@ def preview(facts: Facts) -> list[Text]:
             )
         shares = [f"{reason} {n / split.records:.1%}" for reason, n in split.dropped.items()]
         lines += [_field("dropped", f"of these in {name}: {', '.join(shares)}")] * bool(shares)
+    lines += _cleaning(facts, with_examples=True)
     return [*lines, *(_field("warning", text) for text in facts.warnings), *samples(facts.samples)]
 
 

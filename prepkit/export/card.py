@@ -71,7 +71,7 @@ def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[s
         lines.append(f"Only the first {source.limit:,} records of each split were read.")
     splits = {split: manifest.splits[split] for split in shards}
     lines += _table(
-        ["Split", "Documents read", "Documents kept", "Files"],
+        ["Split", "Documents read", "Documents written", "Files"],
         [
             [_code(s), f"{i.records:,}", f"{sum(shards[s].values()):,}", f"{len(shards[s]):,}"]
             for s, i in splits.items()
@@ -82,7 +82,10 @@ def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[s
         lines += _table(
             ["Option", "Value"],
             [
-                [_code(n), _code(_without_folders(v) if isinstance(v, list) else v)]
+                [
+                    _code(n),
+                    _code(_without_folders(v) if isinstance(v, list) or n.endswith("model") else v),
+                ]
                 for n, v in options.items()
             ],
         )
@@ -90,6 +93,14 @@ def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[s
         lines += ["", "## What was dropped"]
         lines += _table(
             ["Reason", "Documents"], [[_code(r), f"{n:,}"] for r, n in dropped.most_common()]
+        )
+    if manifest.cleaning:
+        lines += _table(
+            ["Cleaning", "Texts", "Characters removed or masked"],
+            [
+                [_code(n), f"{c.changes:,}", f"{c.characters:,}"]
+                for n, c in manifest.cleaning.items()
+            ],
         )
     if manifest.benchmarks:
         lines += _table(

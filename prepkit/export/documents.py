@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -21,6 +22,7 @@ from prepkit.errors import InputError, NotReadyError, unknown
 from prepkit.export.card import dataset_card
 from prepkit.export.destination import Destination
 from prepkit.kernels.columns import from_numpy
+from prepkit.kernels.repeats import repeated_order
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.fields.kept import Kept
 from prepkit.sources.kept_documents import KeptDocuments
@@ -60,6 +62,7 @@ class _Documents:
         self._cuts = cuts
         self._reader = msgspec.convert(manifest.recipe, AnyRecipe).as_reader()
         self._kept = [name for name, column in manifest.columns.items() if column.meaning == "kept"]
+        self._kept = [name for name in self._kept if name not in manifest.step_columns]
 
     def _kept_columns(self, part: PartDir, info: PartInfo) -> list[Kept]:
         schema = map_part(part.data, info.chunks, info.size)[0]
@@ -71,13 +74,16 @@ class _Documents:
             files = {
                 n: ColumnFile(kept.cached_file(f)) for n, f in kept.receipt.step_columns.items()
             }
+            for removals in kept.receipt.removals:
+                ColumnFile(kept.cached_file(removals))
         except (InputError, NotReadyError) as error:
             raise InputError(
                 f"{self._output.root} holds ids, so its text is read again, and "
                 f"{str(error).rstrip('.')}. Prepare it again with --rebuild, and then export it."
             ) from None
         columns = self._kept_columns(part, info)
-        for documents in kept.batches(self._cuts, self._kept):
+        text_column = self._reader.document_column or ""
+        for documents in kept.trained_batches(self._cuts, self._kept, text_column):
             stored = {name: file.take(documents.rows) for name, file in files.items()}
             of_steps = {
                 step_column_name(name, self._kept): from_numpy(
@@ -101,8 +107,14 @@ class _Documents:
 
     def rows(self, split: str) -> Iterator[Fields]:
         read = _stored_rows if self._manifest.layout == "text" else self._from_source
+        repeats = self._manifest.splits[split].repeats
         for info in self._manifest.splits[split].parts:
-            yield from read(self._output.part(split, info.name), info)
+            rows = read(self._output.part(split, info.name), info)
+            if repeats:  # each is written as often as it comes, so the column would mislead
+                once = list(rows)
+                order = repeated_order(np.array([row.pop(repeats.column) for row in once]))
+                rows = map(once.__getitem__, order.tolist())
+            yield from rows
 
 
 def _batches(rows: Iterable[Fields]) -> Iterator[list[Fields]]:

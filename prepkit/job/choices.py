@@ -21,6 +21,7 @@ from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.records import Shape, Synthetic
 from prepkit.sources.storage.files import COMPRESSIONS, normalise
 from prepkit.steps import STEPS
+from prepkit.steps.base import Rewrite
 from prepkit.store.paths import EXPORT_SUFFIXES, TEXT_FOLDER, folder_name
 from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL, Changes, Model, parse_model
 
@@ -72,7 +73,12 @@ _SHARED = [name for name, option in OPTIONS.items() if option.is_shared]
 _TOKEN_OPTIONS = ("add_tokens", "eos_token", "pad_token")
 _FOR_ANY_DATASET = (
     *("splits", "seq_len", "limit", "skip_bad", "keep_columns", *_TOKEN_OPTIONS, *_SHARED),
-    *(option.name for kind in STEPS if kind.is_curation for option in kind.options),
+    *(
+        option.name
+        for kind in STEPS
+        if kind.is_curation and not issubclass(kind, Rewrite)
+        for option in kind.options
+    ),
 )
 _FOR_ONE_TASK = {"subjects": "mmlu", "c4_shards": "c4"}
 
@@ -88,7 +94,8 @@ def output_name(data: Data) -> str:
             break
         path = part.parent if re.search(r"[*?\[]", part.name) else path
     path = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    return folder_name("--name", path.name if data.dataset or path.is_dir() else path.stem)
+    stem = path.stem.removesuffix(".warc")  # of a .warc.wet file
+    return folder_name("--name", path.name if data.dataset or path.is_dir() else stem)
 
 
 def recipe_from_options(data: Data) -> Recipe:

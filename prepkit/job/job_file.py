@@ -19,6 +19,7 @@ from prepkit.job.urls import refuse_urls
 from prepkit.loading.schedule import Schedule
 from prepkit.recipes import OPTIONS
 from prepkit.recipes.options import TEMPLATE_SUFFIXES
+from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.storage.files import split_places
 from prepkit.steps import STEP_OPTIONS
 
@@ -107,7 +108,7 @@ def _plain(key: str, value: Any) -> Any:
     if key in _LISTS and value is not None:
         items = value if isinstance(value, list | tuple) else [value]
         return [str(item) if isinstance(item, os.PathLike | int) else item for item in items]
-    is_amount = key in ("time", "mem", "token_budget") and isinstance(value, int | float)
+    is_amount = key in ("time", "mem", "token_budget", "repeat") and isinstance(value, int | float)
     is_text = is_amount or isinstance(value, os.PathLike)
     return str(value) if is_text else value
 
@@ -156,6 +157,14 @@ def _beside(folder: Path, path: str) -> str:
     return path if "://" in path else str(folder / Path(path).expanduser())
 
 
+def _rebase_classifier(folder: Path, entry: str) -> str:
+    name, equals, model = entry.replace('"', "").rpartition("=")
+    place, colon, label = model.partition(":")
+    if "://" not in model and (place.startswith(".") or (folder / place).exists()):
+        place = _beside(folder, place)
+    return f"{name}{equals}{place}{colon}{label}"
+
+
 def _rebase_data(folder: Path, options: Any) -> Any:
     entries = list(map(split_and_path, options.data or []))
     data = [f"{split}=" * bool(split) + _beside(folder, path) for split, path in entries]
@@ -174,6 +183,11 @@ def _rebase_data(folder: Path, options: Any) -> Any:
     }
     for name in (name for name, option in STEP_OPTIONS.items() if option.is_path):
         paths[name] = [_beside(folder, path) for path in getattr(options, name) or []] or None
+    for name in (name for name, option in STEP_OPTIONS.items() if option.names_models):
+        if isinstance(models := getattr(options, name), list):
+            paths[name] = [_rebase_classifier(folder, entry) for entry in split_commas(models)]
+        elif models:
+            paths[name] = _rebase_classifier(folder, models)
     paths["decontaminate"] = [
         _beside(folder, entry) if re.search("[./]", entry) or (folder / entry).exists() else entry
         for entry in split_places(options.decontaminate)

@@ -15,6 +15,7 @@ from cyclopts import Group, Parameter
 from prepkit.declarations import Option, flag
 from prepkit.errors import InputError, UsageError, blaming
 from prepkit.recipes import OFFERED, OPTIONS, takers
+from prepkit.sources.records import Format
 from prepkit.steps import STEPS
 from prepkit.store.manifest import MAX_SEQ_LEN
 
@@ -132,7 +133,7 @@ class _Source:
 @dataclass(frozen=True, kw_only=True)
 @_under(_READING)
 class _Files:
-    input_format: Literal["json", "csv", "tsv", "text", "parquet", "arrow", "conll"] | None = None
+    input_format: Format | None = None
     """The files' format. Default: by their extension."""
     records: str | None = None
     """Where a JSON document has its records, such as data or a.b. Default: the only place."""
@@ -162,7 +163,7 @@ class _Rows:
     limit: int | None = _at_least(1)
     """Take only the first N records of each split."""
     keep_columns: list[str] | None = None
-    """Columns to store beside the ids, as A,B, such as an id. They are never in a batch."""
+    """Columns to store beside the ids, as A,B, such as an id or a score. They are in no batch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,7 +263,7 @@ class Slurm:
     gres: str | None = None
     """Generic resources for each job, such as lscratch:20. Its GPUs count as --gpus."""
     gpus: int | None = _at_least(0)
-    """GPUs for each array element that can use them, as for --map. Other jobs hold none."""
+    """GPUs for each array element that can use them, as for --score. Other jobs hold none."""
     cpus: int | None = _at_least(1)
     """CPUs for each array element. Default: up to 4."""
     mem: str | None = None

@@ -17,7 +17,7 @@ T = TypeVar("T", Data, Job)
 _WITHOUT_URLS = (
     *("dataset", "config", "revision", "name", "map"),
     *("models", "tokenizer", "data_root", "save_dir", "local_dir"),
-    *(name for name, option in (OPTIONS | STEP_OPTIONS).items() if option.is_path),
+    *(n for n, option in (OPTIONS | STEP_OPTIONS).items() if option.is_path or option.names_models),
 )
 
 

@@ -18,8 +18,8 @@ import numpy as np
 import xxhash
 
 from prepkit.kernels.columns import Array, offsets_of
-from prepkit.kernels.ragged import Ragged, spread
-from prepkit.kernels.words import mixed, ngram_hashes, words_of
+from prepkit.kernels.compiled import compiled
+from prepkit.kernels.words import MIXING_FACTORS, NGRAM_BASE, mixed, words_of
 
 ComparedPart = tuple[str, str, bool]  # its role, its text, and whether it is prose
 
@@ -62,21 +62,27 @@ def _folded(text: str) -> str:
     return " ".join(_SHORT_TOKEN.findall(plain.casefold())) or text.strip()
 
 
-def _minhashes(words: Ragged, first_bins: Array, widths: Array, documents: int) -> Array:
-    """Each row of words has its own `widths` bins, from `first_bins` in all the documents'."""
-    counts = words.lengths - SHINGLE + 1
-    shingles = ngram_hashes(words.values, SHINGLE)[spread(words.offsets[:-1], counts)]
-    firsts = first_bins.repeat(counts)
-    scales = None if (widths == BINS).all() else widths.astype(np.uint64).repeat(counts)
-    least = np.full(documents * BINS, _EMPTY, np.uint32)
-    for _ in range(_THROWS):
-        shingles = mixed(shingles + np.uint64(1))
-        if scales is None:
-            bins = shingles >> np.uint64(55)
-        else:
-            bins = (shingles >> np.uint64(40)) * scales >> np.uint64(24)
-        np.minimum.at(least, bins.view(np.int64) + firsts, shingles.astype(np.uint32))
-    return np.asarray((least % 255 + 1) * (least != _EMPTY), np.uint8).reshape(-1, BINS)
+@compiled
+def _fill_bins(words: Array, edges: Array, first_bins: Array, widths: Array, bins: Array) -> None:
+    """Each run of words has its own `widths` bins, from `first_bins` among all the documents'."""
+    least = np.empty(BINS, np.uint32)
+    for part in range(len(widths)):
+        width = np.uint64(widths[part])
+        for place in range(BINS):
+            least[place] = _EMPTY
+        for start in range(edges[part], edges[part + 1] - SHINGLE + 1):
+            shingle = np.uint64(0)
+            for at in range(start, start + SHINGLE):
+                shingle = shingle * NGRAM_BASE + np.uint64(words[at])
+            for _ in range(_THROWS):
+                shingle += np.uint64(1)
+                for factor in MIXING_FACTORS:
+                    shingle = (shingle ^ shingle >> np.uint64(32)) * factor
+                shingle ^= shingle >> np.uint64(32)
+                chosen = (shingle >> np.uint64(40)) * width >> np.uint64(24)
+                least[chosen] = min(least[chosen], np.uint32(shingle))
+        for place in range(widths[part]):
+            bins[first_bins[part] + place] = 0 if least[place] == _EMPTY else least[place] % 255 + 1
 
 
 def sign(documents: list[list[ComparedPart]], has_minhash: bool) -> Array:
@@ -110,7 +116,9 @@ def sign(documents: list[list[ComparedPart]], has_minhash: bool) -> Array:
         first_bins = owners[is_long] * BINS + ranks[is_long] * widths
         long_words = words if is_long.all() else words.take(is_long)
         signatures["long_parts"] = long_parts
-        signatures["minhash"] = _minhashes(long_words, first_bins, widths, len(documents))
+        bins = np.zeros(len(documents) * BINS, np.uint8)
+        _fill_bins(long_words.values, long_words.offsets, first_bins, widths, bins)
+        signatures["minhash"] = bins.reshape(-1, BINS)
     return signatures
 
 

@@ -1,4 +1,4 @@
-"""Gopher's quality and repetition rules, and FineWeb's. They are made for English.
+"""What Gopher's quality and repetition rules measure of a text, and what FineWeb's do.
 
 Words are split much as spaCy splits them, punctuation being words too, because the usual
 thresholds were tuned so.
@@ -6,238 +6,340 @@ thresholds were tuned so.
 
 import re
 import unicodedata
-from collections.abc import Iterator
-from functools import cache, cached_property
-from itertools import chain
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
 from prepkit.kernels.columns import Array, offsets_of
-from prepkit.kernels.words import (
-    PIECE,
-    CharacterTable,
-    codes_of,
-    in_groups,
-    longer_ngrams,
-    mixed,
-    scrambled,
-    span_hashes,
+from prepkit.kernels.compiled import compiled
+from prepkit.kernels.words import PIECE, CharacterTable, codes_of, in_groups
+
+TOP_NGRAMS = range(2, 5)
+REPEATED_NGRAMS = range(5, 11)
+MEASURES = np.dtype(
+    [
+        (name, "<f8")
+        for name in (
+            *("words", "word_length", "letter_words", "stop_words", "stop_word_share"),
+            *("hashes", "ellipses", "line_breaks", "bullet_lines", "ellipsis_lines"),
+            *("repeated_paragraphs", "repeated_paragraph_text"),
+            *("repeated_lines", "repeated_line_text"),
+            *("ended_lines", "short_lines", "copied_line_text"),
+            *(f"top_{size}_gram" for size in TOP_NGRAMS),
+            *(f"repeated_{size}_grams" for size in REPEATED_NGRAMS),
+        )
+    ]
+)
+SHORT_LINE = 30  # characters
+SENTENCE_ENDS = (
+    ".!?\u3002\uff01\uff1f\uff0e\u0964\u0965\u061f\u06d4\u203c\u2047\u2048\u2049"
+    "\u0589\u1362\u1367\u104b\u17d4"
 )
 
-IS_FOREIGN = "is_foreign"
-
-
-class Rule(NamedTuple):
-    """Its name is that of its threshold, and starts with min_ or max_."""
-
-    family: str
-    name: str
-    limit: float
-    measures: str
-
-    @property
-    def reason(self) -> str:
-        return f"{self.family}_{self.name}"
-
-    @property
-    def column(self) -> str:
-        """The name of what it measures."""
-        return f"{self.family}_{self.name.partition('_')[2]}"
-
-
-_TOP_RUNS, _REPEATED_RUNS = {2: 0.2, 3: 0.18, 4: 0.16}, range(5, 11)
-RULES = (
-    Rule("gopher", "min_words", 50, "words"),
-    Rule("gopher", "max_words", 100_000, "words"),
-    Rule("gopher", "min_word_length", 3, "characters in a mean word"),
-    Rule("gopher", "max_word_length", 10, "characters in a mean word"),
-    Rule("gopher", "max_hashes", 0.1, "hash signs a word"),
-    Rule("gopher", "max_ellipses", 0.1, "ellipses a word"),
-    Rule("gopher", "max_bullet_lines", 0.9, "of the lines start with a bullet"),
-    Rule("gopher", "max_ellipsis_lines", 0.3, "of the lines end with an ellipsis"),
-    Rule("gopher", "min_letter_words", 0.8, "of the words hold a letter"),
-    Rule("gopher", "min_stop_words", 2, "different stop words"),
-    Rule("gopher", "max_repeated_paragraphs", 0.3, "of the paragraphs are repeats"),
-    Rule("gopher", "max_repeated_paragraph_text", 0.2, "of the text is in repeated paragraphs"),
-    Rule("gopher", "max_repeated_lines", 0.3, "of the lines are repeats"),
-    Rule("gopher", "max_repeated_line_text", 0.2, "of the text is in repeated lines"),
-    *(
-        Rule("gopher", f"max_top_{n}_gram", limit, f"of the text is its commonest {n} words")
-        for n, limit in _TOP_RUNS.items()
-    ),
-    *(
-        Rule("gopher", f"max_repeated_{n}_grams", (20 - n) / 100, f"of the text repeats {n} words")
-        for n in _REPEATED_RUNS
-    ),
-    Rule("fineweb", "min_ended_lines", 0.12, "of the lines end a sentence"),
-    Rule("fineweb", "max_short_lines", 0.67, "of the lines have 30 characters or fewer"),
-    Rule("fineweb", "max_copied_line_text", 0.01, "of the text is in repeated lines"),
-    Rule("fineweb", "max_line_breaks", 0.3, "line breaks a word"),
-)
-FAMILIES = tuple(dict.fromkeys(rule.family for rule in RULES))
-
-_STOP_WORDS = "the be to of and that have with"
-_SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f\uff0e\u0964\u061f\u06d4\u203c\u2047\u2048\u2049")
-_PARAGRAPHS, _LINES = re.compile(r"\n{2,}").split, re.compile(r"\n+").split
+_LONGEST_TOP, _LONGEST_NGRAM = TOP_NGRAMS[-1], REPEATED_NGRAMS[-1]
+_MEASURE_COUNT = len(MEASURES.descr)
+_FIRST_NGRAM_MEASURE = _MEASURE_COUNT - _LONGEST_NGRAM + 1
 _BLANK_LINE = re.compile(r"\n[^\S\n]+(?=\n|\Z)")
+_FACTOR = np.uint64(0x9E3779B97F4A7C15)
+_LINE_FEED, _HASH_SIGN, _MINUS, _FULL_STOP, _BULLET, _ELLIPSIS = map(ord, "\n#-.\u2022\u2026")
 
-# A character's value holds its kind in the lowest bits.
+# A character's class has its kind in the lowest three bits, its script in the next three, and then
+# whether it ends a sentence.
 _SPACE, _LETTER, _DIGIT, _MARK, _DOT, _HYPHEN, _APOSTROPHE, _JOINER = range(8)
+_KIND, _SCRIPT_SHIFT, _ENDS_SENTENCE = 7, 3, 64
 _KINDS = {".": _DOT, "-": _HYPHEN, "'": _APOSTROPHE, "\u2019": _APOSTROPHE}
 _KINDS |= dict.fromkeys("@_&", _JOINER) | dict.fromkeys(",:/", _HYPHEN)
+# Where spaces do not part the words, so many characters count as one, as they do on average.
+_UNSPACED_SCRIPTS = {
+    "[\u3400-\u9fff\U00020000-\U0003ffff]": 2,  # Han
+    "[\u3040-\u309f]": 2,  # Hiragana
+    "[\u30a0-\u30ff]": 6,  # Katakana
+    "[\uac00-\ud7af]": 2,  # Hangul, whose settings count morphemes
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]": 4,  # Thai, Lao, Myanmar and Khmer
+}
+_WORD_LENGTHS = (0, *_UNSPACED_SCRIPTS.values())
 
 
-def _value(char: str) -> int:
+def _class_of(char: str, *, splits_unspaced: bool) -> int:
     if char.isspace():
         return _SPACE
     category = unicodedata.category(char)[0]
-    kind = _LETTER if category in "LM" else _DIGIT if category == "N" else _KINDS.get(char, _MARK)
-    return scrambled(ord(char)) & ~7 | kind
-
-
-_table = cache(lambda: CharacterTable(_value))
-
-
-def _repeats(pieces: list[str]) -> tuple[int, int]:
-    """How many are repeats, and their characters."""
-    if len(distinct := set(pieces)) == len(pieces):
-        return 0, 0
-    return len(pieces) - len(distinct), sum(map(len, pieces)) - sum(map(len, distinct))
-
-
-def _starts(kinds: Array, values: Array) -> Array:
-    """Where words start. The text has two spaces at each end."""
-    is_solid = (kinds == _LETTER) | (kinds == _DIGIT)
-    is_start = np.append(False, (kinds[1:] != _SPACE) & ~(is_solid[1:] & is_solid[:-1]))
-    at = np.flatnonzero(kinds > _MARK)
-    kind, before, after = kinds[at], kinds[at - 1], kinds[at + 1]
-    is_inside = is_solid[at - 1] & is_solid[at + 1]
-    # 3.5, a@b and 1,000 are one word, and 's is one. ... and -- are one each.
-    is_number = (before == _DIGIT) & (after == _DIGIT) & (values[at] != _value("-"))
-    joins = is_inside & ((kind == _DOT) | (kind == _JOINER) | ((kind == _HYPHEN) & is_number))
-    is_initial = (kind == _DOT) & (before == _LETTER) & np.isin(kinds[at - 2], (_DOT, _SPACE))
-    is_repeat = (values[at] == values[at - 1]) & (kind <= _HYPHEN)
-    is_start[at[joins | is_initial | is_repeat]] = False
-    is_start[at[joins | (is_inside & (kind == _APOSTROPHE))] + 1] = False
-    return np.flatnonzero(is_start)
-
-
-class Measures:
-    """Of some texts. Each measure is an array, by its rule's name without min_ or max_."""
-
-    def __init__(self, texts: list[str]) -> None:
-        self._texts, self._sizes = texts, np.maximum(list(map(len, texts)), 1)
-        values = _table()(codes_of("  " + " ".join(texts) + "  "))
-        kinds = values.astype(np.uint8) & 7
-        starts = _starts(kinds, values)
-        self._edges = starts.searchsorted(offsets_of([len(text) + 1 for text in texts]) + 2)
-        self._owners = np.arange(len(texts)).repeat(np.diff(self._edges))
-        self._hashes = span_hashes(values, starts)
-        ends = np.flatnonzero((kinds[:-1] != _SPACE) & (kinds[1:] == _SPACE)) + 1
-        self._lengths = np.append(starts[1:], len(kinds)) - starts
-        last = starts.searchsorted(ends) - 1
-        self._lengths[last] = ends - starts[last]
-        letters = np.append(0, np.cumsum(kinds == _LETTER, dtype=np.int32))
-        self._has_letter = letters[starts + self._lengths] > letters[starts]
-        self._is_word = self._has_letter | (kinds[starts] == _DIGIT)
-        self._count = np.maximum(np.diff(self._edges), 1)
-
-    def _total(self, values: Array) -> Array:
-        return np.diff(offsets_of(values)[self._edges])
-
-    def _each(self, values: Iterator[float]) -> Array:
-        return np.fromiter(values, np.float64, len(self._texts))
-
-    @cached_property
-    def _stop_words(self) -> list[Array]:
-        return [self._total(self._hashes == word) for word in _stop_hashes()]
-
-    def is_foreign(self) -> Array:
-        """English has a stop word in every ten words or so, and other text has next to none."""
-        is_rare: Array = np.sum(self._stop_words, axis=0) < 0.02 * self._total(self._has_letter)
-        return is_rare & (self._sizes >= 200)
-
-    def _runs(self) -> Iterator[tuple[str, Array]]:
-        """Only where a run of words repeats can a longer one, so ever fewer are looked at."""
-        words = self._hashes.astype(np.uint64)
-        runs, places = words + mixed(self._owners.astype(np.uint64)), np.arange(len(words))
-        before, ends = offsets_of(self._lengths), self._edges[1:][self._owners]
-        for size in range(2, _REPEATED_RUNS.stop):
-            runs = longer_ngrams(runs, words, size)
-            places = places[places + size <= ends[places]]
-            _, first, kind, counts = np.unique(runs[places], True, True, True)
-            if (
-                size in _TOP_RUNS
-            ):  # of equally common runs the first counts, so with none, the first
-                best = (1 << 32) | (0xFFFFFFFF - self._edges[:-1])
-                ranks = counts << 32 | (0xFFFFFFFF - places[first])
-                np.maximum.at(best, self._owners[places[first]], ranks)
-                start = 0xFFFFFFFF - (best & 0xFFFFFFFF)
-                text = before.take(start + size, mode="clip") - before[start] + size - 1
-                is_long = np.diff(self._edges) >= size
-                yield f"top_{size}_gram", (best >> 32) * text * is_long / self._sizes
-            is_repeated = counts[kind] > 1
-            places = places[is_repeated]
-            if size in _REPEATED_RUNS:
-                repeats = _repeats_in_order(places, kind[is_repeated], size)
-                text = before[repeats + size] - before[repeats]
-                totals = np.bincount(self._owners[repeats], text, len(self._texts))
-                yield f"repeated_{size}_grams", totals / self._sizes
-
-    def gopher(self) -> Iterator[tuple[str, Array]]:
-        texts, words = self._texts, self._total(self._is_word)
-        yield "words", words
-        yield "word_length", self._total(self._lengths * self._is_word) / np.maximum(words, 1)
-        yield "hashes", self._each(text.count("#") for text in texts) / self._count
-        ellipses = self._each(text.count("...") + text.count("\u2026") for text in texts)
-        yield "ellipses", ellipses / self._count
-        lines = [list(map(str.strip, text.splitlines())) or [""] for text in texts]
-        edges, flat = offsets_of(list(map(len, lines))), list(chain.from_iterable(lines))
-        bullets = [line.startswith(("\u2022", "-")) for line in flat]
-        trailing = [line.endswith(("...", "\u2026")) for line in flat]
-        for name, found in (("bullet_lines", bullets), ("ellipsis_lines", trailing)):
-            yield name, np.diff(offsets_of(found)[edges]) / np.diff(edges)
-        yield "letter_words", self._total(self._has_letter) / self._count
-        yield "stop_words", np.count_nonzero(self._stop_words, axis=0)
-        paragraphs = [_PARAGRAPHS(text.strip()) for text in texts]
-        for name, pieces in (("paragraph", paragraphs), ("line", list(map(_LINES, texts)))):
-            repeats, characters = np.array(list(map(_repeats, pieces))).T
-            yield f"repeated_{name}s", repeats / list(map(len, pieces))
-            yield f"repeated_{name}_text", characters / self._sizes
-        yield from self._runs()
-
-    def fineweb(self) -> Iterator[tuple[str, Array]]:
-        lines = [list(filter(str.strip, text.split("\n"))) or [""] for text in self._texts]
-        edges, flat = offsets_of(list(map(len, lines))), list(chain.from_iterable(lines))
-        ended, short = [t.endswith(_SENTENCE_ENDS) for t in flat], [len(t) <= 30 for t in flat]
-        for name, found in (("ended_lines", ended), ("short_lines", short)):
-            yield name, np.diff(offsets_of(found)[edges]) / np.diff(edges)
-        breaks = self._each(text.count("\n") for text in self._texts)
-        copied = self._each(_repeats(own)[1] for own in lines)
-        yield "copied_line_text", copied / np.maximum(self._sizes - breaks, 1)
-        yield "line_breaks", breaks / self._count
+    if category in "LM":
+        scripts = enumerate(_UNSPACED_SCRIPTS if splits_unspaced else (), 1)
+        script = next((number for number, letters in scripts if re.match(letters, char)), 0)
+        return _LETTER | script << _SCRIPT_SHIFT
+    if category == "N":
+        return _DIGIT
+    return _KINDS.get(char, _MARK) | (_ENDS_SENTENCE if char in SENTENCE_ENDS else 0)
 
 
 @cache
-def _stop_hashes() -> Array:
-    return Measures([_STOP_WORDS])._hashes
+def _classes(splits_unspaced: bool) -> CharacterTable:
+    return CharacterTable(lambda char: _class_of(char, splits_unspaced=splits_unspaced))
 
 
-def _repeats_in_order(places: Array, ngrams: Array, size: int) -> Array:
-    """Return where n-grams repeat, reading on from the start and past each one that does."""
-    seen = set[int]()
-    repeats = []
-    free = 0
-    for place, ngram in zip(places.tolist(), ngrams.tolist(), strict=True):
-        if place < free:
+@compiled
+def _is_alphanumeric(character_class: int) -> bool:
+    return _LETTER <= character_class & _KIND <= _DIGIT
+
+
+@compiled
+def _joins(before: int, middle: int, after: int, code: int) -> bool:
+    """Return whether a mark is inside a word, as in 3.5, a@b and 1,000."""
+    kind = middle & _KIND
+    if kind == _HYPHEN:
+        return before == _DIGIT and after == _DIGIT and code != _MINUS
+    return kind in (_DOT, _JOINER) and _is_alphanumeric(before) and _is_alphanumeric(after)
+
+
+@compiled
+def _word_goes_on(codes: Array, classes: Array, first: int, at: int) -> bool:
+    """Return whether a character belongs to the word that starts at `first`."""
+    earlier, before, here = classes[at - 2], classes[at - 1], classes[at]
+    kind = here & _KIND
+    if _is_alphanumeric(here):
+        if _is_alphanumeric(before):
+            script = here >> _SCRIPT_SHIFT
+            is_same_script = script == before >> _SCRIPT_SHIFT
+            return bool(is_same_script and (script == 0 or at - first < _WORD_LENGTHS[script]))
+        is_suffix = before == _APOSTROPHE and _is_alphanumeric(earlier)  # 's is one word
+        return is_suffix or _joins(earlier, before, here, codes[at - 1])
+    if kind <= _MARK:
+        return False
+    is_initial = kind == _DOT and before == _LETTER and earlier & _KIND in (_DOT, _SPACE)
+    is_run = kind <= _HYPHEN and codes[at] == codes[at - 1]  # ... and -- are one word each
+    return bool(is_initial or is_run or _joins(before, here, classes[at + 1], codes[at]))
+
+
+@compiled
+def _split_words(codes: Array, classes: Array, start: int, stop: int) -> tuple[Array, Array, Array]:
+    """Return each word's hash, its length, and _LETTER, _DIGIT or _MARK for what it is."""
+    hashes = np.empty(stop - start, np.uint64)
+    lengths = np.empty(stop - start, np.int64)
+    kinds = np.empty(stop - start, np.int64)
+    count = 0
+    at = start
+    while at < stop:
+        if classes[at] == _SPACE:
+            at += 1
             continue
-        if ngram in seen:
-            repeats.append(place)
-            free = place + size
+        first = at
+        word = np.uint64(0)
+        kind = _DIGIT if classes[at] == _DIGIT else _MARK
+        while True:
+            word = (word + np.uint64(codes[at])) * _FACTOR
+            if classes[at] & _KIND == _LETTER:
+                kind = _LETTER
+            at += 1
+            if classes[at] == _LETTER and classes[at - 1] == _LETTER:  # by far the commonest
+                continue
+            if classes[at] == _SPACE or not _word_goes_on(codes, classes, first, at):
+                break
+        hashes[count] = word ^ word >> np.uint64(29)
+        lengths[count] = at - first
+        kinds[count] = kind
+        count += 1
+    return hashes[:count], lengths[:count], kinds[:count]
+
+
+@compiled
+def _first_equal(hashes: Array) -> Array:
+    """Return, for each hash, the index of the first one that equals it."""
+    bits = 4
+    while 1 << bits < 3 * len(hashes):
+        bits += 1
+    table = np.zeros(1 << bits, np.int32)  # an index and one more, or 0 where the slot is free
+    firsts = np.empty(len(hashes), np.int64)
+    for index in range(len(hashes)):
+        slot = np.int64(hashes[index] * _FACTOR >> np.uint64(64 - bits))
+        while table[slot] and hashes[table[slot] - 1] != hashes[index]:
+            slot = (slot + 1) & (len(table) - 1)
+        if not table[slot]:
+            table[slot] = index + 1
+        firsts[index] = table[slot] - 1
+    return firsts
+
+
+@compiled
+def _repeats(hashes: Array, lengths: Array) -> tuple[int, int]:
+    """Return how many pieces repeat an earlier one, and their characters."""
+    firsts = _first_equal(hashes)
+    count = characters = 0
+    for index in range(len(hashes)):
+        if firsts[index] != index:
+            count += 1
+            characters += lengths[index]
+    return count, characters
+
+
+@compiled
+def _measure_words(hashes: Array, lengths: Array, kinds: Array, stops: Array, row: Array) -> None:
+    words = with_letters = characters = 0
+    for index in range(len(hashes)):
+        if kinds[index] != _MARK:
+            words += 1
+            characters += lengths[index]
+        with_letters += kinds[index] == _LETTER
+    stop_words = different = 0
+    for stop in stops:
+        times = 0
+        for index in range(len(hashes)):
+            times += hashes[index] == stop
+        stop_words += times
+        different += times > 0
+    row["words"] = words
+    row["word_length"] = characters / max(words, 1)
+    row["letter_words"] = with_letters / max(len(hashes), 1)
+    row["stop_words"] = different
+    row["stop_word_share"] = stop_words / with_letters if with_letters else 1.0
+
+
+@compiled
+def _repeated_characters(places: Array, firsts: Array, before: Array, n: int) -> int:
+    """Add up the n-grams that repeat, reading on from the start and past each one that does."""
+    is_seen = np.zeros(len(places), np.int32)
+    characters = resume_at = 0
+    for index in range(len(places)):
+        place = places[index]
+        if place < resume_at:
+            continue
+        if is_seen[firsts[index]]:
+            characters += before[place + n] - before[place]
+            resume_at = place + n
+        is_seen[firsts[index]] = 1
+    return characters
+
+
+@compiled
+def _measure_ngrams(hashes: Array, lengths: Array, size: int, measures: Array) -> None:
+    """Only where an n-gram repeats can a longer one, so ever fewer places are looked at."""
+    words = len(hashes)
+    before = np.zeros(words + 1, np.int64)  # the characters of the words before each
+    places = np.empty(words, np.int64)
+    ngrams = np.empty(words, np.uint64)
+    for place in range(words):
+        before[place + 1] = before[place] + lengths[place]
+        places[place] = place
+        ngrams[place] = hashes[place]
+    left = words
+    for n in range(2, min(_LONGEST_NGRAM, words) + 1):
+        while left and places[left - 1] + n > words:
+            left -= 1
+        if not left and n > _LONGEST_TOP:
+            break
+        for index in range(left):
+            ngrams[index] = ngrams[index] * _FACTOR + hashes[places[index] + n - 1]
+        firsts = _first_equal(ngrams[:left])
+        counts = np.zeros(left, np.int32)
+        for index in range(left):
+            counts[firsts[index]] += 1
+
+        if n <= _LONGEST_TOP:  # of equally common n-grams, the first counts
+            most, commonest = 1, 0
+            for index in range(left):
+                if counts[index] > most:
+                    most, commonest = counts[index], places[index]
+            characters = most * (before[commonest + n] - before[commonest] + n - 1)
         else:
-            seen.add(ngram)
-    return np.array(repeats, np.int64)
+            characters = _repeated_characters(places[:left], firsts, before, n)
+        measures[_FIRST_NGRAM_MEASURE + n - 2] = characters / size
+
+        repeated = 0
+        for index in range(left):
+            places[repeated], ngrams[repeated] = places[index], ngrams[index]
+            repeated += counts[firsts[index]] > 1
+        left = repeated
+
+
+@compiled
+def _measure_marks(codes: Array, words: int, row: Array) -> None:
+    hashes = ellipses = breaks = dots = 0
+    for code in codes:
+        hashes += code == _HASH_SIGN
+        ellipses += code == _ELLIPSIS
+        breaks += code == _LINE_FEED
+    for code in codes:
+        dots = dots + 1 if code == _FULL_STOP else 0
+        if dots == 3:
+            ellipses += 1
+            dots = 0
+    row["hashes"] = hashes / words
+    row["ellipses"] = ellipses / words
+    row["line_breaks"] = breaks / words
+
+
+@compiled
+def _measure_lines(codes: Array, classes: Array, row: Array) -> None:
+    """Measure a text's lines, and its paragraphs, which blank lines part."""
+    size = len(codes)
+    most = size // 2 + 1
+    line_hashes, paragraph_hashes = np.empty(most, np.uint64), np.empty(most, np.uint64)
+    line_lengths, paragraph_lengths = np.empty(most, np.int64), np.empty(most, np.int64)
+    all_lines = lines = paragraphs = bullets = trailing_off = ended = short = 0
+    is_in_paragraph = False
+    breaks = start = 0
+    while start < size:
+        stop = start
+        line = np.uint64(0)
+        while stop < size and codes[stop] != _LINE_FEED:
+            line = (line + np.uint64(codes[stop])) * _FACTOR
+            stop += 1
+        first, last = start, stop - 1
+        while first < stop and classes[first] == _SPACE:
+            first += 1
+        while last > first and classes[last] == _SPACE:
+            last -= 1
+        all_lines += 1
+        breaks += stop < size
+        if first < stop:
+            bullets += codes[first] in (_BULLET, _MINUS)
+            has_dots = last - first >= 2 and codes[last - 2] == codes[last - 1] == codes[last]
+            trailing_off += codes[last] == _ELLIPSIS or (has_dots and codes[last] == _FULL_STOP)
+            ended += classes[stop - 1] & _ENDS_SENTENCE > 0
+            short += stop - start <= SHORT_LINE
+            line ^= line >> np.uint64(29)
+            line_hashes[lines], line_lengths[lines] = line, stop - start
+            lines += 1
+            if is_in_paragraph:
+                paragraph_hashes[paragraphs - 1] = paragraph_hashes[paragraphs - 1] * _FACTOR + line
+                paragraph_lengths[paragraphs - 1] += 1 + stop - start
+            else:
+                paragraph_hashes[paragraphs], paragraph_lengths[paragraphs] = line, stop - start
+                paragraphs += 1
+        is_in_paragraph = first < stop
+        start = stop + 1
+    if not lines:
+        row["short_lines"] = 1
+        return
+    row["bullet_lines"] = bullets / all_lines
+    row["ellipsis_lines"] = trailing_off / all_lines
+    row["ended_lines"] = ended / lines
+    row["short_lines"] = short / lines
+    count, characters = _repeats(line_hashes[:lines], line_lengths[:lines])
+    # Gopher's rule takes a line break at either end for the edge of an empty line.
+    empty_ends = int(codes[0] == _LINE_FEED) + int(codes[-1] == _LINE_FEED)
+    row["repeated_lines"] = (count + empty_ends // 2) / (lines + empty_ends)
+    row["repeated_line_text"] = characters / size
+    row["copied_line_text"] = characters / max(size - breaks, 1)
+    count, characters = _repeats(paragraph_hashes[:paragraphs], paragraph_lengths[:paragraphs])
+    row["repeated_paragraphs"] = count / paragraphs
+    row["repeated_paragraph_text"] = characters / size
+
+
+@compiled
+def _measure_texts(
+    codes: Array, classes: Array, edges: Array, with_ngrams: bool, rows: Array, numbers: Array
+) -> None:
+    """Measure texts, of which the first lists the stop words. `numbers` is a view of `rows`."""
+    stops = _split_words(codes, classes, edges[0], edges[1] - 1)[0]
+    for text in range(len(rows)):
+        start, stop = edges[text + 1], edges[text + 2] - 1
+        hashes, lengths, kinds = _split_words(codes, classes, start, stop)
+        _measure_words(hashes, lengths, kinds, stops, rows[text])
+        _measure_marks(codes[start:stop], max(len(hashes), 1), rows[text])
+        _measure_lines(codes[start:stop], classes[start:stop], rows[text])
+        if with_ngrams:
+            _measure_ngrams(hashes, lengths, max(stop - start, 1), numbers[text])
 
 
 def _with_plain_lines(text: str) -> str:
@@ -247,21 +349,19 @@ def _with_plain_lines(text: str) -> str:
     return _BLANK_LINE.sub("\n", text)
 
 
-def measures_type(families: tuple[str, ...]) -> np.dtype[np.void]:
-    names = dict.fromkeys(rule.column for rule in RULES if rule.family in families)
-    return np.dtype([*((name, "<f8") for name in names), (IS_FOREIGN, "?")])
-
-
-def measure_quality(texts: list[str], families: tuple[str, ...]) -> Array:
-    """Return every measure of each text, or of its first million characters."""
-    results = np.zeros(len(texts), measures_type(families))
+def measure_quality(
+    texts: list[str], stop_words: list[str], *, with_ngrams: bool, splits_unspaced: bool = False
+) -> Array:
+    """Return the MEASURES of each text, or of its first million characters."""
+    rows = np.zeros(len(texts), MEASURES)
+    numbers = rows.view(np.float64).reshape(len(texts), _MEASURE_COUNT)
     start = 0
-    for group in filter(None, in_groups([_with_plain_lines(text)[: PIECE - 8] for text in texts])):
-        measures = Measures(group)
-        rows = results[start : start + len(group)]
-        for family in families:
-            for name, values in getattr(measures, family)():
-                rows[f"{family}_{name}"] = values
-        rows[IS_FOREIGN] = measures.is_foreign()
-        start += len(group)
-    return results
+    for group in in_groups([_with_plain_lines(text)[: PIECE - 8] for text in texts]):
+        stop = start + len(group)
+        group = [" ".join(word for word in stop_words if word.isalnum()), *group]
+        codes = codes_of(" ".join(["", "", *group, "", ""]))  # a word is judged by its neighbours
+        edges = offsets_of([len(text) + 1 for text in group]) + 2
+        classes = _classes(splits_unspaced)(codes)
+        _measure_texts(codes, classes, edges, with_ngrams, rows[start:stop], numbers[start:stop])
+        start = stop
+    return rows

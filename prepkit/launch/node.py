@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prepkit.errors import PrepkitError
+from prepkit.starting import LOCAL_SPACE
 from prepkit.store.hub import private_caches
 from prepkit.tokenize.engines import ENVIRONMENT
 
@@ -62,6 +63,14 @@ def choose_local_space(chosen: str | None, slurm_tmp: str | None) -> Path:
     return min(usable, key=drawbacks)
 
 
+def visible_gpus() -> list[str]:
+    """Return this process's GPUs, with no import of torch. A job has only those it was given."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None and "SLURM_JOB_ID" not in os.environ:
+        return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+    return [gpu for gpu in (listed or "").split(",") if gpu not in ("", "-1", "NoDevFiles")]
+
+
 def _sweep(space: Path, own_prefix: str) -> None:
     """Remove this user's folders that a kill left: an earlier attempt's, and long-idle ones."""
     for folder in space.glob("prepkit-job-*"):
@@ -95,5 +104,6 @@ def node_setup(
         os.environ.update({"HF_HUB_OFFLINE": "1"} if offline else {"HF_TOKEN_PATH": _token_path()})
         os.environ.update(private_caches(home), HF_HOME=str(home), TMPDIR=name)
         os.environ.update(ENVIRONMENT, TRANSFORMERS_VERBOSITY="error")
+        os.environ[LOCAL_SPACE] = str(space)
         tempfile.tempdir = name
         yield Path(name)

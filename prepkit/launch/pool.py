@@ -4,6 +4,7 @@ The standard pools cannot say which item killed a worker, and fail every other i
 """
 
 import multiprocessing
+import os
 import signal
 from collections import deque
 from collections.abc import Callable
@@ -12,8 +13,13 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import cast
 
+Settings = dict[str, str]
 
-def _serve(work: Callable[[int], None], pipe: Connection, inherited: list[Connection]) -> None:
+
+def _serve(
+    work: Callable[[int], None], pipe: Connection, inherited: list[Connection], settings: Settings
+) -> None:
+    os.environ.update(settings)
     for other in inherited:  # or a worker would outlive a parent that was killed
         other.close()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -27,23 +33,28 @@ def _serve(work: Callable[[int], None], pipe: Connection, inherited: list[Connec
 
 def run_pool(
     items: list[int],
-    workers: int,
+    workers: list[Settings],
     work: Callable[[int], None],
     died: Callable[[int, int], None],
     watch: Callable[[list[int]], None],
 ) -> None:
     """Call `work(i)` for each item, and `died(i, exit code)` if that ends its worker.
 
+    Each worker has its own environment variables, such as its GPU.
     `watch` gets the items in hand, when they change and at least once a second.
     """
     context = multiprocessing.get_context("fork")
     waiting = deque(items)
     busy: dict[Connection, tuple[BaseProcess, int]] = {}
+    free = list(workers)
+    settings: dict[Connection, Settings] = {}
     try:
         while waiting or busy:
-            while waiting and len(busy) < workers:
+            while waiting and free:
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(work, theirs, [ours, *busy]))
+                settings[ours] = free.pop(0)
+                arguments = work, theirs, [ours, *busy], settings[ours]
+                process = context.Process(target=_serve, args=arguments)
                 process.start()
                 theirs.close()
                 busy[ours] = process, waiting.popleft()
@@ -63,6 +74,7 @@ def run_pool(
                 pipe.close()
                 worker.join()
                 del busy[pipe]
+                free.append(settings.pop(pipe))
     finally:
         for worker, _ in busy.values():
             worker.kill()

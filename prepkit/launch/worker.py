@@ -23,9 +23,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from prepkit.errors import DamagedError, NotReadyError, PrepkitError, printable
-from prepkit.launch.node import node_setup
+from prepkit.launch.node import node_setup, visible_gpus
 from prepkit.launch.overlap import others_building
-from prepkit.launch.pool import run_pool
+from prepkit.launch.pool import Settings, run_pool
 from prepkit.launch.run import LOCAL, ActiveItem, Progress, Run, StageInterval
 from prepkit.plan.bundles import MARK_FOLDERS
 from prepkit.plan.plan import Failure
@@ -178,6 +178,15 @@ class Worker:
             for name in MARK_FOLDERS:
                 discard(self._run.folder / name)
 
+    def _workers_for(self, stage: Stage) -> list[Settings]:
+        """Return a worker for each CPU, or for each GPU if the stage uses them and has some."""
+        if not stage.resources().gpus:
+            return [{}] * self._cpus
+        threads = {"OMP_NUM_THREADS": str(stage.cpus_an_item)}
+        if gpus := visible_gpus():
+            log.info("%d workers, with the GPUs %s", len(gpus), " and ".join(gpus))
+        return [threads | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus or [""] * self._cpus]
+
     def do(self, stage: Stage, element: int = 0, elements: int = 1) -> bool:
         """Do a share of a stage, and say whether all of it is now done."""
         mine = shares_of(stage, elements)[element]
@@ -192,7 +201,7 @@ class Worker:
             if stage.is_array:
                 stage.cpus_an_item = max(self._cpus // max(len(mine), 1), 1)
                 work, died = partial(self._try, stage), partial(self._died, stage)
-                run_pool(mine, self._cpus, work, died, watch)
+                run_pool(mine, self._workers_for(stage), work, died, watch)
             for position in [] if stage.is_array else mine:
                 watch([position])
                 self._try(stage, position)

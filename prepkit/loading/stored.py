@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from prepkit.errors import DamagedError
-from prepkit.kernels.columns import Array, as_numpy, offsets_of, touch
+from prepkit.kernels.columns import Array, as_numpy, offsets_of, scalars, touch
+from prepkit.kernels.repeats import repeated_order
 from prepkit.store.index import MANY_PARTS, chunks_of
 from prepkit.store.manifest import SplitInfo
 from prepkit.store.parts import map_part
@@ -66,6 +68,42 @@ class Column:
         return np.maximum.reduceat(lengths, self.levels[0][:-1])
 
 
+class _RepeatedTokens:
+    """Stands for the tokens of a column's repeated rows, end to end. Only slices are made."""
+
+    def __init__(self, stored: Column, rows: Array, offsets: Array) -> None:
+        self._memory = stored.memory
+        self._offsets = offsets
+        self._starts = stored.levels[-1][rows]
+
+    def __getitem__(self, span: slice) -> memoryview:
+        start, stop = span.start, min(span.stop, int(self._offsets[-1]))
+        first, last = self._offsets.searchsorted([start, stop - 1], "right") - 1
+        edges = self._offsets[first : last + 2]
+        shifts = self._starts[first : last + 1] - edges[:-1]
+        starts = (np.maximum(edges[:-1], start) + shifts).tolist()
+        stops = (np.minimum(edges[1:], stop) + shifts).tolist()
+        joined = b"".join(self._memory[a:b] for a, b in zip(starts, stops, strict=True))
+        return np.frombuffer(joined, self._memory.format).data
+
+
+class _RepeatedColumn(Column):
+    """A column whose rows come in an order that has some several times. It copies no values."""
+
+    def __init__(self, stored: Column, rows: Array) -> None:
+        self._stored = stored
+        self._rows = rows
+        if len(stored.levels) == 1:
+            self.levels = [offsets_of(stored.lengths()[rows])]
+            self.memory = _RepeatedTokens(stored, rows, self.levels[0])  # type: ignore[assignment]
+
+    def cell(self, row: int, level: int = 0) -> Any:
+        return self._stored.cell(int(self._rows[row]))
+
+    def touch(self, row: int) -> None:
+        self._stored.touch(int(self._rows[row]))
+
+
 class _Mapped(NamedTuple):
     batches: list[pa.RecordBatch]
     columns: dict[tuple[int, str], Column]
@@ -77,8 +115,12 @@ _in_order_mapped = deque[tuple["weakref.ref[StoredSplit]", int]]()
 
 
 class StoredSplit:
+    """A row that is to come several times counts as so many rows, spread over its record batch."""
+
     def __init__(self, output: OutputDir, split: str, info: SplitInfo, version: str = "") -> None:
         self.info, self._folder = info, output.split(split)
+        if info.repeats:
+            self.info = replace(info, rows=info.repeats.rows, tokens=info.repeats.tokens)
         self._chunks = chunks_of(output, info, version)
         self._firsts = np.append(np.flatnonzero(self._chunks["is_first"]), len(self._chunks))
         self._row_starts = array("q", offsets_of(self._chunks["rows"]).tobytes())
@@ -123,11 +165,38 @@ class StoredSplit:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return self._map(0)[0]
+        schema = self._map(0)[0]
+        if self.info.repeats:
+            return schema.remove(schema.get_field_index(self.info.repeats.column))
+        return schema
+
+    def _order(self, batch: pa.RecordBatch) -> Array:
+        assert self.info.repeats
+        return repeated_order(as_numpy(batch[self.info.repeats.column]))
+
+    def _batches(self, part: int) -> list[pa.RecordBatch]:
+        batches = self._map(part)[1]
+        if not (repeats := self.info.repeats):
+            return batches
+        return [
+            batch.drop_columns([repeats.column]).take(scalars(self._order(batch), np.int64))
+            for batch in batches
+        ]
+
+    def place_in_file(self, row: int) -> tuple[int, int]:
+        """Return the part that holds a row, and where the part's file has it."""
+        part, first = self.part_at(row)
+        if not self.info.repeats:
+            return part, row - first
+        batches = self._map(part)[1]
+        starts = offsets_of([batch.num_rows for batch in batches])
+        orders = [start + self._order(batch) for start, batch in zip(starts, batches, strict=False)]
+        return part, int(np.concatenate(orders)[row - first])
 
     def _map(self, part: int) -> tuple[pa.Schema, list[pa.RecordBatch]]:
         own, path = self._chunks[self._firsts[part] : self._firsts[part + 1]], self.part(part).data
-        chunks = [chunk for chunk in own[["rows", "tokens"]].tolist() if chunk[0]]
+        counts = ["stored_rows", "stored_tokens"] if self.info.repeats else ["rows", "tokens"]
+        chunks = [chunk for chunk in own[counts].tolist() if chunk[0]]
         if damage_mark(path).exists():
             raise DamagedError(
                 f"{path} has the wrong checksum. Run the command that made it again."
@@ -137,16 +206,20 @@ class StoredSplit:
     def record_batches(self, first_row: int = 0) -> Iterator[pa.RecordBatch]:
         """From the part that holds a row on. They are mapped only while they are in use."""
         parts = range(self.part_at(first_row)[0] if first_row else 0, self.part_count)
-        return (batch for part in parts for batch in self._map(part)[1])
+        return (batch for part in parts for batch in self._batches(part))
 
     def spread(self, most: int) -> list[pa.RecordBatch]:
-        """Of at most so many parts, evenly spread over those that have rows."""
+        """Return the rows of at most so many parts, evenly spread. Each is there only once."""
         filled = np.flatnonzero(self._chunks["rows"][self._firsts[:-1]])
         parts = filled[:: max(-(-len(filled) // most), 1)].tolist()
         return [batch for part in parts for batch in self._map(part)[1]]
 
+    @property
+    def can_be_mapped_whole(self) -> bool:
+        return self.part_count <= MAX_MAPPED and not self.info.repeats
+
     def table(self) -> pa.Table:
-        if self.part_count > MAX_MAPPED:
+        if not self.can_be_mapped_whole:
             return spooled(self.record_batches(), self.schema)
         return pa.Table.from_batches(self.record_batches(), self.schema)
 
@@ -160,7 +233,10 @@ class StoredSplit:
             if (mapped := self._parts.get(part)) is None:
                 mapped = self._parts[part] = _Mapped(self._map(part)[1], {})
                 _in_order_mapped.append((weakref.ref(self), part))
-            found = Column(mapped.batches[chunk - self._firsts[part]][name])
+            batch = mapped.batches[chunk - self._firsts[part]]
+            found = Column(batch[name])
+            if self.info.repeats:
+                found = _RepeatedColumn(found, self._order(batch))
             mapped.columns[chunk, name] = self._columns[chunk, name] = found
             while len(_in_order_mapped) > MAX_MAPPED:
                 owner, oldest = _in_order_mapped.popleft()
@@ -179,9 +255,9 @@ class StoredSplit:
 
     def values(self, row: int, names: list[str]) -> dict[str, Any]:
         """Of any type, as Python's."""
-        part, first = self.part_at(row)
+        part, place = self.place_in_file(row)
         table = pa.Table.from_batches(self._map(part)[1])
-        return {name: table[name][row - first].as_py() for name in names}
+        return {name: table[name][place].as_py() for name in names}
 
     def length_runs(self, start: int, stop: int) -> Iterator[Array]:
         """The tokens of each row in a range. It reads the parts' offsets, and no token."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,9 @@ from prepkit.plan.lanes import documents_name
 from prepkit.plan.step_planner import folder_name, freshness_of, rewrite_keys, source_key
 from prepkit.plan.task_inputs import task_input
 from prepkit.plan.user_files import user_files, with_reading
+from prepkit.recipes.base import Recipe
 from prepkit.sources.documents import DocumentReader, SourceDocuments
+from prepkit.sources.fields.lookup import names_in
 from prepkit.sources.records import Piece, Slice
 from prepkit.sources.rewritten import RewrittenDocuments, rewrite_receipt, write_rewritten
 from prepkit.sources.sampling import Rewrites, SlicedData
@@ -47,6 +50,14 @@ def check_steps(options: Options) -> None:
     for kind in STEPS:
         with blaming(_first_given(kind, options)):
             kind.check(options)
+
+
+def _require_distinct_columns(steps: list[Step]) -> None:
+    with_columns = (step for step in steps if isinstance(step, ColumnStep))
+    names = Counter(name for step in with_columns for name in step.columns.names or ())
+    for name, count in names.most_common(1):
+        if count > 1:
+            raise InputError(f"Two steps would have a column {name!r}. Give it another name.")
 
 
 @dataclass
@@ -81,8 +92,14 @@ class DatasetSteps:
         splits = [split for split in files if split in held_out_splits(files)] or list(files)
         return Benchmark([Slice((Piece(file),)) for split in splits for file in files[split]], [])
 
-    def _step_context(self, dataset: str, data: SlicedData, **more: Any) -> StepContext:
+    def _step_context(
+        self, dataset: str, data: SlicedData, recipe: Recipe, **more: Any
+    ) -> StepContext:
         return StepContext(
+            has_text=recipe.has_text,
+            text_column=recipe.document_column,
+            has_offsets=recipe.points_into_text,
+            has_linked_rows=recipe.layout == "sentence_pairs",
             dataset=dataset,
             data=data,
             job_options=self.job_options,
@@ -119,7 +136,7 @@ class DatasetSteps:
         return reader
 
     def with_rewrites(
-        self, dataset: str, options: Options, data: SlicedData
+        self, dataset: str, options: Options, data: SlicedData, recipe: Recipe
     ) -> tuple[SlicedData, list[Step]]:
         """Return the data as its rewrites leave it, and those steps."""
         steps: list[Rewrite] = []
@@ -127,7 +144,7 @@ class DatasetSteps:
             if not issubclass(kind, Rewrite):
                 continue
             with blaming(_first_given(kind, options)):
-                step = kind.plan(options, self._step_context(dataset, data))
+                step = kind.plan(options, self._step_context(dataset, data, recipe))
             if step:
                 steps = [*steps, step]
                 rewrites = Rewrites(
@@ -144,10 +161,11 @@ class DatasetSteps:
         context = self._step_context(
             given.name,
             given.data,
+            reader,
+            sample=given.sample,
             parts_of=reader.parts,
             recipe_fields=reader.fields,
             recipe_key=key_of("reader", reader.version, reader),
-            has_text=reader.has_text,
             may_give_no_row=reader.layout not in (*DOCUMENT_LAYOUTS, "text"),
         )
         steps = list(given.steps)
@@ -155,12 +173,21 @@ class DatasetSteps:
             if not issubclass(kind, ColumnStep):
                 continue
             with blaming(_first_given(kind, options)):
-                step = kind.plan(options, context)
-            if step:
+                planned = kind.plan_all(options, context)
+            for step in planned:
                 steps.append(step)
-                names = set(step.public) & set(step.columns.names or ())
+                names = [name for name in step.columns.names or () if name in step.public]
                 context.step_columns.update({name: step.columns[name] for name in names})
         steps.sort(key=lambda step: STEPS.index(type(step)))
+        _require_distinct_columns(steps)
+        for name in given.kept_of_steps:
+            if name not in context.step_columns:
+                known = [n for fields in given.sample for n in names_in(fields)]
+                with blaming("keep_columns"):
+                    raise InputError(
+                        f"The data has no column {name!r} for --keep-columns. "
+                        + suggest(name, dict.fromkeys([*known, *context.step_columns]))
+                    )
 
         drawn = {new: source for step in steps for new, source in step.new_splits.items()}
         splits = given.splits | {new: given.splits[source] for new, source in drawn.items()}

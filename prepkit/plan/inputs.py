@@ -11,7 +11,7 @@ from prepkit.sources.pieces import weight_of
 from prepkit.sources.records import Fields, File, Piece, SizedSlice, Slice
 from prepkit.sources.sampling import SlicedData
 from prepkit.sources.slicing import DEFAULT_SLICE_BYTES, slice_files
-from prepkit.steps.base import Options, Role, Step
+from prepkit.steps.base import ColumnStep, Options, Role, Step
 from prepkit.store.manifest import FieldUsage, SourceInfo
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import Changes
@@ -36,6 +36,21 @@ class Input:
     held_out: set[str] = field(default_factory=set)  # by their names; not one that is drawn
     drawn: set[str] = field(default_factory=set)  # from another split, by a step
     sample: list[Fields] = field(default_factory=list)  # the first records of a user's data
+    kept_of_steps: tuple[str, ...] = ()  # what --keep-columns names and the data does not have
+
+    def stored_columns(self, split: str) -> tuple[str, ...]:
+        """Return the steps' columns that a split's parts must hold."""
+        role = self.role_of(split)
+        names = list(self.kept_of_steps)
+        for step in self.steps:
+            if not isinstance(step, ColumnStep):
+                continue
+            if step.is_always_stored:
+                names = [name for name in names if name not in step.public]
+                names += step.public if step.for_split(split, role) else ()
+            elif self.recipe.layout == "text" and step.is_stored_in_text and role != "held_out":
+                names += step.public
+        return tuple(dict.fromkeys(names))
 
     @property
     def splits(self) -> dict[str, list[SizedSlice]]:

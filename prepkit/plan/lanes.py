@@ -1,7 +1,7 @@
 """The steps of a plan: what is applied to each split, and the names of what it stores."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -24,6 +24,7 @@ class Slot(Struct, frozen=True, omit_defaults=True):
     compare: str = ""  # the tag of the Compare that has it to itself
     gpus: int = 0
     needs_tokenizer: bool = False
+    alone: str = ""  # the tag of the measures that have it to themselves
 
 
 class PlannedStep(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +35,7 @@ class PlannedStep(Struct, frozen=True, omit_defaults=True):
     key: str  # of its values
     selection_key: str = ""  # of the documents that it is given, if those are not all
     filters: bool = False  # if not, it is there only for the steps that read its columns
+    text_compares: int = 0  # so many of the lane's first Compares decide the text that it is given
 
 
 class Counter(Struct, frozen=True):
@@ -55,6 +57,28 @@ class Lane(Struct, frozen=True, omit_defaults=True):
     counter: Counter | None = None
     is_rewritten: bool = False
     decoder: str | None = None  # a staged tokenizer, if an earlier output's texts come from its ids
+    stored_columns: tuple[str, ...] = ()  # those of its steps that its parts hold
+
+    @property
+    def precedence(self) -> int:
+        """A copy stays where it is surest to be used, so a sampled dataset comes last."""
+        is_sampled = any(planned.filters and planned.step.is_sample for planned in self.steps)
+        return 2 * get_args(Role).index(self.role) + is_sampled
+
+    @property
+    def removers(self) -> list[int]:
+        """The places of the steps that take stretches out of its texts."""
+        steps = enumerate(planned.step for planned in self.steps)
+        return [
+            place
+            for place, step in steps
+            if isinstance(step, ColumnStep) and step.removes_text and self.reader.document_column
+        ]
+
+    @property
+    def keeps_fields(self) -> bool:
+        steps = (planned.step for planned in self.steps)
+        return all(step.keeps_fields for step in steps if isinstance(step, Rewrite))
 
     @property
     def last_rewrite(self) -> int | None:
@@ -62,6 +86,14 @@ class Lane(Struct, frozen=True, omit_defaults=True):
             at for at, planned in enumerate(self.steps) if isinstance(planned.step, Rewrite)
         )
         return max(rewrites, default=None)
+
+    def has_result(self, place: int) -> bool:
+        """Return whether a Compare writes columns here. Its documents may only be others' match."""
+        steps = [planned.step for planned in self.steps]
+        step = steps[place]
+        assert isinstance(step, Compare)
+        read = {name for other in steps if isinstance(other, ColumnStep) for name in other.reads}
+        return step.has_conditions or not read.isdisjoint(step.columns.names or ())
 
     def provider_of(self, column: str) -> int:
         """Return the place of the step that has a column."""
@@ -101,15 +133,21 @@ class SliceFiles(NamedTuple):
         planned = self.lane.steps[place]
         return f"{planned.step.tag()}-{planned.key[:NAME_LENGTH]}"
 
+    def prefix_for_text(self, place: int) -> str:
+        """Return how those start of them whose step was given the texts that it is given now."""
+        if not (compares := self.compare_keys[: self.lane.steps[place].text_compares]):
+            return self.prefix(place)
+        return f"{self.prefix(place)}-{key_of('text', compares)[:NAME_LENGTH]}"
+
     def name(self, place: int) -> str:
         planned = self.lane.steps[place]
         if isinstance(planned.step, Rewrite):
             return documents_name(planned.step.tag(), planned.key)
         if not planned.selection_key:
-            return f"{self.prefix(place)}.columns"
+            return f"{self.prefix_for_text(place)}.columns"
         compares = sum(isinstance(other.step, Compare) for other in self.lane.steps[: place + 1])
         given = key_of("given", planned.selection_key, self.compare_keys[:compares])
-        return f"{self.prefix(place)}-{given[:NAME_LENGTH]}.columns"
+        return f"{self.prefix_for_text(place)}-{given[:NAME_LENGTH]}.columns"
 
     def path(self, place: int) -> Path:
         return self.save_dir.slice_folder(self.folder) / self.name(place)

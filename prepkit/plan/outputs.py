@@ -27,6 +27,7 @@ from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     NO_TOKENIZER,
     NOISY_LAYOUTS,
+    REPEATS,
     Description,
     FieldUsage,
     Manifest,
@@ -128,10 +129,13 @@ class OutputPlanner:
         stored_columns = [
             planned.key
             for planned in steps
-            if recipe.layout == "text"
-            and isinstance(planned.step, ColumnStep)
+            if isinstance(planned.step, ColumnStep)
             and planned.step.public
+            and (
+                recipe.layout == "text" or set(planned.step.public) & set(plan.lane.stored_columns)
+            )
         ]
+        stored_columns += plan.lane.stored_columns
         # All that decides a part's bytes, and nothing else: no worker count, no Slurm option.
         # --skip-bad is left out too, so that adding it keeps the parts that had no bad record.
         settings = key_of(
@@ -139,9 +143,11 @@ class OutputPlanner:
             *(recipe.version, recipe, tokenizer, given.read_options.kept, target.rebuild_salt),
             *(plan.selection_key, stored_columns),
         )
-        compares = [planned for planned in steps if isinstance(planned.step, Compare)]
+        compares = [at for at, planned in enumerate(steps) if isinstance(planned.step, Compare)]
         compared = [
-            keys for keys, planned in zip(plan.compared, compares, strict=True) if planned.filters
+            keys
+            for keys, place in zip(plan.compared, compares, strict=True)
+            if plan.lane.has_result(place)
         ]
         rewrites = rewrite_keys(given.steps)
         columns = None if rewrites else given.read_options.columns(recipe.fields)
@@ -192,7 +198,10 @@ class OutputPlanner:
         recipe = fitted.recipe
         staged = target.staged if recipe.needs_tokenizer else None
         options = given.step_options | {
-            "keep_columns": [column.name for column in given.read_options.kept],
+            "keep_columns": [
+                *(column.name for column in given.read_options.kept),
+                *given.kept_of_steps,
+            ],
             "skip_bad": given.read_options.skip_bad,
             "document": given.document if given.document != "line" else None,
             "rebuild": target.rebuild_salt,
@@ -220,6 +229,7 @@ class OutputPlanner:
             tokenizer=staged.info if staged else NO_TOKENIZER,
             special_tokens=staged.special_tokens() if staged and has_noise else None,
             head=recipe.head,
+            step_columns=[name for name in given.kept_of_steps if name != REPEATS],
             rewritten=bool(rewrite_keys(given.steps)),
         )
         for step in given.steps:
@@ -233,7 +243,7 @@ class OutputPlanner:
         fitted = self._fitted[target.path] if staged else _Fitted(given.recipe, given.recipe, 0)
         recipe = fitted.recipe
         tokenizer = staged.info if staged else NO_TOKENIZER
-        kept = {column.name for column in given.read_options.kept}
+        kept = {*(column.name for column in given.read_options.kept), *given.kept_of_steps}
         if taken := kept & recipe.columns(tokenizer).keys():
             raise InputError(
                 f"--keep-columns {min(taken)}: this recipe stores a column of that name itself. "

@@ -67,7 +67,10 @@ def _gather(makers: dict[str, Callable[[], Input]]) -> tuple[list[Input], dict[s
 
 
 def _counts_tokens(given: Input) -> bool:
-    splits = (steps_for(given.steps, split, given.role_of(split)) for split in given.splits)
+    splits = (
+        steps_for(given.steps, split, given.role_of(split), given.stored_columns(split))
+        for split in given.splits
+    )
     return any(step.needs_tokenizer for steps in splits for step, _ in steps)
 
 

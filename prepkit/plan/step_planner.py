@@ -7,10 +7,11 @@ every other key as it was.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from prepkit.errors import InputError
 from prepkit.plan.edits import Edits, Salts
 from prepkit.plan.inputs import Input
 from prepkit.plan.lanes import NAME_LENGTH, Counter, Lane, PlannedStep, SliceTask, Slot
@@ -19,6 +20,11 @@ from prepkit.steps import STEPS
 from prepkit.steps.base import ColumnStep, Compare, Measure, Rewrite, Role, Step
 from prepkit.store.keys import key_of
 from prepkit.store.manifest import BUILD_VERSION
+
+_CIRCULAR = (
+    "An option reads a column that is only known after its own step, as token_count is after "
+    "--dedup lines. Give it one of the data's own columns."
+)
 
 
 def source_key(slice_: Slice, salts: Salts) -> str:
@@ -57,23 +63,36 @@ def _provides(step: Step, columns: Iterable[str]) -> bool:
     return isinstance(step, ColumnStep) and not set(step.columns.names or ()).isdisjoint(columns)
 
 
-def steps_for(steps: list[Step], split: str, role: Role) -> list[tuple[Step, bool]]:
-    """Return a split's steps in order, each with whether its conditions apply."""
+def _waits_for(step: Step, other: Step) -> bool:
+    return isinstance(step, ColumnStep) and _provides(other, (*step.reads, *step.follows))
+
+
+def steps_for(
+    steps: list[Step], split: str, role: Role, stored: Iterable[str] = ()
+) -> list[tuple[Step, bool]]:
+    """Return a split's steps in order, each with whether its conditions apply.
+
+    They include those that have the `stored` columns.
+    """
     applied = [step.for_split(split, role) for step in steps]
-    wanted = {column for step in applied if step for column in _reads(step)}
-    wanted |= {column for step in steps if _provides(step, wanted) for column in _reads(step)}
+    wanted = {*stored, *(column for step in applied if step for column in _reads(step))}
+    for _ in steps:  # a step that is only read may read others
+        wanted |= {
+            column
+            for step, own in zip(steps, applied, strict=True)
+            if _provides(step, wanted)
+            for column in _reads(own or step)
+        }
     waiting = [
         (own or step, isinstance(own, ColumnStep) and own.has_conditions)
         for step, own in zip(steps, applied, strict=True)
         if own or _provides(step, wanted)
     ]
-    ordered = []
+    ordered: list[tuple[Step, bool]] = []
     while waiting:  # a step goes as early as the steps that it reads allow
-        ready = next(
-            entry
-            for entry in waiting
-            if not any(_provides(other, _reads(entry[0])) for other, _ in waiting)
-        )
+        free = (e for e in waiting if not any(_waits_for(e[0], other) for other, _ in waiting))
+        if (ready := next(free, None)) is None:
+            raise InputError(_CIRCULAR)
         waiting = [entry for entry in waiting if entry is not ready]
         ordered.append(ready)
     return ordered
@@ -82,18 +101,25 @@ def steps_for(steps: list[Step], split: str, role: Role) -> list[tuple[Step, boo
 def _slot_for(step: Step) -> Slot:
     if isinstance(step, Compare):
         return Slot(compare=step.tag())
-    return Slot(gpus=step.resources.gpus, needs_tokenizer=step.needs_tokenizer)
+    alone = step.tag() if step.is_alone else ""
+    return Slot(gpus=step.resources.gpus, needs_tokenizer=step.needs_tokenizer, alone=alone)
 
 
 def slots_of(datasets: Iterable[Input]) -> list[Slot]:
-    """Return a slot for each step with needs of its own, and a plain one around each."""
+    """Return a slot for each Compare, and around each, room for measures of any needs.
+
+    A slot that no step takes makes no stage.
+    """
     steps = sorted(
         (step for given in datasets for step in given.steps), key=lambda s: STEPS.index(type(s))
     )
-    slots = [Slot()]
-    for _, slot in dict.fromkeys((type(step), _slot_for(step)) for step in steps):
-        if slot != Slot():
-            slots += [slot, Slot()]
+    needs = [slot for slot in map(_slot_for, steps) if slot != Slot()]
+    around = [Slot()]
+    for slot in dict.fromkeys(slot for slot in needs if not slot.compare):
+        around += [slot, Slot()]
+    slots = around * 2  # a step that waits for another's column may come after it in any order
+    for slot in dict.fromkeys(slot for slot in needs if slot.compare):
+        slots += [slot, *around * 2]
     return slots
 
 
@@ -160,17 +186,19 @@ class StepPlanner:
 
     def _with_steps(self, lane: Lane, steps: list[Step]) -> tuple[Lane, str]:
         """Return the lane with its steps' slots and keys, and the key of its selection."""
-        ordered = steps_for(steps, lane.split, lane.role)
+        ordered = steps_for(steps, lane.split, lane.role, lane.stored_columns)
         keys = iter(rewrite_keys(step for step, _ in ordered))
         reader_key = key_of("reader", lane.reader.version, lane.reader, bool(lane.decoder))
         planned: list[PlannedStep] = []
         documents_key = selection_key = ""
-        documents_slot = 0
+        documents_slot = text_compares = 0
         for step, filters in ordered:
             providers = [other for other in planned if _provides(other.step, _reads(step))]
             takes_all = isinstance(step, Measure) and not (step.is_costly or providers)
             # One that is given every document need not wait for the steps before it.
             earliest = documents_slot if takes_all else max((p.slot for p in planned), default=0)
+            if _slot_for(step) not in self.slots[earliest:]:
+                raise InputError(_CIRCULAR)
             slot = self.slots.index(_slot_for(step), earliest)
             if isinstance(step, Rewrite):
                 documents_key = selection_key = next(keys)
@@ -184,7 +212,12 @@ class StepPlanner:
                 lane.counter if step.needs_tokenizer else None,
             )
             given = "" if takes_all else key_of("selected", selection_key)
-            planned.append(PlannedStep(step, slot, key, given, filters))
+            planned.append(PlannedStep(step, slot, key, given, filters, text_compares))
+            if isinstance(step, ColumnStep) and step.removes_text:
+                documents_key = key_of("removed", key, given)
+                documents_slot = slot
+                if isinstance(step, Compare):
+                    text_compares = sum(isinstance(other.step, Compare) for other in planned)
             if filters:
                 thresholds = [asdict(step)[name] for name in step.thresholds]
                 selection_key = key_of("selection", selection_key, key, thresholds)
@@ -198,7 +231,9 @@ class StepPlanner:
             keys = [source_key(slice_, self._edits.salts(slice_, rewrites)) for slice_ in slices]
             freshness = freshness_of(given.steps)
             salts = self._rebuild_salts[given.name]
-            has_steps = bool(steps_for(given.steps, split, given.role_of(split)))
+            has_steps = bool(
+                steps_for(given.steps, split, given.role_of(split), given.stored_columns(split))
+            )
             folders = [
                 folder_name(key, slice_, freshness, salts) if has_steps else ""
                 for key, slice_ in zip(keys, slices, strict=True)
@@ -256,6 +291,7 @@ class StepPlanner:
                     *(given.name, split, given.role_of(split), given.recipe.as_reader()),
                     *(given.read_options, [], counters.get((given.name, split))),
                     is_rewritten=bool(rewrite_keys(given.steps)),
+                    stored_columns=given.stored_columns(split),
                 )
                 lane, selection_key = self._with_steps(bare, given.steps)
                 keys, folders = self._keys_of_slices(given, split)
@@ -266,13 +302,7 @@ class StepPlanner:
         if variant in self._planned:
             return self._planned[variant]
         self._planned[variant] = lanes
-
-        def rank(plan: LanePlan) -> tuple[int, bool]:
-            """A copy stays where it is surest to be used, so a sampled dataset comes last."""
-            is_sampled = any(p.filters and p.step.is_sample for p in plan.lane.steps)
-            return get_args(Role).index(plan.lane.role), is_sampled
-
-        ordered = sorted([*self._earlier_lanes(), *lanes.values()], key=rank)
+        ordered = sorted([*self._earlier_lanes(), *lanes.values()], key=lambda p: p.lane.precedence)
         for plan in ordered:
             if plan.lane.steps:
                 plan.number = len(self.lanes)

@@ -78,11 +78,12 @@ class StepWork:
         slices = [
             (plan, place, index) for plan, place in members for index in range(len(plan.slices))
         ]
+        has_result = {plan.number: plan.lane.has_result(place) for plan, place in members}
         missing = {
             at
             for at, (plan, place, index) in enumerate(slices)
             if self._needed[plan.number][index] > place
-            and plan.lane.steps[place].step.has_conditions  # type: ignore[attr-defined]
+            and has_result[plan.number]
             and self._lacks(plan, index, place)
         }
         if not missing:

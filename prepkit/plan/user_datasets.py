@@ -19,7 +19,7 @@ from prepkit.recipes.base import Recipe
 from prepkit.recipes.reader import FittedRecipe
 from prepkit.sources.documents import ReadOptions
 from prepkit.sources.fields.kept import kept_columns
-from prepkit.sources.fields.lookup import split_commas
+from prepkit.sources.fields.lookup import has_column, split_commas
 from prepkit.sources.fields.usage import FieldTracker
 from prepkit.sources.formats.tables import with_one_order
 from prepkit.sources.records import Fields, File
@@ -40,26 +40,35 @@ def _sliced(
 ) -> tuple[SlicedData, list[Step]]:
     """Return the data as its rewrites leave it, and those steps."""
     files = with_reading(pinned, data)
-    for column in recipe_from_options(data).class_columns:
+    recipe = recipe_from_options(data)
+    for column in recipe.class_columns:
         files = with_one_order(files, column)
     document = data.document or "line"
     given = given_options(data) | {"rebuild": places.rebuild}
     splits = {split: places.slice(files[split], data.limit, document) for split in files}
     sliced = SlicedData(given, files, splits, options, places.save_dir, places.mirror)
-    return steps.with_rewrites(output_name(data), step_options(data), sliced)
+    return steps.with_rewrites(output_name(data), step_options(data), sliced, recipe)
 
 
-def _with_kept(data: Data, sliced: SlicedData) -> SlicedData:
+def _with_kept(data: Data, sliced: SlicedData) -> tuple[SlicedData, tuple[str, ...]]:
+    """Return the data with its kept columns, and the names that only a step can have."""
     if not data.keep_columns:
-        return sliced
+        return sliced, ()
     sample = sliced.first_records(everywhere=True)
     if sliced.rewrites:  # a column that they leave out is kept from the record itself
         lenient = dataclasses.replace(
             sliced, rewrites=None, read_options=ReadOptions(skip_bad=True)
         )
         sample += lenient.first_records(everywhere=True)
-    kept = kept_columns(split_commas(data.keep_columns), sample)
-    return dataclasses.replace(sliced, read_options=replace(sliced.read_options, kept=kept))
+    written = split_commas(data.keep_columns)
+    of_steps = tuple(
+        name
+        for name in written
+        if sample and not name.endswith(":text") and not any(has_column(f, name) for f in sample)
+    )
+    kept = kept_columns([name for name in written if name not in of_steps], sample)
+    options = replace(sliced.read_options, kept=kept)
+    return dataclasses.replace(sliced, read_options=options), of_steps
 
 
 def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
@@ -141,7 +150,7 @@ def user_dataset(data: Data, places: PlanContext, steps: DatasetSteps, download:
     options = ReadOptions(bool(data.skip_bad), other_roles=roles)
     try:
         sliced, rewrites = _sliced(data, pinned, options, places, steps)
-        sliced = _with_kept(data, sliced)
+        sliced, kept_of_steps = _with_kept(data, sliced)
         learned, reading, sample = _fit_recipe(data, sliced)
     except InputError as error:
         attempt = _trial(pinned, places, steps)
@@ -164,4 +173,5 @@ def user_dataset(data: Data, places: PlanContext, steps: DatasetSteps, download:
         reading=reading,
         held_out=held_out,
         sample=sample,
+        kept_of_steps=kept_of_steps,
     )

@@ -12,18 +12,20 @@ from msgspec.structs import replace
 
 from prepkit.declarations import flag
 from prepkit.errors import InputError, printable
-from prepkit.job.options import Data, overlay, split_and_path
+from prepkit.job.options import Data, given_options, overlay, split_and_path
 from prepkit.plan.inputs import PlanContext
 from prepkit.recipes import OFFERED
 from prepkit.recipes.base import Recipe
 from prepkit.sources.benchmarks.publishers import PUBLISHERS
 from prepkit.sources.formats.tables import count_rows
+from prepkit.sources.formats.warc import WARC_FORMATS, WARC_START
 from prepkit.sources.records import File
 from prepkit.sources.split_names import TRAIN, in_usual_order, splits_of_paths
 from prepkit.sources.storage.cards import as_in_card, options_of
 from prepkit.sources.storage.downloads import download_all, file_cache, to_download, with_copy
 from prepkit.sources.storage.files import (
     CONLL_SUFFIXES,
+    HTML_SUFFIXES,
     Listing,
     find_files,
     holds_json,
@@ -106,10 +108,10 @@ def with_reading(splits: dict[str, list[File]], data: Data) -> dict[str, list[Fi
     mistitled, forms = [], kind.file_forms
 
     def read_so(file: File) -> File:
-        if file.format in ("parquet", "arrow"):
+        if file.format in ("parquet", "arrow", *WARC_FORMATS):
             return file
         file = replace(file, encoding=encoding)
-        if file.form:
+        if file.form or file.format == "html":
             return file
         if by_name_only and file.format != "json" and holds_json(file):
             mistitled.append(file.path)
@@ -173,6 +175,8 @@ def _by_their_names(listings: list[Listing], named: set[str], *, are_folders: bo
 
 def _listed_files(data: Data) -> tuple[Files, SourceInfo]:
     more_suffixes = CONLL_SUFFIXES if OFFERED.get(data.recipe or "", Recipe).takes_conll else None
+    if given_options(data).get("extract", "none") != "none":
+        more_suffixes = HTML_SUFFIXES
     entries = [(split, normalise(path)) for split, path in map(split_and_path, data.data or [])]
     files: Files = {}
     unnamed = list[Listing]()
@@ -225,10 +229,10 @@ def _resolved(pattern: str) -> str:
 
 def _refuse_crawl_archives(files: Files) -> None:
     for file in (pinned[0] for pinned in files.values()):
-        if file.format not in ("parquet", "arrow") and starts_with(file, b"WARC/1."):
+        if file.format not in ("parquet", "arrow", *WARC_FORMATS) and starts_with(file, WARC_START):
             raise InputError(
                 f"{file.path} is a WARC or WET file. Read as text, its headers would be trained "
-                "on. Take the pages' text out first, with warcio or datatrove for instance."
+                "on. Give --input-format warc, and --extract takes its pages' text."
             )
 
 

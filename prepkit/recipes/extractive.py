@@ -142,6 +142,7 @@ def _positions(
 
 class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
     needs_offsets: ClassVar = True
+    points_into_text: ClassVar = True
 
     summary: ClassVar = "An answer's span in a context, or no answer"
     options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, STRIDE, *POLICIES)

@@ -45,6 +45,10 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     text_column: str = "text"
 
     @property
+    def document_column(self) -> str:
+        return self.text_column
+
+    @property
     def text_fields(self) -> list[str]:
         return each_column(self.text_column)
 

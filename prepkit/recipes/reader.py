@@ -37,6 +37,7 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
     file_forms: ClassVar[tuple[str, ...]] = ()  # publishers' files that it takes as a user's data
     has_text: ClassVar[bool] = True  # that rules about words can judge
     takes_conll: ClassVar[bool] = False
+    points_into_text: ClassVar[bool] = False  # by offsets or tags, so its texts must not change
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
@@ -65,6 +66,11 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
     def with_sample(self, sample: list[Fields]) -> Any:
         """The recipe, with whatever it takes from a dataset's first records."""
         return self
+
+    @property
+    def document_column(self) -> str | None:
+        """The column whose text is the whole of a record, in a recipe for plain documents."""
+        return None
 
     @property
     def text_fields(self) -> list[str]:

@@ -128,6 +128,7 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, LABELS, STRIDE, *POLICIES)
     default_seq_len: ClassVar = 512
     takes_conll: ClassVar = True
+    points_into_text: ClassVar = True
     counted: ClassVar = {
         "further_windows": (False, "row(s) go on with a sentence that is longer than a row"),
         "words_without_token": (True, "word(s) start no token of their own, and so have no label"),

@@ -13,8 +13,10 @@ from prepkit.loading.stored import Column, StoredSplit
 from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     BenchmarkInfo,
+    Cleaning,
     FieldUsage,
     Manifest,
+    Repeats,
     SourceInfo,
     TokenizerInfo,
     unknown_share,
@@ -57,6 +59,7 @@ class SplitFacts(Struct, frozen=True, kw_only=True):
     label_counts: dict[str, int]
     lengths: Lengths | None
     padding: dict[str, float]  # the share of a batch that is padding, by how it is batched
+    repeats: Repeats | None
 
 
 class Text(Struct, frozen=True):
@@ -101,6 +104,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     drop_warnings: int  # so many of the first warnings only repeat the splits' `dropped`
     reading: FieldUsage | None
     benchmarks: dict[str, BenchmarkInfo]
+    cleaning: dict[str, Cleaning]
+    passed_over: dict[str, int]
     splits: dict[str, SplitFacts]
     python: list[str]
     samples: list[Sample] = []

@@ -136,8 +136,8 @@ def text_samples(output: OutputDir, manifest: Manifest, split: str, rows: range)
     stored = StoredSplit(output, split, info, manifest.fingerprint)
     samples = []
     for row in range(info.rows)[rows.start : rows.stop]:
-        part, first = stored.part_at(row)
-        (found,) = origins_in(stored.part(part), [row - first])
+        part, place = stored.place_in_file(row)
+        (found,) = origins_in(stored.part(part), [place])
         texts = [Text("text", [(stored.values(row, ["text"])["text"], False)])]
         samples.append(Sample(split, row, found.origin, texts, [found.origin], found.origin))
     return samples

@@ -17,6 +17,7 @@ from prepkit.sources.fields.parsing import fields_of, parsed
 from prepkit.sources.fields.usage import KEPT, Roles
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Record, Slice
+from prepkit.store.manifest import Cleaning
 
 MALFORMED = "malformed"  # as a reason for dropping
 
@@ -150,6 +151,8 @@ class SourceReceipt(Struct, frozen=True):
     records: int
     lines: tuple[int, int] | None = None  # of a share of a cut file: its first and last record's
     opened_files: dict[str, str] = {}  # those that rewrites have read, each with its version
+    passed_over: dict[str, int] = {}
+    cleaning: dict[str, Cleaning] = {}  # what rewrites have changed
 
 
 class DocumentReader(Protocol):
@@ -172,4 +175,7 @@ class SourceDocuments:
             yield Documents.of(records, start)
 
     def receipt(self) -> SourceReceipt:
-        return SourceReceipt(self._reader.sha256, self._records, self._reader.lines)
+        reader = self._reader
+        return SourceReceipt(
+            reader.sha256, self._records, reader.lines, passed_over=reader.passed_over
+        )

@@ -10,7 +10,9 @@ from prepkit.errors import InputError
 from prepkit.sources.documents import DocumentReader, Documents, SourceDocuments
 from prepkit.sources.pieces import require_unchanged
 from prepkit.sources.records import Slice
+from prepkit.sources.removals import REMOVAL, remove
 from prepkit.sources.rewritten import RewrittenDocuments, rewrite_receipt
+from prepkit.store.column_files import ColumnFile
 from prepkit.store.drops import read_drops
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import PartDir
@@ -42,6 +44,14 @@ class KeptDocuments:
                 require_unchanged(file)
             except InputError:
                 raise InputError(f"its source {file.path} has changed or gone") from None
+
+    def trained_batches(self, cuts: Path, kept: list[str], text_column: str) -> Iterator[Documents]:
+        """Yield them without the stretches that steps have removed."""
+        removals = [ColumnFile(self.cached_file(f)).details(REMOVAL) for f in self.receipt.removals]
+        for documents in self.batches(cuts, kept):
+            for of_step in removals:
+                remove(documents, of_step, text_column)
+            yield documents
 
     def batches(self, cuts: Path, original_columns: list[str] | None = None) -> Iterator[Documents]:
         reader: DocumentReader = SourceDocuments(self.slice, None, cuts)

@@ -10,6 +10,7 @@ from prepkit.sources.formats.delimited import read_delimited
 from prepkit.sources.formats.json_document import is_array, read_json_array, read_json_document
 from prepkit.sources.formats.lines import read_json_lines, read_text
 from prepkit.sources.formats.tables import read_arrow, read_parquet
+from prepkit.sources.formats.warc import read_html, read_warc
 from prepkit.sources.records import (
     File,
     Piece,
@@ -33,6 +34,10 @@ def read_piece(piece: Piece, document: str, columns: list[str] | None) -> Iterat
             return read_delimited(piece.file)
         case "text":
             return read_text(piece, document)
+        case "warc" | "wet":
+            return read_warc(piece)
+        case "html":
+            return read_html(piece.file)
         case "conll":
             return read_conll(piece)
         case "json" if piece.file.records:

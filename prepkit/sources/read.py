@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
@@ -14,6 +15,7 @@ from prepkit.sources.benchmarks.publishers import JOINERS
 from prepkit.sources.benchmarks.synthetic import read_synthetic
 from prepkit.sources.cuts import read_share
 from prepkit.sources.formats.json_document import is_array
+from prepkit.sources.formats.warc import WARC_FORMATS
 from prepkit.sources.pieces import read_piece, require_unchanged
 from prepkit.sources.records import (
     MAX_RECORD_BYTES,
@@ -51,6 +53,14 @@ class SliceReader:
         self._slice, self._columns, self._cuts = slice_, columns, cuts
         self._hash, self.size = hashlib.sha256(), 0  # of the records so far
         self.lines: tuple[int, int] | None = None  # of a share's first and last record so far
+        self.passed_over = Counter[str]()  # a crawl's records that are no pages, by what they are
+
+    def _only_pages(self, records: Iterator[Record]) -> Iterator[Record]:
+        for record in records:
+            if isinstance(kinds := record.payload, list):
+                self.passed_over.update(kinds)
+            else:
+                yield record
 
     def _of_piece(self, piece: Piece) -> Iterator[Record]:
         columns = self._columns
@@ -60,6 +70,8 @@ class SliceReader:
             records = read_share(self._cuts, piece, self._slice.document, columns)
         else:
             records = read_piece(piece, self._slice.document, columns)
+        if piece.file.format in WARC_FORMATS:
+            records = self._only_pages(records)
         return of_split(records, piece.file.split) if piece.file.split else records
 
     def _raw(self) -> Iterator[Record]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError
 
-Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "conll"]
+Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "conll", "warc", "wet", "html"]
 Shape = Literal["texts", "extractive", "choices"]
 Quoting = Literal["csv", "none"]
 Fields = dict[str, Any]
@@ -72,6 +72,8 @@ class File(Struct, frozen=True, omit_defaults=True):
     @property
     def weight(self) -> int:
         """About how many bytes of text it holds."""
+        if self.format == "warc":  # most of it is markup
+            return self.size if self.compression else self.size // 4
         return self.size * (3 if self.compression else 2 if self.format == "parquet" else 1)
 
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -28,22 +28,27 @@ from prepkit.sources.documents import (
 from prepkit.sources.read import SliceReader, first_records
 from prepkit.sources.records import Fields, Origin, Record, Slice
 from prepkit.store.commit import new_file
+from prepkit.store.manifest import Cleaning
 from prepkit.store.network import refresh
 
 _BLOCK_BYTES = 1 << 20
 _BLOCK_DOCUMENTS = 4096
 
 
-class Rewriter(Protocol):
+class Rewriter:
     """A rewrite that is ready to run."""
 
-    omitted: Omitted  # what is said of a record that gives no document
-
-    def __call__(self, fields: Fields) -> list[Fields]:
-        """Return the documents that one becomes. Raises RecordError."""
+    def __call__(self, fields: Fields) -> list[Fields] | Omitted:
+        """Return the documents that one becomes, or why there is none. Raises RecordError."""
+        raise NotImplementedError
 
     def opened_files(self) -> dict[str, str]:
         """Return the files that it has read, each with its version."""
+        return {}
+
+    def cleaning(self) -> dict[str, Cleaning]:
+        """Return what it has changed in the texts."""
+        return {}
 
 
 class OpaqueValue:
@@ -100,7 +105,8 @@ def rewrite_record(record: Record, content: Any, rewriter: Rewriter, skip_bad: b
     try:
         if isinstance(content, RecordError):
             raise content
-        return list(map(packed, rewriter(content))) or [packed(rewriter.omitted)]
+        results = rewriter(content)
+        return [packed(results)] if isinstance(results, Omitted) else list(map(packed, results))
     except RecordError as error:
         bad_record(record, error, skip_bad=skip_bad)
         return [packed(str(error))]
@@ -167,7 +173,11 @@ def write_rewritten(path: Path, reader: DocumentReader, rewriter: Rewriter, skip
             bytes_out += sum(map(len, block.payloads))
             file.write_batch(block_of([msgspec.msgpack.encode(block)]))
         source = reader.receipt()
-        source = replace(source, opened_files=source.opened_files | rewriter.opened_files())
+        source = replace(
+            source,
+            opened_files=source.opened_files | rewriter.opened_files(),
+            cleaning=source.cleaning | rewriter.cleaning(),
+        )
         receipt = RewriteReceipt(source, documents_in, documents_out, bytes_out)
         file.write_batch(block_of([msgspec.json.encode(receipt)]))
 

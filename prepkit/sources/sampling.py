@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from prepkit.store.paths import SaveDir
 
 SAMPLED_RECORDS = 100  # of each file
 MAX_SAMPLED_FILES = 16
+_SAMPLED_PAGES = 10  # as their text must be extracted, and they all have the same fields
 
 
 class EveryRecordError(RecordError):
@@ -82,8 +84,20 @@ class SlicedData:
     def sample_of(self, slices: Iterable[Slice], most: int = SAMPLED_RECORDS) -> Documents:
         """Return the documents of each slice's first records, with all their columns."""
         cuts = self.save_dir.cuts
-        records = [record for slice_ in slices for record in first_records(slice_, cuts, most)]
+        records = []
+        for slice_ in slices:
+            is_crawl = any(piece.file.format == "warc" for piece in slice_.pieces)
+            records += first_records(slice_, cuts, min(most, _SAMPLED_PAGES) if is_crawl else most)
         return self.rewrites.apply(records) if self.rewrites else Documents.of(records)
+
+    def first_slices(self) -> list[Slice]:
+        """Return, of each split, some slices that start a file."""
+        chosen = []
+        for slices in self.splits.values():
+            starts = [s for s in slices if not any(p.span and p.span[0] for p in s.slice.pieces)]
+            firsts = uncut(starts)
+            chosen += firsts[:: max(ceil(len(firsts) / MAX_SAMPLED_FILES), 1)]
+        return chosen
 
     def sample(self, files: list[File], most: int = SAMPLED_RECORDS) -> Documents:
         limit = self.options.get("limit")

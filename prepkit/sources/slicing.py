@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from prepkit.sources.benchmarks.publishers import PUBLISHERS
 from prepkit.sources.formats.json_document import is_array
 from prepkit.sources.formats.tables import open_parquet, row_groups
+from prepkit.sources.formats.warc import WARC_FORMATS, can_be_read_in_ranges
 from prepkit.sources.pieces import weight_of
 from prepkit.sources.records import File, Piece, SizedSlice, Slice
 from prepkit.store.digest import digest
@@ -52,10 +53,15 @@ def _shares(file: File, weight: int, slice_bytes: int) -> list[tuple[Piece, int]
 
 
 def _pieces(file: File, document: str, slice_bytes: int) -> list[tuple[Piece, int]]:
-    if weight_of(file) <= slice_bytes or (file.format == "text" and document == "file"):
+    is_one_document = file.format == "html" or (file.format == "text" and document == "file")
+    if weight_of(file) <= slice_bytes or is_one_document:
         return [(Piece(file), weight_of(file))]
     if file.format == "parquet":
         return _parquet_pieces(file, slice_bytes)
+    if file.format in WARC_FORMATS and can_be_read_in_ranges(file):
+        count = ceil(weight_of(file) / slice_bytes)
+        edges = [file.size * number // count for number in range(count + 1)]
+        return [(Piece(file, span=span), weight_of(file) // count) for span in pairwise(edges)]
     if file.form and (own_pieces := PUBLISHERS[file.form].pieces):
         return own_pieces(file, slice_bytes)
     is_json_lines = file.format == "json" and not (file.form or file.records or is_array(file))

@@ -102,7 +102,9 @@ class MeasureStage(Curate):
 
     def list_items(self) -> list[Item]:
         speeds = {
-            step.tag(): _TOKENIZING_SPEED if step.needs_tokenizer else step.megabytes_per_second
+            step.label_in_receipts: _TOKENIZING_SPEED
+            if step.needs_tokenizer
+            else step.megabytes_per_second
             for step in self.steps
         }
         pace = sum(1 / speed for speed in speeds.values())

@@ -14,6 +14,7 @@ from prepkit.plan.plan import Plan
 from prepkit.sources.documents import Documents, bad_record
 from prepkit.sources.kept_documents import KeptDocuments
 from prepkit.sources.parts import Part
+from prepkit.sources.removals import REMOVAL, remove
 from prepkit.sources.rewritten import write_rewritten
 from prepkit.stages.encoders import with_encoder
 from prepkit.stages.results import SliceResults
@@ -81,8 +82,8 @@ class SliceMeasurer:
         """Return the files in which a step has measured this slice for other selections."""
         if not self._lane.steps[place].selection_key:
             return []
-        folder = self._files.path(place).parent
-        names = sorted(n for n in names_in(folder) if n.startswith(self._files.prefix(place)))
+        folder, prefix = self._files.path(place).parent, self._files.prefix_for_text(place)
+        names = sorted(n for n in names_in(folder) if n.startswith(prefix))
         files = (ColumnFile.if_complete(folder / name) for name in names)
         return [file for file in files if file is not None]
 
@@ -122,6 +123,7 @@ class SliceMeasurer:
             writer.notes,
             self._lane.options.skip_bad,
             count,
+            writer.details,
         )
         return with_gaps(step, len(documents), indices, step.measure(batch))
 
@@ -136,6 +138,10 @@ class SliceMeasurer:
             for place in self._results.column_steps(last)
             if lane.steps[place].filters or place in map(lane.provider_of, wanted)
         } - steps.keys()
+        removers = [place for place in lane.removers if place < max(steps)]
+        removals = {
+            at: self._results.file(at).details(REMOVAL) for at in removers if at not in steps
+        }
 
         with ExitStack() as stack:
             writers = {
@@ -172,6 +178,7 @@ class SliceMeasurer:
                         is_due = has_fields & ~known[HAS_VALUE]
                         if lane.steps[place].selection_key:
                             is_due &= selection.is_selected
+                        details = len(writers[place].details)
                         new = self._measure(
                             steps[place],
                             documents,
@@ -183,6 +190,12 @@ class SliceMeasurer:
                         new[known[HAS_VALUE]] = known[known[HAS_VALUE]]
                         columns[place] = new
                         writers[place].write(new)
+                        if place in removers:
+                            fresh = writers[place].details[details:]
+                            removals[place] = np.concatenate([np.empty(0, REMOVAL), *fresh])
+                    if place in removers:
+                        remove(documents, removals[place], lane.reader.document_column or "")
+                        self._parts = {}
                     if place < last and place in columns and lane.steps[place].filters:
                         notes = (
                             writers[place].notes

@@ -28,6 +28,7 @@ from prepkit.sources.documents import (
 from prepkit.sources.fields.usage import merged
 from prepkit.sources.parts import excerpt_of
 from prepkit.sources.read import content_hash
+from prepkit.sources.removals import remove
 from prepkit.stages.encoders import with_encoder
 from prepkit.stages.helpers import shared_map
 from prepkit.stages.results import SliceResults
@@ -35,7 +36,14 @@ from prepkit.stages.rows import DroppedDocument, RowMaker
 from prepkit.steps.selection import HAS_VALUE, Selection
 from prepkit.store.commit import commit_draft, sync, temporary_folder, write_synced
 from prepkit.store.drops import Drops
-from prepkit.store.manifest import DOCUMENT_LAYOUTS, FieldUsage, step_column_name
+from prepkit.store.manifest import (
+    DOCUMENT_LAYOUTS,
+    REPEATS,
+    Cleaning,
+    FieldUsage,
+    all_cleaning,
+    step_column_name,
+)
 from prepkit.store.parts import PartCounts, PartWriter, Receipt, read_receipt
 from prepkit.store.paths import PartDir
 from prepkit.tokenize.encoder import Encoder
@@ -54,6 +62,7 @@ class _BatchResult(NamedTuple):
     excerpts: dict[int, str]
     positions: Array  # of all of its documents
     pieces: Array
+    cleaning: dict[str, Cleaning]
 
 
 def _columns(task: PartTask) -> list[str] | None:
@@ -76,12 +85,23 @@ class _PartBuilder:
         self._results = self._rewrite = None
         self._selection: Selection | None = None
         self._findings: dict[str, Any] = {}
+        self._removals: dict[str, Array] = {}  # by their steps' tags
+        self._step_columns: dict[str, int] = {}  # those that the part holds, with their places
+        self._repeats_column = ""
         if split.lane is not None:
             lane = plan.steps.lanes[split.lane]
             files = SliceFiles(plan.save_dir, lane, task.part.folder, task.part.compare_keys)
             self._results = SliceResults(files, task.part.slice)
             self._rewrite = lane.last_rewrite
-            if filtering := [at for at, planned in enumerate(lane.steps) if planned.filters]:
+            removals = self._results.removals().items()
+            self._removals = {lane.steps[place].step.tag(): rows for place, rows in removals}
+            public = self._results.public_columns()
+            names = public if task.recipe.layout == "text" else lane.stored_columns
+            self._step_columns = {name: public[name] for name in names}
+            if REPEATS in names:
+                self._repeats_column = self._name_of(REPEATS)
+            filtering = [at for at, planned in enumerate(lane.steps) if planned.filters]
+            if filtering := filtering or list(public.values()):
                 count = len(self._results.file(filtering[0]))
                 self._selection = self._results.selection(count, findings=self._findings)
         if self._selection:
@@ -97,15 +117,17 @@ class _PartBuilder:
         kept = [column.name for column in self._options.kept]
         return self._results.reader(self._rewrite, _columns(self._task), kept)
 
+    def _name_of(self, step_column: str) -> str:
+        return step_column_name(step_column, [column.name for column in self._options.kept])
+
     def _with_step_columns(self, batch: pa.RecordBatch, rows: Array) -> pa.RecordBatch:
-        if self._results is None or self._task.recipe.layout != "text":
+        if self._results is None:
             return batch
-        places = self._results.public_columns()
-        stored = {place: self._results.rows_of(place, rows) for place in set(places.values())}
-        kept = [column.name for column in self._options.kept]
-        for name, place in places.items():
+        places = set(self._step_columns.values())
+        stored = {place: self._results.rows_of(place, rows) for place in places}
+        for name, place in self._step_columns.items():
             values = from_numpy(stored[place][name], stored[place][HAS_VALUE])
-            batch = batch.append_column(step_column_name(name, kept), values)
+            batch = batch.append_column(self._name_of(name), values)
         return batch
 
     def _excerpts(self, documents: Documents, dropped: list[DroppedDocument]) -> dict[int, str]:
@@ -134,6 +156,8 @@ class _PartBuilder:
                         record, RecordError(cause), skip_bad=self._options.skip_bad
                     )
                     skipped.append((row, message))
+        column = self._task.recipe.document_column or ""
+        cleaning = {tag: remove(staying, rows, column) for tag, rows in self._removals.items()}
         made, dropped = self._maker.make(staying)
         skipped += [(document.row, document.message) for document in dropped if document.message]
         return _BatchResult(
@@ -148,34 +172,38 @@ class _PartBuilder:
             self._excerpts(documents, dropped) if self._rewrite is not None else {},
             documents.positions,
             documents.pieces,
+            cleaning,
         )
 
-    def _cached_files(self) -> tuple[str | None, dict[str, str]]:
-        """Return where the documents and the public columns are, from the part's folder."""
+    def _cached_files(self) -> tuple[str | None, dict[str, str], list[str]]:
+        """Return where the documents, the public columns and the removals are, from the part."""
         if (results := self._results) is None:
-            return None, {}
+            return None, {}, []
 
         def relative(place: int) -> str:
             return os.path.relpath(results.files.path(place), self._plan.part_dir(self._task).root)
 
         columns = {name: relative(place) for name, place in results.public_columns().items()}
-        return None if self._rewrite is None else relative(self._rewrite), columns
+        documents = None if self._rewrite is None else relative(self._rewrite)
+        return documents, columns, list(map(relative, results.lane.removers))
 
     def write(self, draft: Callable[[], PartDir], processes: int) -> None:
         task = self._task
         recipe = task.recipe
         reader = self._reader()
         schema = self._with_step_columns(self._maker.empty_batch(), np.empty(0, np.int64)).schema
-        writer = PartWriter(lambda: draft().data, schema)
+        writer = PartWriter(lambda: draft().data, schema, self._repeats_column)
         drops = self._selection.drops() if self._selection else Drops()
         counts = PartCounts()
         readings = []
+        cleanings = []
         skipped = list[str]()
         origins, positions, pieces = ([np.empty(0, np.int64)] for _ in range(3))
         longest_row = 0
         for result in shared_map(self._make, reader.batches(), processes):
             counts.add(result.counts)
             readings.append(result.reading)
+            cleanings.append(result.cleaning)
             positions.append(result.positions)
             pieces.append(result.pieces)
             skipped = [*skipped, *(message for _, message in result.skipped)][:_MAX_LISTED]
@@ -207,7 +235,9 @@ class _PartBuilder:
             listed = drops.as_file(np.concatenate(positions), np.concatenate(pieces))
             drops_size = write_synced(part.drops, listed)
         source = reader.receipt()
-        documents, step_columns = self._cached_files()
+        documents, step_columns, removals = self._cached_files()
+        # A drawn split's slices are another's too, which counts what was read and rewritten.
+        is_drawn = task.output.splits[task.split].is_drawn
         receipt = Receipt(
             slice=msgspec.to_builtins(task.part.slice.for_finding()),
             input_sha256=source.input_sha256,
@@ -233,6 +263,11 @@ class _PartBuilder:
             findings=self._findings,
             documents=documents,
             step_columns=step_columns,
+            removals=removals,
+            repeats_column=self._repeats_column,
+            repeated_chunks=writer.repeated_chunks,
+            cleaning=all_cleaning(cleanings if is_drawn else [source.cleaning, *cleanings]),
+            passed_over={} if is_drawn else source.passed_over,
         )
         write_synced(part.receipt, msgspec.json.encode(receipt))
 

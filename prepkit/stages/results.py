@@ -9,6 +9,7 @@ from prepkit.kernels.columns import Array
 from prepkit.plan.lanes import SliceFiles
 from prepkit.sources.documents import DocumentReader, SourceDocuments
 from prepkit.sources.records import Slice
+from prepkit.sources.removals import REMOVAL
 from prepkit.sources.rewritten import RewrittenDocuments
 from prepkit.steps.base import ColumnStep
 from prepkit.steps.selection import HAS_VALUE, Selection
@@ -34,6 +35,9 @@ class SliceResults:
         cuts = self.files.save_dir.cuts
         if rewrite is None:
             return SourceDocuments(self._slice, fields, cuts)
+        has_types = any(piece.file.format in ("parquet", "arrow") for piece in self._slice.pieces)
+        if self.lane.keeps_fields and not has_types:  # then the source has nothing more to say
+            of_originals = []
         return RewrittenDocuments(self.files.path(rewrite), self._slice, cuts, of_originals)
 
     def selection(
@@ -42,14 +46,22 @@ class SliceResults:
         """Apply the conditions of the steps before a place. `findings` gets each step's."""
         selection = Selection(count)
         for place, step in self.column_steps(before).items():
-            if self.lane.steps[place].filters:
-                file = self.file(place)
-                columns = file.read()
-                if findings is not None:
-                    reached = selection.is_selected & columns[HAS_VALUE]
-                    findings[step.tag()] = step.findings(columns, file.notes, reached)
+            filters = self.lane.steps[place].filters
+            if not (filters or (findings is not None and step.public)):
+                continue
+            file = self.file(place)
+            columns = file.read()
+            if findings is not None:
+                reached = selection.is_selected & columns[HAS_VALUE]
+                findings[step.label_in_receipts] = step.findings(columns, file.notes, reached)
+            if filters:
                 selection.apply(step, columns, file.notes)
         return selection
+
+    def removals(self, before: int | None = None) -> dict[int, Array]:
+        """Return what each step before a place takes out of the texts, by its own place."""
+        places = (place for place in self.lane.removers if before is None or place < before)
+        return {place: self.file(place).details(REMOVAL) for place in places}
 
     def public_columns(self) -> dict[str, int]:
         """Return the place of the step that has each public column."""

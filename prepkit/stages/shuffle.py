@@ -23,6 +23,7 @@ from prepkit.steps.base import Compare
 from prepkit.steps.selection import HAS_VALUE, stored_type, with_gaps
 from prepkit.store.column_files import ColumnFile, ColumnWriter, Notes, new_column_file
 from prepkit.store.commit import read_json
+from prepkit.store.digest import digest
 from prepkit.store.drops import Cause
 from prepkit.store.network import refresh
 from prepkit.store.spill import Spill
@@ -51,6 +52,7 @@ class GroupSlice:
         self.step: Any = self._lane.steps[self._place].step
         self.dataset = self._lane.dataset
         self.role = self._lane.role
+        self.precedence = self._lane.precedence
         self.needs_result = task.steps_needed > self._place
 
     def has_result(self) -> bool:
@@ -72,6 +74,25 @@ class GroupSlice:
                 columns = {name: stored[place][name][is_given] for name, place in places.items()}
                 yield start + np.flatnonzero(is_given), columns
 
+    def _file(self, name: str) -> ColumnFile:
+        return self._results.file(self._lane.provider_of(name))
+
+    def all_selected(self, *names: str) -> tuple[Array, dict[str, Array]]:
+        nothing = np.empty(0, np.int64), {name: self._file(name).read(0, 0)[name] for name in names}
+        rows, batches = zip(nothing, *self.selected(*names), strict=True)
+        columns = {name: np.concatenate([batch[name] for batch in batches]) for name in names}
+        return np.concatenate(rows), columns
+
+    def values(self, name: str) -> Array:
+        stored = self._file(name).read()
+        return np.asarray(stored[name][stored[HAS_VALUE]])
+
+    def details(self, name: str, dtype: np.dtype[Any]) -> Array:
+        return self._file(name).details(dtype)
+
+    def source_hash(self) -> int:
+        return int(digest(self._task.slice.identity(), self.role)[:8], 16)
+
     def cause(self) -> str:
         lane = self._lane
         is_as_in_file = not (lane.is_rewritten or lane.decoder)
@@ -79,11 +100,12 @@ class GroupSlice:
         slice_ = msgspec.to_builtins(self._task.slice.for_finding())
         return msgspec.json.encode(Cause(lane.dataset, lane.split, slice_, reader)).decode()
 
-    def write(self, rows: Array, columns: Array, notes: Notes) -> None:
+    def write(self, rows: Array, columns: Array, notes: Notes, *details: Array) -> None:
         step: Compare = self.step
         with new_column_file(self._results.files.path(self._place), stored_type(step)) as writer:
             writer.write(with_gaps(step, len(self), rows, columns))
             writer.notes = notes
+            writer.details += details
 
 
 class ShuffleGroup:

@@ -35,9 +35,8 @@ def report_steps(
                 "`prepkit dropped` shows which"
             )
     for step in output.steps:
-        findings = [
-            receipt.findings[step.tag()] for receipt in receipts if step.tag() in receipt.findings
-        ]
+        label = step.label_in_receipts
+        findings = [receipt.findings[label] for receipt in receipts if label in receipt.findings]
         report = step.report(findings, splits)
         warnings += report.warnings
         notices += report.notices

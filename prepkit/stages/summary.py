@@ -16,8 +16,10 @@ from prepkit.store.manifest import (
     FieldUsage,
     Manifest,
     PartInfo,
+    Repeats,
     SplitInfo,
     added_up,
+    all_cleaning,
     unknown_share,
 )
 from prepkit.store.parts import Receipt
@@ -31,6 +33,7 @@ _COUNTED = {
     "absorbed_end_tokens": (False, "answer(s) were written with their end token, and have it once"),
 }
 _KEPT = ColumnInfo("kept", in_batch=False)
+_REPEATS = ColumnInfo("repeats", in_batch=False)
 
 
 def _total(counters: list[dict[str, int]]) -> dict[str, int]:
@@ -51,7 +54,12 @@ def _split_info(output: OutputPlan, split: str, receipts: list[Receipt]) -> Spli
             f"{loss} loss cannot skip them. Leave them out, with --map for instance."
         )
     longest_row = max((receipt.longest_row for receipt in receipts), default=0)
+    repeats = None
+    if column := next((receipt.repeats_column for receipt in receipts), ""):
+        chunks = [chunk for receipt in receipts for chunk in receipt.repeated_chunks]
+        repeats = Repeats(column, sum(n for n, _ in chunks), sum(tokens for _, tokens in chunks))
     return SplitInfo(
+        repeats=repeats,
         fingerprint=digest(
             [receipt.sha256 for receipt in receipts], output.description.label_names
         ),
@@ -68,7 +76,8 @@ def _split_info(output: OutputPlan, split: str, receipts: list[Receipt]) -> Spli
         label_counts=_total([receipt.label_counts for receipt in receipts]),
         skipped=[line for receipt in receipts for line in receipt.skipped][:_LISTED_RECORDS],
         parts=[
-            PartInfo(n, r.size, r.sha256, r.chunks) for n, r in zip(names, receipts, strict=True)
+            PartInfo(name, r.size, r.sha256, r.chunks, r.repeated_chunks)
+            for name, r in zip(names, receipts, strict=True)
         ],
     )
 
@@ -96,6 +105,9 @@ def _remarks(output: OutputPlan, splits: dict[str, SplitInfo]) -> tuple[list[str
         if count := counts.get(name):
             (warnings if is_warning else notices).append(f"{count:,} {text}")
     for split, info in splits.items():
+        if info.repeats:
+            tokens = f" and {info.repeats.tokens:,} tokens" if info.repeats.tokens else ""
+            notices.append(f"with its repeats, {split} has {info.repeats.rows:,} rows{tokens}")
         if info.longest_row:
             notices.append(
                 f"the {split} split keeps its questions whole, in rows of up to "
@@ -166,7 +178,16 @@ def summarise(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> Manifes
         warnings, notices = of_fields[0] + warnings, of_fields[1] + notices
 
     kept = {column.name: _KEPT for split in output.splits.values() for column in split.options.kept}
+    kept |= dict.fromkeys(output.description.step_columns, _KEPT)
+    kept |= {info.repeats.column: _REPEATS for info in splits.values() if info.repeats}
+    cleaning = all_cleaning(receipt.cleaning for receipt in everything)
+    notices = [f"cleaned {name}: {changed}" for name, changed in cleaning.items()] + notices
+    if passed_over := _total([receipt.passed_over for receipt in everything]):
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in passed_over.items())
+        notices.insert(0, f"passed over the records that are no pages: {kinds}")
     return Manifest(
+        cleaning=cleaning,
+        passed_over=passed_over,
         **asdict(output.description),
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         prepkit_version=version("prepkit"),

@@ -8,16 +8,30 @@ from typing import TYPE_CHECKING
 from prepkit.steps.base import Step
 
 _LISTED = [
+    "extract:Extract",
     "map_function:MapFunction",
+    "clean:Clean",
     "holdout:Holdout",
+    "block:Block",
     "where:Where",
     "language:Language",
     "quality:Quality",
+    "quality:FineWeb2",
+    "c4:C4Lines",
+    "quality:QualityOfCleaned",
     "contamination:Contamination",
     "token_count:TokenCount",
+    "copy_keys:DedupWithin",
+    "copy_keys:Prefer",
     "signature:Signature",
     "duplicates:Duplicates",
+    "copies:Copies",
+    "repeated_lines:LineHashes",
+    "repeated_lines:RepeatedLines",
+    "score:Score",
+    "rank:Rank",
     "sample:Sample",
+    "repeat:Repeat",
     "budget:Budget",
 ]
 STEPS: list[type[Step]] = [resolve_name(f"{__name__}.{name}") for name in _LISTED]

@@ -64,17 +64,28 @@ class StepContext:
     find_benchmark: Callable[[str], Benchmark]
     job_cache: dict[Any, Any]  # for what the job's datasets need work out only once
     pinned_files: dict[Path, bytes]  # a step adds those that the run must write before it starts
-    # A rewrite is planned before the recipe, and knows none of the rest.
+    has_text: bool
+    text_column: str | None  # the column that is all of a document, if its recipe has one
+    has_offsets: bool  # whether the recipe's labels point into its text
+    has_linked_rows: bool  # whether a row counts on where others lie
+    # A rewrite is planned before the recipe has met the data, and knows none of the rest.
+    sample: list[Fields] = field(default_factory=list)
     parts_of: Callable[[Fields], list[Part]] = lambda _: []
     recipe_fields: list[str] = field(default_factory=list)
     recipe_key: str = ""
-    has_text: bool = True
     may_give_no_row: bool = False  # whether the recipe can drop a document that has text
     step_columns: dict[str, np.dtype[Any]] = field(default_factory=dict)  # the public ones
 
     def require_text(self, option: str) -> None:
         if not self.has_text:
             raise InputError(f"{flag(option)} judges text, and {self.dataset} holds only ids.")
+
+    def require_documents(self, written: str) -> None:
+        if not self.text_column:
+            raise InputError(
+                f"{written} removes lines from plain documents, so it goes with the recipes lm, "
+                f"clm, mlm, span and text. {self.dataset} has another."
+            )
 
 
 class Condition(NamedTuple):
@@ -100,13 +111,14 @@ class Report(NamedTuple):
 class Step(Struct, frozen=True, kw_only=True, tag_field="step"):
     version: ClassVar[int] = 1  # raise it when the same input gives another result
     options: ClassVar[tuple[Option, ...]] = ()
-    is_curation: ClassVar[bool] = True  # if not, its options go only with a user's own data
+    is_curation: ClassVar[bool] = True  # if not, or if it rewrites, tasks do not take it
     rules: ClassVar[dict[str, str]] = {}  # each of its reasons, with the rule that has it
     thresholds: ClassVar[tuple[str, ...]] = ()  # the fields that only its conditions use
     not_in_key: ClassVar[tuple[str, ...]] = ()  # the fields that decide nothing
     is_sample: ClassVar[bool] = False  # it draws at random, so its dataset yields to whole ones
     sees_step_columns: ClassVar[bool] = False  # so it is planned after all the others
     needs_tokenizer: ClassVar[bool] = False
+    is_alone: ClassVar[bool] = False  # it shares its stage with no other kind of step
     megabytes_per_second: ClassVar[float] = 20  # a cautious guess, which sizes requests
 
     @classmethod
@@ -127,6 +139,15 @@ class Step(Struct, frozen=True, kw_only=True, tag_field="step"):
             option.name: options[option.name] for option in cls.options if option.name in options
         }
         return cls(**given) if given else None
+
+    @classmethod
+    def plan_all(cls, options: Options, context: StepContext) -> list[Self]:
+        """Return a dataset's steps of this kind, of which most kinds have at most one."""
+        return [step] if (step := cls.plan(options, context)) else []
+
+    @property
+    def label_in_receipts(self) -> str:
+        return self.tag()
 
     def for_split(self, split: str, role: Role) -> Self | None:
         """Return the step as it applies to a split, or None if it leaves the split whole.
@@ -177,6 +198,11 @@ class Step(Struct, frozen=True, kw_only=True, tag_field="step"):
 class Rewrite(Step, frozen=True, kw_only=True):
     """Documents in, documents out. It may drop or split them, and its result is stored."""
 
+    @property
+    def keeps_fields(self) -> bool:
+        """Whether its documents have every field that a later reader may want of their records."""
+        return False
+
     def for_split(self, split: str, role: Role) -> Self | None:
         return None if role == "earlier" else self
 
@@ -193,6 +219,13 @@ class ColumnStep(Step, frozen=True, kw_only=True):
     """A step that adds columns, with a row for each document."""
 
     public: ClassVar[tuple[str, ...]] = ()  # the columns that --where sees, and text outputs hold
+    is_always_stored: ClassVar[bool] = False  # every output holds them
+    is_stored_in_text: ClassVar[bool] = False  # it is worked out for a text output, unasked
+
+    @property
+    def removes_text(self) -> bool:
+        """Whether its details are stretches that later steps and the recipe do not get to see."""
+        return False
 
     @property
     def columns(self) -> np.dtype[Any]:
@@ -202,6 +235,11 @@ class ColumnStep(Step, frozen=True, kw_only=True):
     @property
     def reads(self) -> tuple[str, ...]:
         """The other steps' columns that it needs."""
+        return ()
+
+    @property
+    def follows(self) -> tuple[str, ...]:
+        """The columns whose steps must come before it, though it reads none of them."""
         return ()
 
     @property
@@ -230,6 +268,7 @@ class Batch:
     skip_bad: bool
     # Gives each document's tokens in all, and those of its shortest and longest side.
     count_tokens: Callable[[Documents], Array]
+    details: list[Array] = field(default_factory=list)  # stored too, unless the step is costly
 
     def __len__(self) -> int:
         return len(self.documents)
@@ -261,6 +300,7 @@ class ComparedSlice(Protocol):
     step: Any  # as it applies to the slice's split
     dataset: str
     role: Role
+    precedence: int  # of its split: a copy stays where that is lowest
     needs_result: bool
 
     def __len__(self) -> int: ...
@@ -268,10 +308,22 @@ class ComparedSlice(Protocol):
     def selected(self, *names: str) -> Iterator[tuple[Array, dict[str, Array]]]:
         """Yield, in batches, the rows that are still selected and have these columns' values."""
 
+    def all_selected(self, *names: str) -> tuple[Array, dict[str, Array]]:
+        """Return those batches as one."""
+
+    def values(self, name: str) -> Array:
+        """Return all the values that a column has, also those of documents that are dropped."""
+
+    def details(self, name: str, dtype: np.dtype[Any]) -> Array:
+        """Return the details of the step that has a column."""
+
+    def source_hash(self) -> int:
+        """Return 32 bits that only slices with the same records and the same role share."""
+
     def cause(self) -> str:
         """Return how a dropped copy names this slice."""
 
-    def write(self, rows: Array, columns: Array, notes: Notes) -> None:
+    def write(self, rows: Array, columns: Array, notes: Notes, *details: Array) -> None:
         """Store the step's columns. The slice's other rows get no value."""
 
 
@@ -303,7 +355,11 @@ class Compare(ColumnStep, frozen=True, kw_only=True):
 
     rounds: ClassVar[tuple[str, ...]]  # the last one writes the columns
     spans_datasets: ClassVar[bool] = False  # if not, each split is compared with itself alone
-    looks_only_back: ClassVar[bool] = False  # a slice's result depends on no later slice
+
+    @property
+    def looks_only_back(self) -> bool:
+        """Whether a slice's result depends on no later slice."""
+        return False
 
     @property
     def earlier_outputs(self) -> tuple[str, ...]:

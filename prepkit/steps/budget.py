@@ -27,7 +27,7 @@ from prepkit.steps.base import (
 from prepkit.steps.sample import DRAWS, SAMPLE_HASH, draws_of
 from prepkit.steps.token_count import TOKEN_COUNT
 from prepkit.store.column_files import Notes
-from prepkit.store.manifest import SplitInfo
+from prepkit.store.manifest import REPEATS, SplitInfo
 
 TOKEN_BUDGET = "token_budget"
 _AMOUNT = re.compile(r"(\d[\d_]*(?:,\d{3})*(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.I)
@@ -83,6 +83,7 @@ class Budget(Compare, frozen=True, kw_only=True, tag="budget"):
 
     tokens: int
     seed: int
+    counts_repeats: bool = False
 
     @classmethod
     def check(cls, options: Options) -> None:
@@ -93,7 +94,11 @@ class Budget(Compare, frozen=True, kw_only=True, tag="budget"):
     def plan(cls, options: Options, context: StepContext) -> Self | None:
         if TOKEN_BUDGET not in options:
             return None
-        return cls(tokens=parse_tokens(options[TOKEN_BUDGET]), seed=options.get("sample_seed", 0))
+        return cls(
+            tokens=parse_tokens(options[TOKEN_BUDGET]),
+            seed=options.get("sample_seed", 0),
+            counts_repeats="repeat" in options,
+        )
 
     def for_split(self, split: str, role: Role) -> Self | None:
         return self if role == "train" else None
@@ -104,11 +109,13 @@ class Budget(Compare, frozen=True, kw_only=True, tag="budget"):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return SAMPLE_HASH, TOKEN_COUNT
+        names = SAMPLE_HASH, TOKEN_COUNT
+        return (*names, REPEATS) if self.counts_repeats else names
 
     def _documents(self, slice_: ComparedSlice) -> Iterator[tuple[Array, Array, Array]]:
         for rows, columns in slice_.selected(*self.reads):
-            yield rows, draws_of(columns[SAMPLE_HASH], self.seed), columns[TOKEN_COUNT]
+            tokens = columns[TOKEN_COUNT] * columns.get(REPEATS, 1)
+            yield rows, draws_of(columns[SAMPLE_HASH], self.seed), tokens
 
     @staticmethod
     def _of_all_groups(group: Group, name: str) -> Array:
@@ -165,12 +172,11 @@ class Budget(Compare, frozen=True, kw_only=True, tag="budget"):
         yield Condition(TOKEN_BUDGET, ~columns["is_in_budget"], because, is_quoted=False)
 
     def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
-        warnings = [
-            f"{split} has only {info.tokens:,} of the {self.tokens:,} tokens asked for"
-            if info.tokens
-            else f"{split} has fewer than the {self.tokens:,} tokens asked for"
-            for split, info in splits.items()
-            if not (info.held_out or info.drawn or TOKEN_BUDGET in info.dropped)
-            and info.tokens < self.tokens
-        ]
+        warnings = []
+        for split, info in splits.items():
+            tokens = (info.repeats or info).tokens
+            if info.held_out or info.drawn or TOKEN_BUDGET in info.dropped or tokens >= self.tokens:
+                continue
+            has = f"only {tokens:,} of" if tokens else "fewer than"
+            warnings.append(f"{split} has {has} the {self.tokens:,} tokens asked for")
         return Report(warnings=tuple(warnings))

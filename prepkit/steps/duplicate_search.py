@@ -6,13 +6,14 @@ signatures are alike. decide drops a document only for a *kept* one that it is l
 small edits can take a collection.
 
 A document's id is its group and its place among that group's members, so a lower id is earlier.
+Where some copies are preferred, a document also has an *order*, which counts before its id.
 Every round works in pieces of a fixed size, whatever the number of copies of one text.
 """
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import ceil
 from typing import Literal
 
@@ -20,14 +21,29 @@ import numpy as np
 
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import NEARLY_ONE, candidate_keys, signature_type, similarity_of
-from prepkit.steps.base import Group
-from prepkit.steps.signature import RECORD_HASH, RECORD_POSITION, SIGNATURE
+from prepkit.steps.base import ComparedSlice, Group
 from prepkit.store.spill import Spill
 
 # What a split drops: nothing; what earlier outputs hold; any exact copy; or any near one too.
 Mode = Literal["original", "against", "exact", "near"]
 
-RESULT = np.dtype([("similarity", "<f4"), ("original_slice", "<u4"), ("original_position", "<u4")])
+# The columns that the search reads.
+SIGNATURE = "signature"
+RECORD_HASH = "record_hash"  # of its place in its file, which is the same in every dataset
+RECORD_POSITION = "record_position"
+COPY_GROUP = "copy_group"
+PREFERENCE = "preference"  # the lowest stays
+LAST = np.uint64(2**64 - 1)
+
+ORIGINAL_HASH = "original_hash"  # the RECORD_HASH of a copy's original
+RESULT = np.dtype(
+    [
+        ("similarity", "<f4"),
+        ("original_slice", "<u4"),
+        ("original_position", "<u4"),
+        (ORIGINAL_HASH, "<u8"),
+    ]
+)
 _MEMBER = np.dtype(
     [
         ("slice", "<u4"),  # in its group
@@ -39,16 +55,21 @@ _MEMBER = np.dtype(
         ("is_earlier", "?"),
         ("takes_any_original", "?"),
         ("min_similarity", "<f8"),
+        ("order", "<u8"),
     ]
 )
 _KEY = np.dtype([("key", "<u8"), ("document", "<i8")])
+_ORDERED_KEY = np.dtype([*_KEY.descr, ("order", "<u8")])
 _PAIR = np.dtype([("document", "<i8"), ("other", "<i8")])
 _EDGE = np.dtype([("other", "<i8"), ("similarity", "<f8"), ("is_itself", "?")])
 _EDGE_RANGE = np.dtype([("start", "<i8"), ("count", "<i8")])  # of each member
 
+_PRECEDENCE_BITS = np.uint64(3)  # the first of an order
 _PLACE_BITS = 40
 _PLACE_MASK = (1 << _PLACE_BITS) - 1
 _KEYS_PER_BATCH = 1 << 21
+_KEYS_PER_SORT = 2 * _KEYS_PER_BATCH
+_SAMPLING_STEP = 1024
 _MEMBERS_PER_BATCH = 1 << 16
 _PAIRS_PER_BATCH = 1 << 14
 _MAX_REMEMBERED = 1 << 20
@@ -83,7 +104,7 @@ def _pairs_by_key(pieces: Iterable[Array]) -> Iterator[Array]:
             carried = _rows_of(_KEY, keys[is_end], documents[is_end])
         ours = documents[np.append(later, further)]
         theirs = documents[np.append(heads, further - 1)]
-        return _rows_of(_PAIR, ours, theirs)[theirs < ours]
+        return np.asarray(_rows_of(_PAIR, ours, theirs)[theirs != ours])
 
     for piece in pieces:
         if sum(map(len, pending)) >= _KEYS_PER_BATCH:
@@ -92,8 +113,36 @@ def _pairs_by_key(pieces: Iterable[Array]) -> Iterator[Array]:
     yield pairs(carries=False)
 
 
+def _by_order(read: Callable[[], Iterable[Array]]) -> Iterator[Array]:
+    """Yield keys by their documents' order. Too many for memory are read again, half at a time."""
+    held = [np.empty(0, _ORDERED_KEY)]
+    samples = []
+    for rows in read():
+        samples.append(rows["order"][::_SAMPLING_STEP].copy())
+        if sum(map(len, held)) <= _KEYS_PER_SORT:
+            held.append(rows)
+    if sum(map(len, held)) <= _KEYS_PER_SORT:
+        rows = np.concatenate(held)
+        yield rows.take(np.argsort(rows["order"], kind="stable"))
+        return
+    held.clear()
+    orders = np.sort(np.concatenate(samples))
+    middle = orders[len(orders) // 2]
+    yield from _by_order(lambda: (rows[rows["order"] < middle] for rows in read()))
+    yield from (rows[rows["order"] == middle] for rows in read())
+    yield from _by_order(lambda: (rows[rows["order"] > middle] for rows in read()))
+
+
+def _orders(slice_: ComparedSlice, columns: dict[str, Array]) -> Array:
+    preferences = columns.get(PREFERENCE, np.full(len(columns[SIGNATURE]), LAST))
+    precedence = np.uint64(slice_.precedence) << np.uint64(64) - _PRECEDENCE_BITS
+    return np.asarray(precedence | preferences >> _PRECEDENCE_BITS)
+
+
 class DuplicateSearch:
-    def __init__(self, group: Group, similarity: float | None) -> None:
+    def __init__(self, group: Group, similarity: float | None, is_ordered: bool) -> None:
+        self._is_ordered = is_ordered
+        self._key_type = _ORDERED_KEY if is_ordered else _KEY
         self._group = group
         self._similarity = similarity
         self._signature_type = signature_type(similarity is not None)
@@ -124,17 +173,24 @@ class DuplicateSearch:
         with (
             group.publish("members", _MEMBER) as members,
             group.publish("signatures", self._signature_type) as signatures,
-            group.send("keys", _KEY) as outbox,
+            group.send("keys", self._key_type) as outbox,
         ):
             members.notes["starts"] = []
             for number, slice_ in enumerate(group.slices()):
                 causes.append(slice_.cause().encode())
                 members.notes["starts"].append(members.rows)
-                for rows, columns in slice_.selected(SIGNATURE, RECORD_HASH, RECORD_POSITION):
+                for rows, columns in slice_.selected(*slice_.step.reads):
                     signed = np.ascontiguousarray(columns[SIGNATURE]).view(self._signature_type)
+                    if COPY_GROUP in columns:  # documents of two groups then have nothing in common
+                        signed["hash"] ^= columns[COPY_GROUP][:, None]
+                        if self._similarity is not None:
+                            signed["frame"] ^= columns[COPY_GROUP]
                     keys, owners = candidate_keys(signed, self._similarity)
-                    ids = self._first_id + members.rows + owners
-                    outbox.add(_rows_of(_KEY, keys, ids), keys % np.uint64(group.count))
+                    orders = _orders(slice_, columns)
+                    sent = [keys, self._first_id + members.rows + owners]
+                    if self._is_ordered:
+                        sent.append(orders[owners])
+                    outbox.add(_rows_of(self._key_type, *sent), keys % np.uint64(group.count))
                     signatures.write(signed)
                     members.write(
                         _rows_of(
@@ -148,6 +204,7 @@ class DuplicateSearch:
                             np.array(slice_.role == "earlier"),
                             np.array(slice_.step.mode != "against"),
                             np.array(min_similarity[slice_.step.mode]),
+                            orders,
                         )
                     )
         cause_type = np.dtype([("cause", f"S{max(map(len, causes))}")])
@@ -157,11 +214,18 @@ class DuplicateSearch:
     def match(self) -> None:
         count, received = self._group.received("keys")
         buckets = max(ceil(count / _KEYS_PER_BATCH), 1)
-        with closing(Spill(_KEY, buckets)) as spill, self._group.send("pairs", _PAIR) as outbox:
+        with (
+            closing(Spill(self._key_type, buckets)) as spill,
+            self._group.send("pairs", _PAIR) as outbox,
+        ):
             for rows in received:
                 spill.add(rows, (rows["key"] >> np.uint64(32)) % np.uint64(buckets))
             for bucket in range(buckets):
-                for pairs in _pairs_by_key(spill.read(bucket)):
+                keys = spill.read(bucket)
+                if self._is_ordered:
+                    ordered = _by_order(partial(spill.read, bucket))
+                    keys = (_rows_of(_KEY, rows["key"], rows["document"]) for rows in ordered)
+                for pairs in _pairs_by_key(keys):
                     outbox.add(pairs, pairs["document"] >> _PLACE_BITS)
 
     def _edges(self, documents: Array, others: Array) -> Array:
@@ -203,9 +267,10 @@ class DuplicateSearch:
                 counts = np.bincount(places, minlength=min(members - first, _MEMBERS_PER_BATCH))
                 ranges.write(_rows_of(_EDGE_RANGE, edges.rows + np.cumsum(counts) - counts, counts))
                 # A document's exact originals come first, and then the earliest.
-                edges.write(
-                    compared[np.lexsort((compared["other"], compared["similarity"] < 1, places))]
-                )
+                keys = [compared["other"], compared["similarity"] < 1, places]
+                if self._is_ordered:
+                    keys.insert(1, self._take("members", compared["other"])["order"])
+                edges.write(compared[np.lexsort(keys)])
 
     def _edges_of(self, document: int) -> list[tuple[int, float, bool]]:
         number = document >> _PLACE_BITS
@@ -276,5 +341,7 @@ class DuplicateSearch:
                 originals & ~_PLACE_MASK | kept["slice"], return_inverse=True
             )
             causes = [cause.decode() for cause in self._take("causes", slices)["cause"].tolist()]
-            columns = _rows_of(RESULT, similarities, slice_of_copy, kept["position"])
+            columns = _rows_of(
+                RESULT, similarities, slice_of_copy, kept["position"], kept["record_hash"]
+            )
             slice_.write(members.take(places)["row"], columns, {"causes": causes})

@@ -26,6 +26,7 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, unknown
 from prepkit.sources.documents import Omitted
 from prepkit.sources.records import Fields
+from prepkit.sources.rewritten import Rewriter
 from prepkit.sources.sampling import SAMPLED_RECORDS
 from prepkit.steps.base import Options, Resources, Rewrite, StepContext
 from prepkit.steps.opened_files import FileWatch
@@ -213,18 +214,17 @@ def refuse_reentry() -> None:
         raise InputError('it starts prepkit itself. Put that under `if __name__ == "__main__":`')
 
 
-class LoadedMapper:
-    """The user's function, as one that always returns a list of records."""
-
-    omitted = Omitted(FILTERED, "--map gave nothing for it")
+class LoadedMapper(Rewriter):
+    """The user's function, as one that returns a list of records."""
 
     def __init__(self, function: UserFunction, watch: FileWatch) -> None:
         self._function = function
         self._watch = watch
 
-    def __call__(self, fields: Fields) -> list[Fields]:
+    def __call__(self, fields: Fields) -> list[Fields] | Omitted:
         with self._watch:
-            return _apply(self._function, dict(fields))  # it may change what it is given
+            results = _apply(self._function, dict(fields))  # it may change what it is given
+        return results or Omitted(FILTERED, "--map gave nothing for it")
 
     def opened_files(self) -> dict[str, str]:
         return self._watch.take()

@@ -10,10 +10,8 @@ from prepkit.kernels.minhash import sign, signature_type, utf8
 from prepkit.kernels.words import mixed
 from prepkit.sources.documents import Documents
 from prepkit.steps.base import Batch, Measure, Options, Role, StepContext
-
-SIGNATURE = "signature"
-RECORD_HASH = "record_hash"  # of its place in its file, which is the same in every dataset
-RECORD_POSITION = "record_position"
+from prepkit.steps.duplicate_search import RECORD_HASH, RECORD_POSITION, SIGNATURE
+from prepkit.steps.duplicates import copy_mode
 
 
 def _record_hashes(documents: Documents) -> Array:
@@ -35,7 +33,7 @@ class Signature(Measure, frozen=True, kw_only=True, tag="signature"):
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self:
         """It is always there, for any step that reads its columns."""
-        return cls(has_minhash=any(other.get("dedup") == "near" for other in context.job_options))
+        return cls(has_minhash="near" in map(copy_mode, context.job_options))
 
     def for_split(self, split: str, role: Role) -> None:
         return None

@@ -119,8 +119,8 @@ def _hint_for_children(node: Node, children: list[Node]) -> Hint:
     return "unchanged" if is_function else None
 
 
-def _column_nodes(root: Node, named: str) -> Iterator[tuple[Node, Hint]]:
-    pending: list[tuple[Node, Hint]] = [(root, "flag")]
+def _column_nodes(root: Node, named: str, hint: Hint) -> Iterator[tuple[Node, Hint]]:
+    pending = [(root, hint)]
     while pending:
         node, hint = pending.pop()
         kind = node["class"]
@@ -135,7 +135,7 @@ def _column_nodes(root: Node, named: str) -> Iterator[tuple[Node, Hint]]:
         pending += [(child, hint) for child in reversed(children)]
 
 
-def parse_expression(written: str, flag: str) -> Expression:
+def parse_expression(written: str, flag: str, example: str, wanted: Hint) -> Expression:
     """Raise InputError unless it is one expression over columns."""
     named = f"{flag} {shortened(written)!r}"
     shorter = "For a long list of values, use --map with a set that it reads from a file."
@@ -151,16 +151,17 @@ def parse_expression(written: str, flag: str) -> Expression:
     if tree["error"]:
         raise InputError(
             f"{named} is not valid SQL: {shortened(tree['error_message'])}. "
-            "An example: \"score >= 3 and lang = 'en'\"."
+            f'An example: "{example}".'
         )
     bare = _parsed("SELECT 1")["statements"][0]["node"]
     statement = tree["statements"][0]["node"]
     root, *more = statement.get("select_list", [{}, {}])
     has_clauses = statement | {"select_list": bare["select_list"]} != bare
     if more or len(tree["statements"]) > 1 or has_clauses or root["alias"]:
-        raise InputError(f'{named} must be one condition, such as "score >= 3".')
+        what = "condition" if wanted == "flag" else "expression"
+        raise InputError(f'{named} must be one {what}, such as "{example}".')
     columns: dict[tuple[str, Hint], int] = {}
-    for node, hint in _column_nodes(root, named):
+    for node, hint in _column_nodes(root, named, wanted):
         number = columns.setdefault((".".join(node["column_names"]), hint), len(columns))
         node["column_names"] = [f"{_PLACEHOLDER}{number}"]
     query = _ask("SELECT json_deserialize_sql(?)", json.dumps(tree))[0]

@@ -22,6 +22,7 @@ from prepkit.steps.base import (
     Role,
     StepContext,
 )
+from prepkit.steps.duplicates import LINES, LINES_REMOVED, copy_mode, dedup_modes
 from prepkit.store.column_files import Notes
 
 TOKEN_COUNT = "token_count"
@@ -48,6 +49,7 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
     min_tokens: int | None = None
     max_tokens: int | None = None
     precedes_copies: bool = False
+    follows_lines: bool = False  # so that it counts what is left of a text
 
     @classmethod
     def check(cls, options: Options) -> None:
@@ -57,12 +59,13 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self:
         """It is always there, for any step that reads its column."""
-        is_compared = "dedup" in options or "against" in options
-        has_originals = is_compared and any("dedup" in other for other in context.job_options)
+        is_compared = bool(copy_mode(options)) or "against" in options
+        has_originals = is_compared and any(map(copy_mode, context.job_options))
         return cls(
             min_tokens=options.get(MIN_TOKENS),
             max_tokens=options.get(MAX_TOKENS),
             precedes_copies=has_originals and context.may_give_no_row,
+            follows_lines=LINES in dedup_modes(options),
         )
 
     def for_split(self, split: str, role: Role) -> Self | None:
@@ -81,6 +84,10 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
     @property
     def resources(self) -> Resources:
         return Resources(megabytes=2048)
+
+    @property
+    def follows(self) -> tuple[str, ...]:
+        return (LINES_REMOVED,) if self.follows_lines else ()
 
     @property
     def columns(self) -> np.dtype[Any]:

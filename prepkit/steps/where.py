@@ -1,126 +1,24 @@
 """--where: a condition on a document's fields, its folders and the other steps' columns."""
 
-import logging
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache
 from typing import Any, ClassVar, Self
-from urllib.parse import unquote
 
 import numpy as np
-import pyarrow as pa
-from msgspec import Struct
-from msgspec.structs import replace
 
 from prepkit.declarations import Option
-from prepkit.errors import InputError, RecordError, suggest
+from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
-from prepkit.sources.documents import MALFORMED, Documents
-from prepkit.sources.fields.lookup import names_in, optional_value
-from prepkit.sources.fields.usage import Roles
-from prepkit.sources.read import SliceReader
-from prepkit.sources.records import Fields, Slice
-from prepkit.sources.rewritten import packed
-from prepkit.sources.sampling import MAX_SAMPLED_FILES, SlicedData
-from prepkit.sources.slicing import uncut
-from prepkit.steps import sql
-from prepkit.steps.base import Batch, Condition, Measure, Options, Report, Role, StepContext
-from prepkit.steps.sql_values import (
-    NULL,
-    SqlType,
-    TextReading,
-    as_sql,
-    is_text_type,
-    reading_of,
-    type_in,
-)
+from prepkit.sources.documents import MALFORMED
+from prepkit.steps.base import Batch, Condition, Report, Role
+from prepkit.steps.expressions import ExpressionStep
 from prepkit.store.column_files import Notes
 from prepkit.store.manifest import SplitInfo
 
-log = logging.getLogger("prepkit")
-
 WHERE = "where"
 _TRUE, _FALSE, _NULL, _UNTESTABLE = range(4)
-_MAX_SEARCHED_BYTES = 32 << 20  # for a column that the first records lack
-_ABSENT = object()
 
 
-@lru_cache(maxsize=64)
-def _folder_columns(path: str) -> Fields:
-    """Return what Hive's folders, such as lang=en/, say of a file's records."""
-    pairs = (folder.partition("=") for folder in path.split("/")[:-1])
-    found = {unquote(name): unquote(value) for name, equals, value in pairs if equals}
-    return {name: None if v == "__HIVE_DEFAULT_PARTITION__" else v for name, v in found.items()}
-
-
-def _values(documents: Documents, column: str) -> Iterator[tuple[Any, pa.DataType | None]]:
-    """Yield each document's value, or _ABSENT, with the type that its file declares for it."""
-    schema = declared = None
-    for index, record in enumerate(documents.records):
-        value = optional_value(documents.holder_of(index, column), column, _ABSENT)
-        if value is _ABSENT:
-            yield optional_value(_folder_columns(record.origin.path), column, _ABSENT), None
-            continue
-        source = documents.originals[index] if documents.originals else record
-        if source.origin.schema is not schema:
-            schema = source.origin.schema
-            declared = schema and type_in(pa.struct(schema), column)
-            declared = None if declared is None or is_text_type(declared) else declared
-        if declared is not None and documents.originals:  # unless a rewrite has changed it
-            original = optional_value(documents.original(index), column)
-            is_unchanged = packed(original) == packed(value)
-            yield (original, declared) if is_unchanged else (value, None)
-        else:
-            yield value, declared
-
-
-def _with_fields(documents: Documents) -> Documents:
-    return documents.take(np.flatnonzero([isinstance(c, dict) for c in documents.contents]))
-
-
-def _first_slices(data: SlicedData) -> list[Slice]:
-    """Return, of each split, some slices that start a file."""
-    chosen = []
-    for slices in data.splits.values():
-        starts = [s for s in slices if not any(p.span and p.span[0] for p in s.slice.pieces)]
-        firsts = uncut(starts)
-        chosen += firsts[:: max(-(-len(firsts) // MAX_SAMPLED_FILES), 1)]
-    return chosen
-
-
-def _search(data: SlicedData, column: str) -> list[Any] | None:
-    """Return some later values of a column: none if it has none, or None if that is not known."""
-    size = 0
-    for slice_ in (slice_ for slices in data.splits.values() for slice_ in uncut(slices)):
-        if any(piece.file.is_remote for piece in slice_.pieces):
-            return None
-        reader = SliceReader(slice_, None, data.save_dir.cuts)
-        for _, records in reader.batches():
-            documents = data.rewrites.apply(records) if data.rewrites else Documents.of(records)
-            values = [value for value, _ in _values(_with_fields(documents), column)]
-            if present := [value for value in values if value is not _ABSENT]:
-                return present
-            if size + reader.size > _MAX_SEARCHED_BYTES:
-                return None
-        size += reader.size
-    return []
-
-
-def _no_column(column: str, known: list[str]) -> InputError:
-    return InputError(
-        f"The data has no column {column!r} for --where. {suggest(column, known)} "
-        f"A text goes in single quotes: '{column}'."
-    )
-
-
-class Operand(Struct, frozen=True):
-    name: str
-    reading: TextReading = "text"
-    is_of_step: bool = False
-
-
-class Where(Measure, frozen=True, kw_only=True, tag=WHERE):
+class Where(ExpressionStep, frozen=True, kw_only=True, tag=WHERE):
     options: ClassVar = (
         Option(
             WHERE,
@@ -129,204 +27,42 @@ class Where(Measure, frozen=True, kw_only=True, tag=WHERE):
         ),
     )
     rules: ClassVar = {WHERE: WHERE}
-    not_in_key: ClassVar = ("written", "unseen")
     sees_step_columns: ClassVar = True
-    reads_parts: ClassVar = False
-    megabytes_per_second: ClassVar = 15
+    example: ClassVar = "score >= 3 and lang = 'en'"
+    hint: ClassVar = "flag"
+    role: ClassVar = "condition"
 
-    written: str  # or its start
-    template: str
-    operands: tuple[Operand, ...]
-    unseen: dict[str, list[str]]  # the columns that planning did not find, with those that it did
-
-    @classmethod
-    def check(cls, options: Options) -> None:
-        if WHERE in options:
-            sql.parse_expression(options[WHERE], "--where")
-
-    @classmethod
-    def plan(cls, options: Options, context: StepContext) -> Self | None:
-        if WHERE not in options:
-            return None
-        data = context.data
-        template, columns = sql.parse_expression(options[WHERE], "--where")
-        sample = _with_fields(data.sample_of(_first_slices(data)))
-        records = [*sample.contents, *map(sample.original, range(len(sample)))]
-        known = list(dict.fromkeys(n for f in records if isinstance(f, dict) for n in names_in(f)))
-        operands = []
-        unseen = {}
-        for name, hint in columns:
-            values: list[Any] | None = [v for v, _ in _values(sample, name) if v is not _ABSENT]
-            if not values and name.lower() in context.step_columns:  # the data's own comes first
-                operands.append(Operand(name.lower(), is_of_step=True))
-                continue
-            if len(sample) and not values:
-                if (values := _search(data, name)) == []:
-                    raise _no_column(name, known)
-                if values is None:
-                    log.info("The first records have no column %r, which --where reads.", name)
-                    unseen[name] = known[:100]
-            operands.append(Operand(name, reading_of(values or [], hint)))
-        step = cls(
-            written=sql.shortened(options[WHERE]),
-            template=template,
-            operands=tuple(operands),
-            unseen=unseen,
-        )
-        no_values = np.zeros(len(sample), bool)
-        of_steps = {
-            n: (np.zeros(len(sample), t), no_values) for n, t in context.step_columns.items()
-        }
-        batch = Batch(sample, [], of_steps, {}, data.read_options.skip_bad, lambda _: no_values)
-        return step._tried_on(batch)
-
-    def _tried_on(self, sample: Batch) -> Self:
-        """Texts that look like times are read so, unless the condition takes them for texts."""
-        if any(operand.reading == "time" for operand in self.operands):
-            with suppress(InputError):
-                self._require_condition(sample, is_strict=True)
-                return self
-        as_texts = (replace(o, reading="text") if o.reading == "time" else o for o in self.operands)
-        step = replace(self, operands=tuple(as_texts))
-        step._require_condition(sample, is_strict=False)
-        step.measure(sample)
-        return step
-
-    def _require_condition(self, sample: Batch, *, is_strict: bool) -> None:
-        """Raise InputError if the expression is at fault, and not some record."""
-        groups = self._by_types(sample, {})
-        complete = [(types, rows) for types, rows in groups.items() if NULL not in types]
-        for types, rows in complete[:1] or list(groups.items())[:1]:
-            columns = self._columns(types, [values for _, values in rows])
-            try:
-                kind = sql.result_type(self.template, columns, len(rows))
-                if is_strict or all(isinstance(r, RecordError) for r in self._results(types, rows)):
-                    sql.evaluate(self.template, columns, len(rows))
-            except sql.EvaluationError as error:
-                if NULL in types:  # a value may yet settle which function is meant
-                    return
-                raise InputError(
-                    f"--where {self.written!r} cannot be worked out: {error}."
-                ) from None
-            if kind != "BOOLEAN" and NULL not in types:
-                raise InputError(
-                    f"--where {self.written!r} is no condition: it gives a {kind.lower()}."
-                )
+    def require_type(self, kind: str) -> None:
+        if kind != "BOOLEAN":
+            raise InputError(f"{self.shown} is no condition: it gives a {kind.lower()}.")
 
     def for_split(self, split: str, role: Role) -> Self | None:
         return None if role == "earlier" else self  # it defines the data, so a test set's too
 
     @property
-    def fields_used(self) -> Roles:
-        names = dict.fromkeys(operand.name for operand in self.operands if not operand.is_of_step)
-        return tuple((name, "condition") for name in names)
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return tuple(operand.name for operand in self.operands if operand.is_of_step)
-
-    @property
     def columns(self) -> np.dtype[Any]:
         return np.dtype([("where_result", "i1")])
 
-    @staticmethod
-    def _typed(operand: Operand, batch: Batch) -> Iterator[tuple[Any, SqlType] | RecordError]:
-        if operand.is_of_step:
-            values, has_value = batch.columns[operand.name]
-            kind = SqlType(
-                pa.string() if values.dtype.kind == "S" else pa.from_numpy_dtype(values.dtype)
-            )
-            for value, is_there in zip(values.tolist(), has_value.tolist(), strict=True):
-                yield (value if is_there else None), kind
-            return
-        for value, declared in _values(batch.documents, operand.name):
-            if value is _ABSENT:
-                yield None, NULL
-                continue
-            batch.notes.setdefault("seen", {})[operand.name] = True
-            try:
-                yield (value, SqlType(declared)) if declared else as_sql(value, operand.reading)
-            except ValueError:
-                wanted = "number" if operand.reading == "decimal" else operand.reading
-                yield RecordError(
-                    f"its {operand.name!r} is {str(value)[:40]!r}, and --where takes it for a "
-                    + wanted
-                )
-
-    def _by_types(
-        self, batch: Batch, errors: dict[int, RecordError]
-    ) -> dict[tuple[SqlType, ...], list[tuple[int, list[Any]]]]:
-        """Group the documents, each with its values, by their types. The others go to `errors`."""
-        columns = [list(self._typed(operand, batch)) for operand in self.operands]
-        groups = defaultdict(list)
-        by_identity: dict[tuple[int, ...], tuple[SqlType, ...]] = {}  # Arrow's types hash slowly
-        for index in range(len(batch)):
-            cells = [column[index] for column in columns]
-            typed = [cell for cell in cells if not isinstance(cell, RecordError)]
-            if len(typed) < len(cells):
-                errors[index] = next(cell for cell in cells if isinstance(cell, RecordError))
-                continue
-            identity = tuple([id(kind.arrow) ^ hash(kind.cast) for _, kind in typed])
-            by_identity.setdefault(identity, tuple(kind for _, kind in typed))
-            groups[identity].append((index, [value for value, _ in typed]))
-        by_types = defaultdict[tuple[SqlType, ...], list[tuple[int, list[Any]]]](list)
-        for identity, rows in groups.items():
-            by_types[by_identity[identity]] += rows
-        return by_types
-
-    @staticmethod
-    def _columns(types: tuple[SqlType, ...], rows: list[list[Any]]) -> list[sql.Column]:
-        return [
-            sql.Column(pa.array([row[place] for row in rows], kind.arrow), kind.cast)
-            for place, kind in enumerate(types)
-        ]
-
-    def _results(self, types: tuple[SqlType, ...], rows: list[tuple[int, list[Any]]]) -> list[Any]:
-        """Return each row's result, or the error that it alone causes."""
-        columns = self._columns(types, [values for _, values in rows])
-        try:
-            return sql.evaluate(self.template, columns, len(rows))
-        except sql.EvaluationError as error:
-            failure = RecordError(f"--where cannot be worked out for it: {error}")
-        try:
-            sql.result_type(self.template, columns, len(rows))
-        except sql.EvaluationError:  # such types fail whatever their values
-            return [None if NULL in types else failure] * len(rows)
-        if len(rows) == 1:
-            return [failure]
-        middle = len(rows) // 2
-        return self._results(types, rows[:middle]) + self._results(types, rows[middle:])
-
     def measure(self, batch: Batch) -> Array:
-        results = np.full(len(batch), _UNTESTABLE, np.int8)
-        errors: dict[int, RecordError] = {}
-        for types, rows in self._by_types(batch, errors).items():
-            for (index, _), result in zip(rows, self._results(types, rows), strict=True):
-                if isinstance(result, RecordError):
-                    errors[index] = result
-                else:
-                    results[index] = _NULL if result is None else _TRUE if result else _FALSE
-        if errors:
-            batch.refuse(min(errors), errors[min(errors)])
-        return results.view(self.columns)
+        def code(result: object) -> int:
+            if isinstance(result, RecordError):
+                return _UNTESTABLE
+            return _NULL if result is None else _TRUE if result else _FALSE
+
+        return np.array(list(map(code, self.results(batch))), np.int8).view(self.columns)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
         results = columns["where_result"]
-        untestable = "--where cannot be worked out for its values"
-        yield Condition(MALFORMED, results == _UNTESTABLE, untestable, is_quoted=False)
+        yield Condition(MALFORMED, results == _UNTESTABLE, self.untestable, is_quoted=False)
         yield Condition(WHERE, results == _FALSE, f"{self.written} is false", is_quoted=False)
         yield Condition(WHERE, results == _NULL, f"{self.written} is null", is_quoted=False)
 
     def findings(self, columns: Array, notes: Notes, reached: Array) -> dict[str, Any]:
         nulls = int(np.count_nonzero((columns["where_result"] == _NULL) & reached))
-        return {"nulls": nulls, "seen": list(notes.get("seen", ()))}
+        return super().findings(columns, notes, reached) | {"nulls": nulls}
 
     def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
-        for name, known in self.unseen.items():
-            if not any(name in of_part["seen"] for of_part in findings):
-                raise _no_column(name, known)
+        super().report(findings, splits)
         if nulls := sum(of_part["nulls"] for of_part in findings):
-            return Report(
-                warnings=(f"--where is null for {nulls:,} record(s), which were dropped",)
-            )
+            return Report((f"--where is null for {nulls:,} record(s), which were dropped",))
         return Report()

@@ -31,6 +31,7 @@ class _Receipt(Struct):
     fields: list[list[Any]]  # as numpy describes a structured type
     rows: int
     notes: Notes
+    detail_bytes: int = 0
 
 
 class ColumnWriter:
@@ -39,6 +40,7 @@ class ColumnWriter:
         self.dtype = dtype
         self.rows = 0
         self.notes: Notes = {}
+        self.details: list[Array] = []  # rows of another type, of which a document has any number
 
     def write(self, rows: Array) -> None:
         self._file.write(np.ascontiguousarray(rows, self.dtype).view(np.uint8).data)
@@ -51,8 +53,9 @@ def new_column_file(path: Path, dtype: np.dtype[Any]) -> Iterator[ColumnWriter]:
     with new_file(path) as draft, draft.open("wb") as file:
         writer = ColumnWriter(file, dtype)
         yield writer
+        detail_bytes = sum(file.write(rows.tobytes()) for rows in writer.details)
         receipt = msgspec.json.encode(
-            _Receipt(list(map(list, dtype.descr)), writer.rows, writer.notes)
+            _Receipt(list(map(list, dtype.descr)), writer.rows, writer.notes, detail_bytes)
         )
         file.write(receipt + len(receipt).to_bytes(_LENGTH_BYTES, "little"))
 
@@ -78,6 +81,7 @@ class ColumnFile:
         )
         self.notes = receipt.notes
         self._rows = receipt.rows
+        self._detail_bytes = receipt.detail_bytes
 
     @classmethod
     def awaited(cls, path: Path) -> "ColumnFile":
@@ -110,6 +114,10 @@ class ColumnFile:
         stop = self._rows if stop is None else min(stop, self._rows)
         width = self.dtype.itemsize
         return np.frombuffer(self._read_bytes(start * width, (stop - start) * width), self.dtype)
+
+    def details(self, dtype: np.dtype[Any]) -> Array:
+        start = self._rows * self.dtype.itemsize
+        return np.frombuffer(self._read_bytes(start, self._detail_bytes), dtype)
 
     def batches(self, start: int = 0, stop: int | None = None) -> Iterator[Array]:
         stop = self._rows if stop is None else stop

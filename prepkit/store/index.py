@@ -30,6 +30,8 @@ CHUNKS = np.dtype(
         ("is_first", "?"),
     ]
 )
+# Where rows come several times, `rows` and `tokens` count each time.
+_REPEATED_CHUNKS = np.dtype([*CHUNKS.descr, ("stored_rows", "<i8"), ("stored_tokens", "<i8")])
 _FINGERPRINT = re.compile(rb'"fingerprint": ?"([0-9a-f]{64})"')
 
 
@@ -40,12 +42,13 @@ def _table_path(output: OutputDir, info: SplitInfo, version: str) -> Path:
 def chunks_of(output: OutputDir, info: SplitInfo, version: str) -> Array:
     if not info.parts:  # of a manifest in brief
         return np.asarray(np.load(_table_path(output, info, version)))
-    rows = [
-        (bytes.fromhex(part.name), bytes.fromhex(part.sha256), part.size, *chunk, not place)
-        for part in info.parts
-        for place, chunk in enumerate(part.chunks or [(0, 0)])
-    ]
-    return np.array(rows, CHUNKS)
+    rows = []
+    for part in info.parts:
+        file = bytes.fromhex(part.name), bytes.fromhex(part.sha256), part.size
+        stored = part.chunks or [(0, 0)]
+        for place, chunk in enumerate(part.repeated_chunks or stored):
+            rows.append((*file, *chunk, not place, *(stored[place] if info.repeats else ())))
+    return np.array(rows, _REPEATED_CHUNKS if info.repeats else CHUNKS)
 
 
 def keep_version(output: OutputDir, manifest: Manifest) -> None:

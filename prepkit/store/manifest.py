@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 # built again once. What is sealed stays readable, which is the matter of FORMAT_VERSION.
 BUILD_VERSION = 2
 MAX_SEQ_LEN = 1 << 24
+_SHOWN_BEFORE_CHANGE, _SHOWN_AFTER_CHANGE = 50, 130  # characters
 
 Family = Literal["encoder", "causal", "seq2seq"]
 Layout = Literal[
@@ -40,7 +42,8 @@ TokenMeaning = Literal[
     "ids", "token_types", "token_labels", "token_classes", "target_ids", "offsets", "word_ids"
 ]
 RowMeaning = Literal["class", "class_flags", "score", "position", "number", "margin", "verdict"]
-Meaning = TokenMeaning | RowMeaning | Literal["text", "kept"]
+Meaning = TokenMeaning | RowMeaning | Literal["text", "kept", "repeats"]
+REPEATS = "repeats"  # the column that says how often each row comes in an epoch
 
 
 class ColumnInfo(Struct, frozen=True, omit_defaults=True):
@@ -152,19 +155,29 @@ class Description(Struct, frozen=True, kw_only=True):
     # Of a validation split that was drawn: how the first records fell, to notice another draw.
     draws: dict[str, str] = {}
     head: str | None = None  # of transformers' AutoModel classes, where the columns do not tell
+    step_columns: list[str] = []  # those of steps that are stored beside the ids
     rewritten: bool = False  # whether its documents are other than its source's records
 
 
-class PartInfo(Struct, frozen=True):
+class PartInfo(Struct, frozen=True, omit_defaults=True):
     name: str
     size: int
     sha256: str
     chunks: list[tuple[int, int]]  # rows and tokens of each Arrow record batch
+    repeated_chunks: list[tuple[int, int]] = []  # the same with their repeats, if there are any
 
 
 class FileInfo(Struct, frozen=True):
     size: int
     sha256: str
+
+
+class Repeats(Struct, frozen=True):
+    """An epoch of a split whose rows are stored once and come several times."""
+
+    column: str
+    rows: int
+    tokens: int
 
 
 class SplitInfo(Struct, frozen=True, kw_only=True):
@@ -181,6 +194,7 @@ class SplitInfo(Struct, frozen=True, kw_only=True):
     counts: dict[str, int]
     label_counts: dict[str, int]
     skipped: list[str]
+    repeats: Repeats | None = None
     pt: FileInfo | None = None
     exports: dict[str, FileInfo] = {}  # the other exported files, by suffix
     parts: list[PartInfo]
@@ -214,6 +228,52 @@ class BenchmarkInfo(Struct, frozen=True):
     found: int
 
 
+class Cleaning(Struct):
+    """What one kind of cleaning has changed, with an example that shows nothing that was masked."""
+
+    changes: int = 0  # texts
+    places: int = 0
+    characters: int = 0  # that were removed or masked
+    before: str = ""
+    after: str = ""
+
+    def count(self, places: int, characters: int) -> None:
+        self.changes += 1
+        self.places += places
+        self.characters += characters
+
+    def show(self, before: str, after: str) -> None:
+        """Take the first change of a text for the example, unless there is one."""
+        if self.before:
+            return
+        first = len(commonprefix([before, after]))  # noqa: RUF071
+        start = max(first - _SHOWN_BEFORE_CHANGE, 0)
+        self.before, self.after = (
+            text[start : first + _SHOWN_AFTER_CHANGE].encode(errors="replace").decode()
+            for text in (before, after)
+        )
+
+    def add(self, other: "Cleaning") -> None:
+        self.changes += other.changes
+        self.places += other.places
+        self.characters += other.characters
+        if not self.before:
+            self.before, self.after = other.before, other.after
+
+    def __str__(self) -> str:
+        return (
+            f"{self.characters:,} characters, in {self.places:,} places of {self.changes:,} texts"
+        )
+
+
+def all_cleaning(found: Iterable[dict[str, Cleaning]]) -> dict[str, Cleaning]:
+    totals: dict[str, Cleaning] = {}
+    for name, cleaning in (entry for by_name in found for entry in by_name.items()):
+        if cleaning.changes:
+            totals.setdefault(name, Cleaning()).add(cleaning)
+    return totals
+
+
 class Manifest(Description, frozen=True, kw_only=True):
     created: str
     prepkit_version: str
@@ -225,6 +285,8 @@ class Manifest(Description, frozen=True, kw_only=True):
     reading: FieldUsage | None = None  # of a user's own data
     tokenizer_files: dict[str, int] = {}  # in tokenizer/, with their sizes
     benchmarks: dict[str, BenchmarkInfo] = {}
+    cleaning: dict[str, Cleaning] = {}
+    passed_over: dict[str, int] = {}  # a crawl's records that are no pages, by what they are
     splits: dict[str, SplitInfo]
 
     @property

@@ -13,10 +13,10 @@ import pyarrow as pa
 from msgspec import Struct
 
 from prepkit.errors import DamagedError
-from prepkit.kernels.columns import as_numpy, count_tokens, touch
+from prepkit.kernels.columns import as_numpy, count_tokens, tokens_per_row, touch
 from prepkit.store.commit import flush_to_disk, read_json
 from prepkit.store.digest import has_size
-from prepkit.store.manifest import FieldUsage, FileInfo
+from prepkit.store.manifest import Cleaning, FieldUsage, FileInfo
 from prepkit.store.paths import PartDir, damage_mark
 
 # Most parts are one record batch, so that mapping one touches a single page.
@@ -56,8 +56,11 @@ class PartWriter:
     It asks for its path only when it first writes, so that a kill seldom leaves a file behind.
     """
 
-    def __init__(self, path: Callable[[], Path], schema: pa.Schema) -> None:
+    def __init__(self, path: Callable[[], Path], schema: pa.Schema, repeats: str = "") -> None:
+        """`repeats` names the column that says how often each row comes, if there is one."""
         self.chunks: list[tuple[int, int]] = []
+        self.repeated_chunks: list[tuple[int, int]] = []
+        self._repeats = repeats
         self._path, self._schema = path, schema
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0
@@ -84,6 +87,10 @@ class PartWriter:
             self._stream.write_batch(chunk)
             tokens = count_tokens(chunk["input_ids"]) if _has_ids(chunk) else 0
             self.chunks.append((chunk.num_rows, tokens))
+            if self._repeats:
+                times = as_numpy(chunk[self._repeats]).astype("<i8")
+                tokens = int(tokens_per_row(chunk["input_ids"]) @ times) if tokens else 0
+                self.repeated_chunks.append((int(times.sum()), tokens))
 
     def finish(self) -> FileInfo:
         """Write the rest, and sync the file."""
@@ -164,6 +171,11 @@ class Receipt(Struct, frozen=True, kw_only=True):
     # Cached files, by their paths from the part's folder. The rows need none of them.
     documents: str | None = None  # as the last rewrite left them
     step_columns: dict[str, str] = {}  # for each public column, the file that has it
+    removals: list[str] = []  # the files that say what steps took out of the documents, in order
+    repeats_column: str = ""
+    repeated_chunks: list[tuple[int, int]] = []
+    cleaning: dict[str, Cleaning] = {}
+    passed_over: dict[str, int] = {}
 
 
 def read_receipt(part: PartDir) -> Receipt | None:

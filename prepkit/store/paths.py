@@ -67,6 +67,11 @@ class SaveDir:
         return (self.scratch or self.private) / "tokenizers"
 
     @property
+    def models(self) -> Path:
+        """The classifiers that steps have fetched from the Hub."""
+        return (self.scratch or self.private) / "models"
+
+    @property
     def scans(self) -> Path:
         return (self.scratch or self.private) / "scans"
 

@@ -33,6 +33,7 @@ def scratch_caches(real: SaveDir) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="prepkit-") as folder:
         scratch = SaveDir(real.root, Path(folder))
         _link_entries(real.tokenizers, scratch.tokenizers)
+        _link_entries(real.models, scratch.models)
         _link_entries(real.scans, scratch.scans)
         _link_files(real.downloads, scratch.downloads)
         yield Path(folder)

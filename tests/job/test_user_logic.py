@@ -128,7 +128,8 @@ def test_the_demo_job(run, save_dir):
 def test_the_ready_job_files_are_valid(path):
     job, _ = read_job_file(path)
     datasets = choices.user_datasets(job)
-    assert len(datasets) == len(tomllib.loads(path.read_text()).get("datasets", []))
+    table = tomllib.loads(path.read_text())
+    assert len(datasets) == len(table.get("datasets", [table] if "data" in table else []))
     assert choices.chosen_tasks(job, datasets) or datasets
     assert choices.chosen_models(job)
     assert all(find_mapper(data.map) for data in datasets if data.map)

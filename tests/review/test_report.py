@@ -87,7 +87,7 @@ def test_a_browser_shows_the_plots_and_shows_markup_as_text(job, report, tmp_pat
 def test_the_figures_agree_with_the_tokenizer_and_the_loader(job, report):
     output = job[1] / "gpt2/web"
     page, lengths = report(output), list(map(len, gpt2_documents(TEXTS)))
-    assert "Records in 62 where −1 1.6% duplicate −1 1.6% Records kept 60" in page.text  # noqa: RUF001
+    assert "Records in 62 where −1 1.6% duplicate −1 1.6% Records kept 60" in page.text
     assert re.search(r"web.jsonl, line 62 .* 100% like \S+web.jsonl, line 5", page.text)
     assert f"(none) {sum(lengths[2::3]):,} " in page.plot_texts["tokens by column"]
     assert "Tokens by id Its values do not form groups" in page.text

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -136,8 +137,9 @@ def test_a_run_prints_every_rules_count_however_many_there_are(lm, tmp_path):
 def test_a_texts_verdict_does_not_depend_on_its_neighbours():
     draw, marks = random.Random(0), [*".'-,@ \n", "...", "\u706f", "a", "1"]
     texts = [*BREAKING.values(), *("".join(draw.choices(marks, k=n)) for n in range(1, 90))]
-    together = quality.measure_quality(texts, quality.FAMILIES)
-    alone = [quality.measure_quality([text], quality.FAMILIES)[0].tolist() for text in texts]
+    measure = partial(quality.measure_quality, stop_words=["the", "a"], with_ngrams=True)
+    together = measure(texts)
+    alone = [measure([text])[0].tolist() for text in texts]
     assert together.tolist() == alone
 
 

@@ -7,32 +7,10 @@ import pytest
 from support import READY, command, manifest, output_bytes, write_jsonl
 from support.cluster import job_ids
 from support.corpora import document, edited
+from support.faults import killed_in
 
 from prepkit.launch.run import Run
 from prepkit.store.paths import SaveDir
-
-# Python imports this as it starts. It kills the whole run just before one of a stage's commits.
-KILLS = """
-import os, signal, sys
-
-def kill_at_a_commit(event, arguments):
-    global commits
-    if event != "os.rename":
-        return
-    frame = sys._getframe()
-    while frame and not hasattr(frame.f_locals.get("self"), "list_items"):
-        frame = frame.f_back
-    if frame and frame.f_locals["self"].name == os.environ["KILLED_STAGE"]:
-        commits += 1
-        if commits == int(os.environ["KILLED_COMMIT"]):
-            os.killpg(int(os.environ["KILLED_GROUP"]), signal.SIGKILL)
-
-commits = 0
-if "KILLED_GROUP" not in os.environ:
-    os.setsid()
-    os.environ["KILLED_GROUP"] = str(os.getpid())
-sys.addaudithook(kill_at_a_commit)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -74,10 +52,8 @@ def job(tmp_path_factory, new_save_dir):
 def test_killed_in_every_stage(job, cli, save_dir, tmp_path):
     flags, clean, stages = job
     assert len(stages) >= 10
-    (tmp_path / "sitecustomize.py").write_text(KILLS)
     for stage in stages[: stages.index("seal") + 1]:
-        commit = "3" if stage in ("measure", "tokenize") else "1"
-        env = {"PYTHONPATH": str(tmp_path), "KILLED_STAGE": stage, "KILLED_COMMIT": commit}
+        env = killed_in(stage, 3 if stage in ("measure", "tokenize") else 1, tmp_path)
         killed = command("run", *flags, "--workers", 1, "--save-dir", save_dir, env=env)
         assert killed.returncode == -signal.SIGKILL, (stage, killed)
         status = json.loads(cli("status", "--json", "--save-dir", save_dir).stdout)

@@ -1,4 +1,4 @@
-"""A corpus of five files whose fourth holds its worker, and the bytes that it must end as."""
+"""Runs that are killed at a commit, and a corpus whose fourth file holds its worker."""
 
 import json
 import shlex
@@ -8,6 +8,35 @@ from pathlib import Path
 import prepkit
 from support import output_bytes, prose, wait_until, write_jsonl
 from support.cluster import job_ids
+
+# Python imports this as it starts. It kills the whole run just before one of a stage's commits.
+_KILLS = """
+import os, signal, sys
+
+def kill_at_a_commit(event, arguments):
+    global commits
+    if event != "os.rename" or "prepkit-kernels" in str(arguments[0]):
+        return
+    frame = sys._getframe()
+    while frame and not hasattr(frame.f_locals.get("self"), "list_items"):
+        frame = frame.f_back
+    if frame and frame.f_locals["self"].name == os.environ["KILLED_STAGE"]:
+        commits += 1
+        if commits == int(os.environ["KILLED_COMMIT"]):
+            os.killpg(int(os.environ["KILLED_GROUP"]), signal.SIGKILL)
+
+commits = 0
+if "KILLED_GROUP" not in os.environ:
+    os.setsid()
+    os.environ["KILLED_GROUP"] = str(os.getpid())
+sys.addaudithook(kill_at_a_commit)
+"""
+
+
+def killed_in(stage, commit, folder):
+    """The environment in which a run is killed, as a stage is about to commit for the nth time."""
+    (folder / "sitecustomize.py").write_text(_KILLS)
+    return {"PYTHONPATH": str(folder), "KILLED_STAGE": stage, "KILLED_COMMIT": str(commit)}
 
 
 class Gated:

@@ -6,20 +6,17 @@ import numpy as np
 
 from prepkit.declarations import Option
 from prepkit.sources.documents import Omitted
+from prepkit.sources.rewritten import Rewriter
 from prepkit.steps.base import Compare, Condition, Measure, Rewrite
 
 
-class Splitter:
-    omitted = Omitted("no_piece", "it has only separators")
-
+class Splitter(Rewriter):
     def __init__(self, separator):
         self._separator = separator
 
     def __call__(self, fields):
-        return [fields | {"text": text} for text in fields["text"].split(self._separator) if text]
-
-    def opened_files(self):
-        return {}
+        texts = filter(None, fields["text"].split(self._separator))
+        return [fields | {"text": text} for text in texts] or Omitted("no_piece", "it has no text")
 
 
 class Split(Rewrite, frozen=True, kw_only=True, tag="split"):

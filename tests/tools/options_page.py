@@ -8,7 +8,7 @@ import prepkit
 from prepkit.cli import _COMMANDS, app
 from prepkit.job.job_file import MixTable
 from prepkit.job.options import GROUPS, Data, Job, Slurm, flag
-from prepkit.kernels.quality import RULES
+from prepkit.steps.quality_rules import ENGLISH_RULES
 
 HEAD = """# Reference
 
@@ -80,7 +80,7 @@ def _mix_keys():
 
 
 def page():
-    rules = [(f"`{r.name}`", r.family, f"{r.limit:,g} {r.measures}") for r in RULES]
+    rules = [(f"`{r.name}`", r.family, f"{r.limit:,g} {r.measures}") for r in ENGLISH_RULES]
     return "\n".join(
         [
             HEAD,

@@ -20,6 +20,7 @@ DEFAULT_MAX_JOBS = 64
 _MIN_SECONDS_PER_CPU = 10  # below this, another element costs more to start than it saves
 _MIN_MINUTES = 15
 _SAFETY = 3
+_SLOWER_WITHOUT_GPU = 50
 _TORCH_MEGABYTES = 4096
 _UNPLANNED_ELEMENTS, _UNPLANNED_MINUTES = 8, 120
 _OWN_OPTIONS = {
@@ -277,16 +278,21 @@ def _array(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
         usual = replace(usual, partition=slurm.check_partition, constraint=None)
     limit = site.limits(usual.partition)
     cpus = slurm.cpus or min(DEFAULT_CPUS, limit.cpus)
+    needs_gpus = stage.resources().gpus > 0
+    if needs_gpus and gpus:  # it has a worker for each, and counts them as it would CPUs
+        cpus = sum(int(count or 1) for count in re.findall(r"gpu[^,]*?(?::(\d+))?(?:,|$)", gpus))
+    elif needs_gpus:
+        seconds, longest = seconds * _SLOWER_WITHOUT_GPU, longest * _SLOWER_WITHOUT_GPU
     worthwhile = max(ceil(seconds / (cpus * _MIN_SECONDS_PER_CPU)), 2)
     wanted = slurm.max_jobs or min(worthwhile, ceil(len(costs) / cpus), DEFAULT_MAX_JOBS)
     elements = min(wanted, len(costs), site.array_limit)
-    if not slurm.cpus or not stage.is_main:
+    if not (needs_gpus and gpus) and (not slurm.cpus or not stage.is_main):
         cpus = min(cpus, ceil(len(costs) / elements))
     work = seconds / (elements * cpus) + longest
     return replace(
         usual,
         elements=elements,
-        cpus=cpus,
+        cpus=max(cpus, slurm.cpus or 0) if needs_gpus and gpus else cpus,
         megabytes=usual.megabytes if slurm.mem else min(1024 + each_mb * cpus, limit.megabytes),
         minutes=usual.minutes if slurm.time else _minutes(work, limit),
     )

@@ -14,7 +14,6 @@ from prepkit.kernels.columns import IGNORE, Array, offsets_of
 from prepkit.loading.noise import Corrupter
 from prepkit.loading.order import below, draw
 from prepkit.loading.padding import Batch
-from prepkit.loading.stored import MAX_MAPPED
 from prepkit.loading.views.base import TOKEN_LABELS, View
 from prepkit.store.manifest import ColumnInfo
 
@@ -88,7 +87,7 @@ class BlockView(View):
 
     def table(self, epoch: int) -> pa.Table:
         """Only the blocks that span two chunks are copied."""
-        if self.stored.part_count > MAX_MAPPED:
+        if not self.stored.can_be_mapped_whole:
             return View.table(self, epoch)
         blocks, position = [], 0
         while position < self.tokens:

@@ -16,6 +16,7 @@ from typing import NamedTuple, get_args
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, suggest
+from prepkit.sources.formats.warc import WARC_START
 from prepkit.sources.records import File, Format
 from prepkit.sources.storage import remote
 from prepkit.sources.storage.streams import local_path, open_bytes
@@ -33,7 +34,10 @@ FORMATS: dict[str, Format] = {
     ".pq": "parquet",
     ".arrow": "arrow",
     ".feather": "arrow",
+    ".warc": "warc",
+    ".wet": "wet",
 }
+HTML_SUFFIXES: dict[str, Format] = dict.fromkeys((".html", ".htm", ".xhtml"), "html")
 # Only a recipe that takes them looks for these, so a folder's other users do not trip over them.
 CONLL_SUFFIXES: dict[str, Format] = dict.fromkeys(
     (".conll", ".conllu", ".iob", ".iob2", ".bio"), "conll"
@@ -81,8 +85,13 @@ def pin(path: str, version: tuple[int, str], chosen: Chosen, named: str = "") ->
         raise InputError(f"The name of {path} is not UTF-8, so no plan can hold it. {remedy}.")
     if kind is None and holds_json(File(path, *version, "json", compression)):
         kind = "json"
-    if kind is None and starts_with(File(path, *version, "text", compression), b"WARC/1."):
-        kind = "text"  # so that it is refused as what it is, with no advice to read it
+    is_unsure = kind is None or (kind == "text" and not isinstance(chosen, str))
+    if is_unsure and starts_with(File(path, *version, "text", compression), WARC_START):
+        kind = "warc"
+    if kind is None and _kind(named or path, HTML_SUFFIXES)[0]:
+        raise InputError(
+            f"{path} is a web page. To take its main text, give --extract resiliparse."
+        )
     if kind is None and (named or path).lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
         raise InputError(f"{path} is an archive. Unpack it, and give the folder to --data.")
     if kind is None:
@@ -260,5 +269,7 @@ def find_files(pattern: str, chosen: Chosen) -> Listing:
     """List the files that a normalised path, glob, folder or URL names."""
     listing = (_find_remote if "://" in pattern else _find_local)(pattern, chosen)
     if not listing.files:
-        raise InputError(f"{pattern} holds no data file ({', '.join(FORMATS)}).")
+        has_pages = any(_kind(name, HTML_SUFFIXES)[0] == "html" for name in listing.left_out)
+        remedy = " For the text of its web pages, give --extract resiliparse." if has_pages else ""
+        raise InputError(f"{pattern} holds no data file ({', '.join(FORMATS)}).{remedy}")
     return listing

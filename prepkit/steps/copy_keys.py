@@ -1,0 +1,132 @@
+"""--dedup-within and --prefer: among which documents copies are looked for, and which one stays."""
+
+import re
+from collections.abc import Iterator
+from datetime import date, datetime
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import xxhash
+
+from prepkit.declarations import Option, flag
+from prepkit.errors import InputError, RecordError
+from prepkit.kernels.columns import Array
+from prepkit.kernels.minhash import utf8
+from prepkit.sources.documents import MALFORMED
+from prepkit.steps.base import Batch, Condition, Options, StepContext
+from prepkit.steps.duplicate_search import COPY_GROUP, LAST, PREFERENCE
+from prepkit.steps.duplicates import copy_mode
+from prepkit.steps.expressions import ExpressionStep, is_number_type
+from prepkit.store.column_files import Notes
+
+_DIRECTION = re.compile(r"\s+(asc|desc)(\s+nulls\s+last)?\s*$", re.IGNORECASE)
+_SIGN = np.uint64(1 << 63)
+
+
+class _CopyKey(ExpressionStep, frozen=True, kw_only=True):
+    @classmethod
+    def check(cls, options: Options) -> None:
+        name = cls.options[0].name
+        if name in options and not copy_mode(options):
+            raise InputError(f"{flag(name)} goes with --dedup exact or --dedup near.")
+        super().check(options)
+
+    @property
+    def _is_untestable(self) -> str:
+        return f"is untestable by {self.tag()}"
+
+    def _columns_of(self, name: str, values: Array, results: list[Any]) -> Array:
+        columns = np.empty(len(results), self.columns)
+        columns[name] = values
+        columns[self._is_untestable] = [isinstance(result, RecordError) for result in results]
+        return columns
+
+    def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
+        yield Condition(MALFORMED, columns[self._is_untestable], self.untestable, is_quoted=False)
+
+
+class DedupWithin(_CopyKey, frozen=True, kw_only=True, tag="dedup_within"):
+    options: ClassVar = (
+        Option(
+            "dedup_within",
+            str,
+            "Only records with the same value in this column are copies, such as dump or language.",
+        ),
+    )
+    example: ClassVar = "dump"
+    hint: ClassVar = "unchanged"
+    role: ClassVar = "group of copies"
+
+    @classmethod
+    def check(cls, options: Options) -> None:
+        super().check(options)
+        if "dedup_within" in options and "against" in options:
+            raise InputError(
+                "--against compares with whole outputs, so it takes no --dedup-within."
+            )
+
+    @property
+    def columns(self) -> np.dtype[Any]:
+        return np.dtype([(COPY_GROUP, "<u8"), (self._is_untestable, "?")])
+
+    def measure(self, batch: Batch) -> Array:
+        results = self.results(batch)
+        # 7, 7.0 and "7" are one value.
+        texts = (str(result).removesuffix(".0") for result in results)
+        hashes = np.array([xxhash.xxh3_64_intdigest(utf8(text)) for text in texts], np.uint64)
+        return self._columns_of(COPY_GROUP, hashes, results)
+
+
+def _as_number(result: Any) -> float:
+    if result is None or isinstance(result, RecordError):
+        return np.nan
+    if isinstance(result, datetime):
+        return (result.replace(tzinfo=None) - datetime(1970, 1, 1)).total_seconds()
+    if isinstance(result, date):
+        return (result - date(1970, 1, 1)).total_seconds()
+    return float(result)
+
+
+class Prefer(_CopyKey, frozen=True, kw_only=True, tag="prefer"):
+    options: ClassVar = (
+        Option(
+            "prefer",
+            str,
+            'Which copy stays: the first by a number or a time, such as "date desc". Default: the '
+            "earliest in the data.",
+        ),
+    )
+    example: ClassVar = "date desc"
+    role: ClassVar = "preference"
+
+    is_descending: bool = False
+
+    @classmethod
+    def expression_in(cls, options: Options) -> str:
+        return _DIRECTION.sub("", options["prefer"])
+
+    @classmethod
+    def plan(cls, options: Options, context: StepContext) -> Self | None:
+        direction = _DIRECTION.search(options.get("prefer", ""))
+        is_descending = bool(direction and direction[1].lower() == "desc")
+        return cls.planned(options, context, is_descending=is_descending)
+
+    def require_type(self, kind: str) -> None:
+        if not (is_number_type(kind) or kind.startswith(("BOOLEAN", "DATE", "TIMESTAMP"))):
+            raise InputError(
+                f"{self.shown} gives a {kind.lower()}, and copies are ordered by a number or a "
+                "time. Make one of it, as in \"strptime(day, '%d/%m/%Y') desc\" or "
+                "\"replace(dump[9:], '-', '')::int desc\"."
+            )
+
+    @property
+    def columns(self) -> np.dtype[Any]:
+        return np.dtype([(PREFERENCE, "<u8"), (self._is_untestable, "?")])
+
+    def measure(self, batch: Batch) -> Array:
+        """A lower value is preferred, and a record that has none comes last."""
+        results = self.results(batch)
+        numbers = np.array(list(map(_as_number, results)), np.float64)
+        bits = ((-numbers if self.is_descending else numbers) + 0.0).view(np.uint64)
+        ordered = np.where(bits & _SIGN, ~bits, bits | _SIGN)
+        return self._columns_of(PREFERENCE, np.where(np.isnan(numbers), LAST, ordered), results)
