@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.metadata import version
 from itertools import takewhile
 from pathlib import Path
 
@@ -22,7 +23,6 @@ import speed_inputs
 from measure import disk_mb, measure
 
 from prepkit.job.options import Job
-from prepkit.kernels import quality
 from prepkit.launch.run import Run, store_draft
 from prepkit.launch.start import plan_job
 from prepkit.review.dropped import dropped_records
@@ -32,6 +32,7 @@ from prepkit.store.manifest import read_manifest
 from prepkit.store.paths import SaveDir
 
 WORD = re.compile(r"[\u3040-\u9fff]|(?:(?![\u3040-\u9fff])[^\W_])+")
+ENGLISH_RULES = "gopher", "fineweb"
 missed = []
 
 
@@ -127,16 +128,24 @@ def edited_copies(name, texts, scratch):
     )
 
 
-def beside_datatrove(work, data, scratch):
-    corpora, python = speed_inputs.corpora(work), work / "datatrove/bin/python"
+def datatrove_python(work):
+    """That of an environment of its own, as datatrove needs an older xxhash."""
+    python = work / "datatrove/bin/python"
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
-        packages = ("datatrove[processing]", "orjson", "regex", "spacy", "xxhash<4")
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        packages = ("datatrove[processing]", "jieba", "orjson", "regex", "spacy", "xxhash<4")
+        install = (python, "-m", "pip", "install", "--quiet")
+        subprocess.run([*install, *packages], check=True)
+        subprocess.run([*install, f"trafilatura=={version('trafilatura')}"], check=True)
+    return python
+
+
+def beside_datatrove(work, data, scratch):
+    corpora, python = speed_inputs.corpora(work), datatrove_python(work)
     head, web = speed_inputs.head(corpora["english"], 2_000_000), corpora["web"]
     command = [python, Path(__file__).with_name("curation_peer.py"), head, web]
     theirs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    for family in quality.FAMILIES:
+    for family in ENGLISH_RULES:
         failed = dropped(scratch, web, quality=[family])
         same = np.mean([(n not in failed) == passes for n, passes in enumerate(theirs[family])])
         report(f"{family}: C4 pages with datatrove's verdict", f"{same:.1%}", same >= 0.98)
@@ -156,13 +165,13 @@ def beside_datatrove(work, data, scratch):
             head,
             theirs["signing seconds"],
         ),
-        ("--quality", speed(web, quality=list(quality.FAMILIES)), web, theirs["quality seconds"]),
+        ("--quality", speed(web, quality=list(ENGLISH_RULES)), web, theirs["quality seconds"]),
     ):
         peer = path.stat().st_size / 1e6 / seconds
         report(
             f"{what}: MB a CPU-second, and datatrove's",
             f"{ours:.0f} and {peer:.2f}: {ours / peer:.0f}×",
-            ours >= 30 * peer,
+            ours >= (250 if what == "--quality" else 30) * peer,
         )
     scan = speed(corpora["english"], decontaminate=["mmlu,gsm8k"], data_root=str(data / "hub"))
     report("--decontaminate mmlu,gsm8k: MB a CPU-second", f"{scan:.0f}", scan >= 30)
