@@ -75,6 +75,12 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{need}: {reason}")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(3600))
+
+
 def pytest_collection_finish():
     gc.freeze()  # what torch and transformers have made by now is never garbage
 

@@ -34,6 +34,28 @@ def run_of(element: scheduler.Element) -> Run | None:
     return run_named_in(f"{element.command} {element.comment}", element.workdir)
 
 
+class RunsOfJobs:
+    """Tells whose a listed job is.
+
+    A current Slurm's squeue leaves a script's arguments out, and only accounting has them.
+    """
+
+    def __init__(self) -> None:
+        self._accounted: dict[str, Run | None] = {}
+        self._last_asked = 0.0
+
+    def elements_of(
+        self, run: Run, listed: list[scheduler.Element], asked: float, cluster: str | None
+    ) -> list[scheduler.Element]:
+        unknown_jobs = {e.job for e in listed if not run_of(e)} - self._accounted.keys()
+        # Without accounting they stay unknown, and Slurm must not be asked at every tick.
+        if unknown_jobs and asked != self._last_asked:
+            self._last_asked = asked
+            for element in scheduler.as_submitted(sorted(unknown_jobs), cluster):
+                self._accounted[element.job] = run_of(element)
+        return [e for e in listed if (run_of(e) or self._accounted.get(e.job)) == run]
+
+
 def _has_job(run: Run, job: str) -> bool:
     with suppress(InputError):
         jobs = run.launch().jobs or [attempt.job for attempt in run.attempts({}).values()]
@@ -43,8 +65,8 @@ def _has_job(run: Run, job: str) -> bool:
 
 def _from_slurm(job: str) -> Run | None:
     cluster = cluster_of(with_profile(Job(), Slurm())[1])
-    elements = scheduler.elements_of(job, cluster) or scheduler.as_submitted(job, cluster)
-    return next(filter(None, map(run_of, elements)), None)
+    found = next(filter(None, map(run_of, scheduler.elements_of(job, cluster) or [])), None)
+    return found or next(filter(None, map(run_of, scheduler.as_submitted([job], cluster))), None)
 
 
 def find_run(save_dir: str | None, name: str | None) -> Run:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from prepkit.errors import PrepkitError
-from prepkit.launch.lookup import run_of
+from prepkit.launch.lookup import RunsOfJobs
 from prepkit.launch.run import Attempt, Launch, Run, SlurmJob
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
@@ -91,6 +91,7 @@ class JobWatcher:
         self._attempts: dict[str, Attempt] = {}
         self._first_seen: dict[str, float] = {}
         self._was_live = False
+        self._runs_of_jobs = RunsOfJobs()
 
     def _read_attempts(self) -> None:
         refresh(self._run.heartbeat)
@@ -100,12 +101,12 @@ class JobWatcher:
         uid = next((attempt.uid for attempt in self._attempts.values()), launch.uid)
         return self._queue.elements(uid, launch.cluster)
 
-    def _own_jobs(self, listed: list[Element]) -> list[SlurmJob]:
+    def _own_jobs(self, listed: list[Element], asked: float, cluster: str | None) -> list[SlurmJob]:
         """A manual run's jobs: those that have spoken, and those whose command names the run."""
         # The name keeps out other jobs that are given the folder, such as one that watches it.
         names = {f"prepkit-{name}" for name in STAGES}
         ours = [e for e in listed if e.name in names or e.comment == str(self._run.folder)]
-        ours = [element for element in ours if run_of(element) == self._run]
+        ours = self._runs_of_jobs.elements_of(self._run, ours, asked, cluster)
         sizes = Counter(element.job for element in ours)
         jobs = {
             e.job: SlurmJob(
@@ -138,7 +139,7 @@ class JobWatcher:
             asked, listed = self._ask(launch)
             self._read_attempts()  # one may end while Slurm is asked
         if launch.kind == "manual":
-            jobs = self._own_jobs(listed or [])
+            jobs = self._own_jobs(listed or [], asked, launch.cluster)
         else:  # someone may have given its folder to a plain script too
             jobs = [*self._other_jobs(launch), *jobs]
         ours = {(job.id, job.name) for job in jobs}

@@ -52,7 +52,7 @@ class Element(NamedTuple):
     preempted: str = ""  # when
     comment: str = ""
     workdir: str = ""
-    command: str = ""  # the script and its arguments
+    command: str = ""  # the script; in an older Slurm, with its arguments
 
     @property
     def job(self) -> str:
@@ -212,10 +212,13 @@ def history(jobs: list[str], cluster: str | None) -> list[Element]:
     return [Element(id_, state.partition(" ")[0], *rest) for id_, state, *rest in rows]
 
 
-def as_submitted(job: str, cluster: str | None) -> list[Element]:
-    """How a purged job was submitted, where accounting keeps that."""
-    rows = _accounted([job], ("Comment", "WorkDir", "SubmitLine"), cluster)
-    return [Element(job, "", "", "", comment=r[0], workdir=r[1], command=r[2]) for r in rows]
+def as_submitted(jobs: list[str], cluster: str | None) -> list[Element]:
+    """How jobs were submitted, where accounting keeps that."""
+    rows = _accounted(jobs, ("JobID", "Comment", "WorkDir", "SubmitLine"), cluster)
+    return [
+        Element(job, "", "", "", comment=comment, workdir=workdir, command=line)
+        for job, comment, workdir, line in rows
+    ]
 
 
 def log_of(element: str, cluster: str | None) -> str | None:
