@@ -166,14 +166,15 @@ def beside_datatrove(work, data, scratch):
             for text, reason in zip(texts[name], reasons, strict=True)
         )
         report(
-            f"FineWeb-2's verdicts on {len(reasons)} texts in {name}, of which it keeps {reasons.count(None)}",
+            f"FineWeb-2's verdicts on {len(reasons)} texts in {name} ({reasons.count(None)} kept)",
             f"{same / len(reasons):.1%}",
             same >= 0.95 * len(reasons) or name.endswith("Hani"),
         )
     megabytes, spent = web.stat().st_size / 1e6, steady_seconds(scratch, web, **CHAIN)
     report(
         "From text to ids: MB a CPU-second, and datatrove's",
-        f"{megabytes / spent:.1f} and {megabytes / theirs['seconds']:.2f}: {theirs['seconds'] / spent:.0f}×",
+        f"{megabytes / spent:.1f} and {megabytes / theirs['seconds']:.2f}: "
+        f"{theirs['seconds'] / spent:.0f}×",
         theirs["seconds"] >= 150 * spent,
     )
 

@@ -62,6 +62,7 @@ def train(args: argparse.Namespace, device: torch.device) -> list[float]:
                 print(f"step {step} loss {losses[-1]:.6f}", flush=True)
                 if step % args.save_every == 0 or step == args.steps:
                     save(args.checkpoint, model, optimizer, batches, step)
+                    rows.write_provenance(args.checkpoint.parent)
             if step == args.steps:
                 break
     return losses

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from prepkit.errors import InputError, PrepkitError, SyntheticDataWarning
 
 if TYPE_CHECKING:
-    from prepkit.api import load_mix, prepare, source, submit
+    from prepkit.api import prepare, source, submit
     from prepkit.compat import (
         SyntheticDataset,
         create_benchmark_dataloader,
@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     )
     from prepkit.loading.batches import loader
     from prepkit.loading.opening import load, mix
-    from prepkit.loading.trainers import trainer
+    from prepkit.loading.sentence_collator import SentenceCollator
+    from prepkit.training import load_mix, trainer
 
 __all__ = [
     "InputError",
     "PrepkitError",
+    "SentenceCollator",
     "SyntheticDataWarning",
     "SyntheticDataset",
     "create_benchmark_dataloader",
@@ -38,8 +40,9 @@ __all__ = [
 ]
 
 _HOMES = {"load": "loading.opening", "mix": "loading.opening", "loader": "loading.batches"}
-_HOMES["trainer"] = "loading.trainers"
-_HOMES |= dict.fromkeys(("load_mix", "prepare", "source", "submit"), "api")
+_HOMES["SentenceCollator"] = "loading.sentence_collator"
+_HOMES |= dict.fromkeys(("load_mix", "trainer"), "training")
+_HOMES |= dict.fromkeys(("prepare", "source", "submit"), "api")
 
 
 def __getattr__(name: str) -> Any:

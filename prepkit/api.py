@@ -1,4 +1,4 @@
-"""Jobs from Python: `prepare`, `submit`, `source` and `load_mix`."""
+"""Jobs from Python: `prepare`, `submit` and `source`."""
 
 import logging
 import os
@@ -11,20 +11,15 @@ from typing import Any
 import msgspec
 
 from prepkit.errors import InputError, PrepkitError, RecordError, require_at_least, unknown
-from prepkit.job.choices import chosen_models
 from prepkit.job.job_file import (
-    MixTable,
     combine,
     from_mapping,
-    read_job_file,
-    read_toml,
     with_profile,
 )
 from prepkit.job.options import Job, Slurm, check_ranges, given_options
 from prepkit.launch.run import Run
 from prepkit.launch.start import plan_job
 from prepkit.launch.status.monitor import Monitor, Status
-from prepkit.loading.opening import load, mix
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.splits import settle_splits
 from prepkit.plan.user_files import user_files, with_reading
@@ -211,52 +206,3 @@ def source(data: Any = None, split: str = "train", **options: Any) -> Source:
     function = given_options(job).get("map")
     rewriter = load_mapper(find_mapper(function)) if function else None
     return Source(shards, secrets, rewriter, job.limit, bool(job.skip_bad))
-
-
-def model_folders(job_file: PathLike, save_dir: PathLike | None) -> list[Path]:
-    job = read_job_file(Path(job_file))[0]
-    root = SaveDir.at(Path(save_dir) if save_dir else job.save_dir).root
-    return [root / chosen.label for chosen in chosen_models(job)]
-
-
-def mix_table(job_file: PathLike) -> MixTable | None:
-    written = read_toml(Path(job_file), "job file")
-    return MixTable.of(written["mix"], f"{job_file}, [mix]") if "mix" in written else None
-
-
-def mix_of(
-    job_file: PathLike, model: str | None = None, save_dir: PathLike | None = None
-) -> tuple[MixTable, Path]:
-    """A job file's [mix] table, and the folder of the outputs that it names."""
-    folders = model_folders(job_file, save_dir)
-    if (table := mix_table(job_file)) is None:
-        raise InputError(f"{job_file} has no [mix] table.")
-    if model is None and len(folders) > 1:
-        raise InputError(
-            f"{job_file} has several models. Give model= in Python, or --model: "
-            f"{', '.join(folder.name for folder in folders)}."
-        )
-    return table, folders[0].parent / model if model else folders[0]
-
-
-def load_mix(
-    job_file: str | os.PathLike[str],
-    model: str | None = None,
-    split: str = "train",
-    *,
-    save_dir: str | os.PathLike[str] | None = None,
-    numpy: bool = False,
-    cu_seq_lens: bool = False,
-    model_type: str | None = None,
-) -> Any:
-    """The mixture in a job file's [mix] table, over the outputs that the job has prepared.
-
-    `numpy`, `cu_seq_lens` and `model_type` are as for `load`.
-    """
-    options: dict[str, Any] = {"numpy": numpy, "cu_seq_lens": cu_seq_lens, "model_type": model_type}
-    table, folder = mix_of(job_file, model, save_dir)
-    sources = {
-        name: load(folder / name, split, table.seq_len, table.pack, **options)
-        for name in table.names
-    }
-    return mix(sources, **table.arguments())

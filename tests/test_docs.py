@@ -1,6 +1,7 @@
 """The docs' commands run and print what the docs show, and their links and messages exist."""
 
 import ast
+import json
 import os
 import re
 import shlex
@@ -109,6 +110,20 @@ def test_the_examples_run(page, bash, cli):
             for shown in re.split("[…\n]", code):
                 assert shown.strip() in printed
         printed = printed if language in ("sh", "shell") else None
+
+
+@pytest.mark.slow
+@pytest.mark.data
+def test_three_real_sources_go_to_lora_steps_and_a_score(bash, clone):
+    (clone / "jobs/data").mkdir()
+    for name in ("alpaca/alpaca_en_demo.json", "sharegpt/dummy_conversation.json"):
+        shutil.copy(MIRROR.parent / "original" / name, clone / "jobs/data")
+    ((_, code),) = blocks(ROOT / "docs/fine-tuning.md", "bash")
+    printed = bash(code)
+    assert "eval_gsm8k_loss" in printed and "test accuracy: " in printed
+    sources = json.loads((clone / "tuned/prepkit.json").read_bytes())["train"]["sources"]
+    rows = {name: source["rows"] for name, source in sources.items()}
+    assert rows == {"alpaca": 100, "identity": 20, "gsm8k": 200}
 
 
 def test_the_examples_in_the_help_parse():

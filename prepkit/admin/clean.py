@@ -67,6 +67,11 @@ def _live_runs(save_dir: SaveDir, cutoff: float) -> list[Run]:
     ]
 
 
+def busy_outputs(save_dir: SaveDir) -> set[Path]:
+    plans = [run.plan for run in _live_runs(save_dir, 0) if not _is_damaged(run)]
+    return {plan.output_dir(output).root for plan in plans for output in plan.outputs}
+
+
 def _in_index(output: OutputDir, current: str) -> Iterator[tuple[str, Path]]:
     versions = earlier_versions(output)
     for path in output.index.glob("*.*"):

@@ -11,7 +11,7 @@ from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prepkit.cli import admin, outputs, report, runs, start
+from prepkit.cli import admin, export, outputs, report, runs, start
 from prepkit.cli.terminal import INTERRUPTED, Handler, warn
 from prepkit.errors import PrepkitError, explain
 
@@ -40,7 +40,7 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
 _COMMANDS: list[Callable[..., int | None]] = [
     *(start.submit, start.run, runs.status, runs.logs, start.retry, runs.cancel, runs.runs),
     *(outputs.preview, outputs.inspect, outputs.dropped, report.report),
-    *(outputs.check, outputs.export),
+    *(outputs.check, export.export),
     *(admin.list_, admin.fetch),
     *(admin.doctor, admin.clean, admin.sbatch, admin.plan, admin.work, completion),
 ]

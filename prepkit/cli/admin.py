@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from prepkit.admin.clean import Leftover, find_leftovers, last_run_number, removable, remove_all
+from prepkit.admin.exported_files import find_exported, remove_exported
 from prepkit.admin.fetch import fetch as fetch_into
 from prepkit.admin.templates import find_template, render
 from prepkit.cli.start import What, Where, show_refused
@@ -50,6 +51,7 @@ def clean(
     save_dir: str | None = None,
     older_than: str = "14",
     versions: bool = False,
+    exports: bool = False,
     dry_run: bool = False,
 ) -> int:
     """Remove prepkit's own unused parts, dead temporary folders and old logs.
@@ -60,6 +62,7 @@ def clean(
         save_dir: The save folder. Default: ./prepared_benchmark_data.
         older_than: Days (or 12h, 30m) since a part or run was in use. Default: 14.
         versions: Also remove outputs' earlier versions, which a training run may be reading.
+        exports: Also remove outputs' .pt, Parquet and Megatron files, which can be made again.
         dry_run: Report, and remove nothing.
     """
 
@@ -72,15 +75,25 @@ def clean(
     leftovers = find_leftovers(root, float(age[1]) * _DAYS[age[2]])
     chosen = removable(leftovers, versions=versions)
     done, deferred = (chosen, 0) if dry_run else remove_all(root, chosen, last_run)
+    refused = len(chosen) - len(done) - deferred
+    exported = find_exported(root)
+    if exports:
+        done = [*done, *(exported if dry_run else remove_exported(root, exported))]
     _show_leftovers("", done)
     size, inodes = sum(item.size for item in done), sum(item.inodes for item in done)
     say(f"{'Would remove' if dry_run else 'Removed'} {size:,} bytes and {inodes:,} inodes.")
     if kept := sorted({item for item in leftovers if item.is_of_version} - set(chosen)):
         _show_leftovers("kept", kept)
         say("Once no run trains on these, `clean --versions` removes those past --older-than.")
+    if left := sorted(set(exported) - set(done)):
+        _show_leftovers("can be made again", left)
+        if exports:
+            say("These stay, as their outputs are in use by a run, damaged, or another user's.")
+        else:
+            say("`clean --exports` removes these, and an output's own command makes them again.")
     if deferred:
         say(f"{deferred:,} item(s) stay, as a run that is starting may need them. Clean again.")
-    if refused := len(chosen) - len(done) - deferred:
+    if refused:
         warn(f"{refused} item(s) belong to another user, and could not be removed.")
     return int(bool(refused))
 

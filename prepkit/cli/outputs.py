@@ -1,43 +1,30 @@
-"""prepkit inspect, preview, export and check"""
+"""prepkit inspect, dropped, preview and check"""
 
 from json import dumps
 from pathlib import Path
-from typing import Annotated, Any
 
 import msgspec
 
-from prepkit.api import mix_of
 from prepkit.cli import outputs_view
 from prepkit.cli.outputs_view import inspection, show_check
 from prepkit.cli.start import What
 from prepkit.cli.steps import records_of_step
-from prepkit.cli.targets import outputs_of, targets_of
-from prepkit.cli.terminal import say, show, warn
-from prepkit.declarations import flag
+from prepkit.cli.targets import for_job_file, outputs_of, targets_of
+from prepkit.cli.terminal import say, show
 from prepkit.errors import InputError, require_at_least, unknown
-from prepkit.export import Export
-from prepkit.export.destination import destination
-from prepkit.export.documents import DEFAULT_SHARD_BYTES, FORMATS, DocumentExport
-from prepkit.job.job_file import MixTable, combine
-from prepkit.job.options import JSON_OBJECT, Job, Slurm
+from prepkit.job.job_file import combine
+from prepkit.job.options import Job, Slurm
 from prepkit.loading.views import open_view
 from prepkit.review.dropped import chosen_reasons, dropped_records
 from prepkit.review.facts import facts_of, main_split
 from prepkit.review.preview import preview_job
 from prepkit.review.samples import find_tokenizer, samples_of, text_samples
+from prepkit.review.versions import versions_of
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.sources.storage import remote
-from prepkit.steps.budget import parse_tokens
 from prepkit.store.index import brief_manifest
 from prepkit.store.integrity import find_damage
 from prepkit.store.manifest import added_up, read_manifest
 from prepkit.store.paths import OutputDir
-
-
-def _for_job_file(target: Path, **options: str | None) -> dict[str, Any]:
-    for name in (name for name, value in options.items() if value and not target.is_file()):
-        raise InputError(f"{flag(name)} goes with a job file, and {target} is none.")
-    return options
 
 
 def inspect(
@@ -47,6 +34,7 @@ def inspect(
     split: str | None = None,
     rows: int = 0,
     start: int = 0,
+    versions: bool = False,
     tokenizer: str | None = None,
     step: int | None = None,
     state: Path | None = None,
@@ -67,6 +55,7 @@ def inspect(
         split: The split to show in detail. Default: the first.
         rows: Decode this many training rows, each with the file and line that it came from.
         start: The first row to decode. Default: 0.
+        versions: List the versions that it still has, and what changed from each to the next.
         tokenizer: Where the output's tokenizer is now, if the output or it has moved.
         step: List every record of this training step, from 0. It takes a job file with a [mix] too.
         state: For --step: a loader's state_dict() as JSON, which says how the run was loaded.
@@ -82,7 +71,7 @@ def inspect(
     require_at_least(0, **{"--rows": rows, "--start": start})
     targets = targets_of(outputs, save_dir)
     if step is not None:
-        of_job = _for_job_file(targets[0], model=model, save_dir=save_dir)
+        of_job = for_job_file(targets[0], model=model, save_dir=save_dir)
         shape = {"seq_len": seq_len, "pack": pack}
         records = records_of_step(
             targets, step, split or "train", state, batch_size, seed, shape, of_job
@@ -96,6 +85,16 @@ def inspect(
     if (seq_len or pack) and not rows:
         raise InputError("--seq-len and --pack go with --rows or --step.")
     folders = outputs_of(targets, save_dir)
+    if versions:
+        if rows or split:
+            raise InputError("--versions takes no --rows or --split.")
+        for folder in folders:
+            history = versions_of(folder)
+            if json:
+                print(dumps({"path": str(folder.root), "versions": msgspec.to_builtins(history)}))
+            else:
+                show(outputs_view.versions(folder, history))
+        return 0
     if any(folder.root not in targets for folder in folders) and not (json or rows or split):
         manifests = {folder: brief_manifest(folder) for folder in folders}
         damage_of = {folder: find_damage(folder, own) for folder, own in manifests.items()}
@@ -183,95 +182,6 @@ def preview(job_file: Path | None = None, /, *, what: What = None, rows: int = 3
         if at:
             say()
         show(outputs_view.preview(facts))
-
-
-def _blended(job_file: Path, of_job: dict[str, Any]) -> dict[Path, float]:
-    table, folder = mix_of(job_file, **of_job)
-    if table.weights is None:
-        raise InputError(f"{job_file} has a schedule, and a blend holds one set of weights.")
-    if table.passes is not None:
-        raise InputError(
-            f"{job_file} limits the passes over its sources, and a blend holds only weights: the "
-            "trainer would repeat them without end. Remove `passes`, or train with load_mix."
-        )
-    usual = MixTable(weights=table.weights, by=table.by)
-    if others := [n for n in table.__struct_fields__ if getattr(table, n) != getattr(usual, n)]:
-        warn(f"Warning: a blend holds only weights. Give the trainer these: {', '.join(others)}.")
-    return {folder / name: own / sum(table.weights.values()) for name, own in table.weights.items()}
-
-
-def _check_document_export(
-    output: Path, formats: list[str], shard_mb: float | None, of_ids: dict[str, int | None]
-) -> None:
-    if len(formats) != 1 or formats[0] not in FORMATS:
-        raise InputError(
-            f"Documents take one --format, {' or '.join(FORMATS)}, not {','.join(formats)}."
-        )
-    if output.is_file():
-        raise InputError("Documents are exported from one output at a time, and not a job file.")
-    if shard_mb is not None and not 0 < shard_mb < 2**30:
-        raise InputError(f"--shard-mb must be above 0, not {shard_mb}.")
-    if given := [name for name, value in of_ids.items() if value is not None]:
-        raise InputError(f"{given[0]} goes with an export of ids, and this one is of documents.")
-
-
-def export(
-    output: Path,
-    /,
-    *,
-    format: list[str],
-    to: str,
-    split: list[str] | None = None,
-    seq_len: int | None = None,
-    shard_tokens: str | None = None,
-    seed: int | None = None,
-    documents: bool = False,
-    shard_mb: float | None = None,
-    storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = None,
-    model: str | None = None,
-    save_dir: str | None = None,
-    overwrite: bool = False,
-) -> None:
-    """Write an output's text; or its ids as Parquet or .pt, or for a pre-training framework.
-
-    Example: prepkit export prepared_benchmark_data/gpt2/corpus --format megatron --to corpus/
-
-    Args:
-        output: A sealed output, SAVE_DIR/<model>/<task>; or a job file, for its mixture.
-        format: Any of parquet, pt, megatron, nanotron and olmo, as A,B; or jsonl, for the text.
-        to: A folder or s3:// URL for <split>.<suffix>; or, for one split, a file such as a.parquet.
-        split: The splits, as A,B. Default: all.
-        seq_len: The width of a .pt file's rows. Default: as prepared.
-        shard_tokens: Write files of about this many tokens, such as 10B, with their blend weights.
-        seed: Of the shuffle of nanotron's documents. Default: 0.
-        documents: With parquet: write the kept documents, and not the ids.
-        shard_mb: Write the documents, in files of about this many megabytes of JSON. Default: 256.
-        storage_options: fsspec's options for a URL, as JSON.
-        model: For a job file that has several: the tokenizer's folder, such as gpt2.
-        save_dir: For a job file: where its outputs are, if it does not say so itself.
-        overwrite: Replace files that are there, and remove the other shards of their export.
-    """
-
-    if storage_options and "://" not in to:
-        raise InputError("--storage-options goes with a URL in --to.")
-    tokens = None if shard_tokens is None else parse_tokens(shard_tokens, "--shard-tokens")
-    of_job = _for_job_file(output, model=model, save_dir=save_dir)
-    formats = split_commas(format)
-    is_text = output.is_dir() and brief_manifest(OutputDir(output)).layout == "text"
-    with remote.using(remote.Secrets(storage_options or {})), destination(to) as place:
-        if is_text or documents or shard_mb is not None or "jsonl" in formats:
-            of_ids = {"--seq-len": seq_len, "--shard-tokens": tokens, "--seed": seed}
-            _check_document_export(output, formats, shard_mb, of_ids)
-            size = DEFAULT_SHARD_BYTES if shard_mb is None else int(shard_mb * 2**20)
-            written = DocumentExport(formats[0], place, split_commas(split), size, overwrite).write(
-                output
-            )
-        else:
-            outputs = _blended(output, of_job) if output.is_file() else {output: 1.0}
-            asked = Export(formats, place, split_commas(split), seq_len, tokens, overwrite, seed)
-            written = asked.write(outputs, is_mixture=output.is_file())
-        for name, size in written:
-            say(f"Wrote {name} ({size:,} bytes)")
 
 
 def check(

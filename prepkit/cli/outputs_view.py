@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from prepkit.cli.terminal import Cell, columns, line, say, warn
+from prepkit.declarations import flag
 from prepkit.launch.status.monitor import Status
 from prepkit.loading.origins import Origin
 from prepkit.recipes.base import LENGTH_REASONS
@@ -21,6 +22,7 @@ from prepkit.review.facts import (
     SplitFacts,
     cut_off_effect,
 )
+from prepkit.review.versions import Version, shown
 from prepkit.store.index import kept_version, sealed_version
 from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir
@@ -56,13 +58,34 @@ def _making(facts: Facts) -> list[Text]:
     ]
 
 
+def _curation(facts: Facts) -> list[Text]:
+    options = {name: value for name, value in facts.options.items() if name != "rebuild"}
+    flags = [
+        flag(n) if value is True else f"{flag(n)} {shown(value)}" for n, value in options.items()
+    ]
+    return [_field("curation", " ".join(flags))] if flags else []
+
+
+def versions(output: OutputDir, history: list[Version]) -> list[Text]:
+    lines = [line((str(output.root), "bold"))]
+    for version in history:
+        rows = ", ".join(f"{split} {count:,} rows" for split, count in version.rows.items())
+        state = "  (current)" if version.is_current else ""
+        created = version.created[:16].replace("T", " ")
+        lines.append(line((version.fingerprint[:16], "bold"), f"  {created} UTC  {rows}{state}"))
+        lines += [_field("  changed", change) for change in version.changes]
+        if version.command:
+            lines.append(_field("  command", version.command))
+    return lines
+
+
 def _heading(facts: Facts) -> list[Text]:
     source, tokenizer = facts.source, facts.tokenizer
     more = f" and {len(source.paths) - 2} more" if len(source.paths) > 2 else ""
     where = ", ".join(source.paths[:2]) + more
     revision = f" @ {source.revision[:12]}" if source.revision else ""
     limit = f", the first {source.limit:,} records" if source.limit else ""
-    versions = ", ".join(f"{package} {version}" for package, version in tokenizer.versions.items())
+    packages = ", ".join(f"{package} {version}" for package, version in tokenizer.versions.items())
     made = (
         f"{facts.created[:10]} by prepkit {facts.prepkit_version} (format {facts.format_version})"
     )
@@ -73,7 +96,9 @@ def _heading(facts: Facts) -> list[Text]:
         _field("source", (where or source.name) + revision + limit),
         *_making(facts),
         *_reading(facts),
-        _field("made", made + f"; {versions}" * bool(versions)),
+        *_curation(facts),
+        _field("made", made + (f"; {packages}" if packages else "")),
+        _field("version", f"fingerprint {facts.fingerprint[:16]}"),
         *([_field("DAMAGED", (facts.damage, "bold red"))] if facts.damage else []),
     ]
 

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from prepkit.api import mix_table, model_folders
 from prepkit.cli.targets import outputs_of, targets_of
 from prepkit.cli.terminal import say
 from prepkit.errors import InputError, require_at_least
 from prepkit.review.report import is_report, write_report
 from prepkit.review.report.mixtures import outlook_of
 from prepkit.store.paths import require_local
+from prepkit.training import mix_table, model_folders
 
 
 def report(
@@ -44,7 +44,7 @@ def report(
     mixtures = [
         outlook_of(table, model, steps, batch_size)
         for path in targets
-        if path.is_file() and (table := mix_table(path))
+        if path.is_file() and (table := mix_table(path)).names
         for model in model_folders(path, save_dir)
     ]
     if (steps or batch_size) and not mixtures:

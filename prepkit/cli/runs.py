@@ -118,13 +118,14 @@ def runs(*, save_dir: str | None = None) -> None:
         try:
             status, launch = Monitor(run, queue, explains=False).status(), run.launch()
         except DamagedError:
-            rows.append((run.name, "", "damaged", "", "`prepkit clean` removes it"))
+            rows.append((run.name, "", "damaged", "", "`prepkit clean` removes it", ""))
             continue
         done = sum(output.state == "done" for output in status.outputs)
         started = f"{datetime.fromtimestamp(launch.created):%Y-%m-%d %H:%M}"
         where = " ".join(job.id for job in status.jobs) or launch.kind
-        rows.append((run.name, started, status.state, f"{done}/{len(status.outputs)}", where))
-    table([("run", "started", "state", "outputs", "jobs"), *rows])
+        outputs = f"{done}/{len(status.outputs)}"
+        rows.append((run.name, started, status.state, outputs, where, run.plan.command))
+    table([("run", "started", "state", "outputs", "jobs", "command"), *rows])
 
 
 def logs(run: str | None = None, /, *, save_dir: str | None = None, lines: int = 20) -> None:

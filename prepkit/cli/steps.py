@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from prepkit.api import load_mix
 from prepkit.errors import InputError
 from prepkit.loading.batches import loader
 from prepkit.loading.model_types import NO_MODEL
@@ -11,6 +10,7 @@ from prepkit.loading.opening import load
 from prepkit.loading.origins import Origin
 from prepkit.store.commit import read_json
 from prepkit.store.manifest import NOISY_LAYOUTS
+from prepkit.training import load_mix
 
 _OF_LOADERS = (
     "global_batch_size",

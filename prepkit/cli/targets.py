@@ -1,10 +1,12 @@
 """What a path on the command line stands for: an output, a folder of outputs, or a job file's."""
 
 from pathlib import Path
+from typing import Any
 
-from prepkit.api import mix_table, model_folders
+from prepkit.declarations import flag
 from prepkit.errors import InputError
 from prepkit.store.paths import OutputDir, SaveDir
+from prepkit.training import mix_table, model_folders
 
 
 def _inside(folder: Path) -> list[OutputDir]:
@@ -18,7 +20,7 @@ def _of_job(job_file: Path, save_dir: str | None) -> list[OutputDir]:
         output
         for model in models
         for output in (
-            [OutputDir(model / name) for name in table.names] if table else _inside(model)
+            [OutputDir(model / name) for name in table.names] if table.names else _inside(model)
         )
     ]
     if not any(output.manifest.exists() for output in found):
@@ -41,3 +43,9 @@ def outputs_of(targets: list[Path], save_dir: str | None) -> list[OutputDir]:
         for path in targets
     )
     return list(dict.fromkeys(output for own in found for output in own))
+
+
+def for_job_file(target: Path, **options: str | None) -> dict[str, Any]:
+    for name in (name for name, value in options.items() if value and not target.is_file()):
+        raise InputError(f"{flag(name)} goes with a job file, and {target} is none.")
+    return options

@@ -125,9 +125,11 @@ class Export:
     def _check(self, *, is_mixture: bool) -> None:
         for name in self.formats:
             if name not in SUFFIXES:
-                raise unknown("format", name, [*SUFFIXES, "jsonl"])
+                raise unknown(
+                    "format", name, [*SUFFIXES, "jsonl", "verl", "axolotl", "llamafactory"]
+                )
             if name not in WRITERS and (self.shard_tokens or is_mixture):
-                asked = "--shard-tokens" if self.shard_tokens else "A job file's mixture"
+                asked = "--shard-tokens" if self.shard_tokens else "A blend of a job's outputs"
                 raise InputError(f"{asked} goes with {', '.join(WRITERS)}, not with {name}.")
         if self.seed is not None and "nanotron" not in self.formats:
             raise InputError("--seed goes with --format nanotron: the others keep the rows' order.")

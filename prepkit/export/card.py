@@ -1,4 +1,4 @@
-"""The dataset card of a text export. It may be published, so it names no folder."""
+"""An output's README, and a text export's card, which may be published and so names no folder."""
 
 import html
 import json
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from prepkit.errors import printable
 from prepkit.store.manifest import Manifest, added_up
+from prepkit.store.paths import README_MARK
 
 _DTYPES = {"double": "float64", "float": "float32", "halffloat": "float16", "date32[day]": "date32"}
 
@@ -44,7 +45,9 @@ def _table(header: list[str], rows: list[list[str]]) -> list[str]:
     return ["", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])]
 
 
-def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[str, int]]) -> str:
+def dataset_card(
+    manifests: list[Manifest], schema: pa.Schema, shards: dict[str, dict[str, int]]
+) -> str:
     """`shards` has each split's files, with their rows."""
     patterns = {
         split: re.sub(r"-\d+-of-", "-*-of-", next(iter(files))) for split, files in shards.items()
@@ -54,12 +57,50 @@ def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[s
         "configs": [{"config_name": "default", "data_files": data_files}],
         "dataset_info": {"features": _features(schema)},
     }
+    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---", ""]
+    read = {s: sum(m.splits[s].records for m in manifests if s in m.splits) for s in shards}
+    sizes = _table(
+        ["Split", "Documents read", "Documents written", "Files"],
+        [
+            [_code(split), f"{read[split]:,}", f"{sum(files.values()):,}", f"{len(files):,}"]
+            for split, files in shards.items()
+        ],
+    )
+    if len(manifests) == 1:
+        lines += [*_origin(manifests[0]), *sizes, *_making(manifests[0], list(shards))]
+    else:
+        lines += [f"# A mixture of {len(manifests)} datasets", *sizes]
+        for manifest in manifests:
+            lines += ["", *_origin(manifest), *_making(manifest, list(shards))]
+    return "\n".join(lines) + "\n"
+
+
+def output_readme(manifest: Manifest) -> str:
+    lines = [README_MARK, "", *_origin(manifest)]
+    if manifest.layout != "text":
+        lines.append(f"Its ids are those of {_code(_without_folders(manifest.tokenizer.name))}.")
+    lines += _table(
+        ["Split", "Records read", "Rows", "Tokens"],
+        [
+            [_code(split), f"{info.records:,}", f"{info.rows:,}", f"{info.tokens:,}"]
+            for split, info in manifest.splits.items()
+        ],
+    )
+    opening = "`datasets.load_from_disk(FOLDER)` opens it"
+    if manifest.layout != "text":
+        opening += ", and `prepkit.load(FOLDER)` gives its rows for training"
+    lines += ["", f"{opening}. `manifest.json` says all that is known of it."]
+    if manifest.command:
+        lines += ["", f"The command was {_code(manifest.command)}."]
+    return "\n".join([*lines, *_making(manifest, list(manifest.splits))]) + "\n"
+
+
+def _origin(manifest: Manifest) -> list[str]:
     source = manifest.source
     origin = _without_folders(source.paths[:10]) if source.paths else source.name
     if source.revision:
         origin += f" at {source.revision}"
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---", ""]
-    lines += [f"# {_code(manifest.task)}", ""]
+    lines = [f"# {_code(manifest.task)}", ""]
     if manifest.synthetic:
         lines += ["**These rows are SYNTHETIC. They are made up, and are no real data.**", ""]
     lines.append(
@@ -69,14 +110,12 @@ def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[s
     )
     if source.limit:
         lines.append(f"Only the first {source.limit:,} records of each split were read.")
-    splits = {split: manifest.splits[split] for split in shards}
-    lines += _table(
-        ["Split", "Documents read", "Documents written", "Files"],
-        [
-            [_code(s), f"{i.records:,}", f"{sum(shards[s].values()):,}", f"{len(shards[s]):,}"]
-            for s, i in splits.items()
-        ],
-    )
+    return lines
+
+
+def _making(manifest: Manifest, split_names: list[str]) -> list[str]:
+    splits = {name: info for name, info in manifest.splits.items() if name in split_names}
+    lines: list[str] = []
     if options := {name: value for name, value in manifest.options.items() if name != "rebuild"}:
         lines += ["", "## How it was made"]
         lines += _table(
@@ -115,4 +154,4 @@ def dataset_card(manifest: Manifest, schema: pa.Schema, shards: dict[str, dict[s
                 for name, info in manifest.benchmarks.items()
             ],
         )
-    return "\n".join(lines) + "\n"
+    return lines

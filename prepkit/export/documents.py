@@ -1,16 +1,18 @@
-"""An output's kept documents as JSONL or Parquet shards, with a dataset card.
+"""The kept documents of an output or a mixture as JSONL or Parquet shards, with a dataset card.
 
 A text output holds its documents. Any other is read again from its source, in a form that its
 recipe takes to the same rows.
 """
 
+import heapq
 import json
 import logging
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
+from operator import itemgetter
 from pathlib import Path
 
 import msgspec
@@ -18,11 +20,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from prepkit.errors import InputError, NotReadyError, unknown
+from prepkit.errors import InputError, NotReadyError, RecordError, unknown
 from prepkit.export.card import dataset_card
 from prepkit.export.destination import Destination
-from prepkit.kernels.columns import from_numpy
+from prepkit.export.for_trainers import TRAINER_FORMATS, ExportedFile, Place
+from prepkit.kernels.columns import Array, from_numpy
 from prepkit.kernels.repeats import repeated_order
+from prepkit.loading.tables import SOURCE
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.fields.kept import Kept
 from prepkit.sources.kept_documents import KeptDocuments
@@ -117,6 +121,22 @@ class _Documents:
             yield from rows
 
 
+def _drawn(documents: _Documents, split: str, times: Array) -> Iterator[Fields]:
+    """Yield each document so many times, pass after pass."""
+    for done in range(int(times.max(initial=0))):
+        yield from compress(documents.rows(split), times > done)
+
+
+def _interleaved(streams: list[tuple[Iterator[Fields], int]]) -> Iterator[Fields]:
+    """Spread streams of known lengths evenly among each other."""
+
+    def timed(rows: Iterator[Fields], length: int) -> Iterator[tuple[float, Fields]]:
+        return (((place + 0.5) / max(length, 1), row) for place, row in enumerate(rows))
+
+    merged = heapq.merge(*(timed(*stream) for stream in streams), key=itemgetter(0))
+    return map(itemgetter(1), merged)
+
+
 def _batches(rows: Iterable[Fields]) -> Iterator[list[Fields]]:
     stream = iter(rows)
     return iter(lambda: list(islice(stream, _ROWS_PER_BATCH)), [])
@@ -195,6 +215,15 @@ class DocumentExport:
     splits: list[str]
     shard_bytes: int
     overwrite: bool
+    is_mixture: bool = False
+    # For the train split of a weighted mixture: how often each source's documents come.
+    times: dict[str, Array] | None = None
+
+    @property
+    def _suffix(self) -> str:
+        return (
+            TRAINER_FORMATS[self.format].suffix if self.format in TRAINER_FORMATS else self.format
+        )
 
     def _make_room(self, names: list[str], splits: list[str]) -> None:
         folder = self.to.path
@@ -218,13 +247,9 @@ class DocumentExport:
             if self.to.holds(path):
                 self.to.remove(path)
 
-    def write(self, path: Path) -> Iterator[tuple[str, int]]:
-        """Export an output. Yield each file's name and size."""
+    def _open(self, path: Path) -> tuple[OutputDir, Manifest]:
         output = OutputDir(path.expanduser().resolve())
         manifest = read_manifest(output)
-        for name in self.splits:
-            if name not in manifest.splits:
-                raise unknown("split", name, manifest.splits)
         if self.to.path.resolve().is_relative_to(output.root):
             raise InputError(f"{self.to.path} is inside the output. Choose another --to.")
         if self.to.path.suffix[1:] in FORMATS and not self.to.path.is_dir():
@@ -233,13 +258,105 @@ class DocumentExport:
             require_undamaged(output, manifest)
         if manifest.synthetic:
             log.warning("These rows are SYNTHETIC, and their card says so.")
+        return output, manifest
+
+    def _require_recipe(self, manifests: list[Manifest]) -> None:
+        recipes = sorted({manifest.recipe["name"] for manifest in manifests})
+        if len(recipes) > 1:
+            raise InputError(
+                f"This mixture has the recipes {' and '.join(recipes)}, whose documents make no "
+                "one dataset. Export each output by itself."
+            )
+        if self.format in TRAINER_FORMATS:
+            taken = TRAINER_FORMATS[self.format].recipes
+            if recipes[0] not in taken:
+                raise InputError(
+                    f"--format {self.format} takes an output of --recipe {' or '.join(taken)}, and "
+                    f"this is of {recipes[0]}. --format jsonl takes any."
+                )
+
+    def _of_source(
+        self, name: str, documents: _Documents, manifest: Manifest, split: str
+    ) -> Iterator[Fields]:
+        times = self.times[name] if self.times and split == "train" else None
+        rows = documents.rows(split) if times is None else _drawn(documents, split, times)
+        for index, row in enumerate(rows):
+            if self.format in TRAINER_FORMATS:
+                try:
+                    row = TRAINER_FORMATS[self.format].convert(row, Place(manifest, split))
+                except RecordError as error:
+                    raise InputError(
+                        f"{self.format} cannot take row {index:,} of {name}'s {split} split: "
+                        f"{error}. Change or leave out such records with --map, or give --format "
+                        "jsonl."
+                    ) from None
+            yield row
+
+    def _rows(
+        self, sources: dict[str, tuple[_Documents, Manifest]], split: str
+    ) -> Iterator[Fields]:
+        column = step_column_name(SOURCE, [n for _, m in sources.values() for n in m.columns])
+
+        def named(name: str, rows: Iterator[Fields]) -> Iterator[Fields]:
+            return ({**row, step_column_name(column, row): name} for row in rows)
+
+        streams = []
+        for name, (documents, manifest) in sources.items():
+            if (info := manifest.splits.get(split)) is None:
+                continue
+            length = info.repeats.rows if info.repeats else info.kept
+            if self.times and split == "train":
+                length = int(self.times[name].sum())
+            rows = self._of_source(name, documents, manifest, split)
+            streams.append((named(name, rows) if self.is_mixture else rows, length))
+        if self.format != "verl":
+            return _interleaved(streams)
+        # verl tells its prompts apart by this number.
+        return (
+            row | {"extra_info": row["extra_info"] | {"index": index}}
+            for index, row in enumerate(_interleaved(streams))
+        )
+
+    def _shard_names(self, split: str, shards: int) -> list[str]:
+        if self.format in TRAINER_FORMATS:
+            return [f"{split}.{self._suffix}"]
+        return [f"{split}-{at:05d}-of-{shards:05d}.{self.format}" for at in range(shards)]
+
+    def _texts(
+        self, manifests: list[Manifest], schema: pa.Schema, shards: dict[str, dict[str, int]]
+    ) -> dict[str, str]:
+        """Return the files that describe the shards."""
+        texts = {"README.md": dataset_card(manifests, schema, shards)}
+        if self.format not in TRAINER_FORMATS:
+            return texts
+        held_out = {s for m in manifests for s, info in m.splits.items() if info.is_for_evaluation}
+        files = [
+            ExportedFile(name, self.to.full_name_of(self.to.path / name), split, split in held_out)
+            for split, names in shards.items()
+            for name in names
+        ]
+        settings = TRAINER_FORMATS[self.format].settings
+        return settings(manifests[0].recipe["name"], schema.names, files) | texts
+
+    def write(self, paths: dict[str, Path]) -> Iterator[tuple[str, int]]:
+        """Export outputs, which come by their names. Yield each file's name and size."""
+        opened = {name: self._open(path) for name, path in paths.items()}
+        manifests = [manifest for _, manifest in opened.values()]
+        self._require_recipe(manifests)
+        known = list(dict.fromkeys(split for manifest in manifests for split in manifest.splits))
+        for name in self.splits:
+            if name not in known:
+                raise unknown("split", name, known)
 
         with tempfile.TemporaryDirectory(prefix="prepkit-") as cuts:
-            documents = _Documents(output, manifest, Path(cuts))
-            layout = _Layout(self.shard_bytes)
-            splits = self.splits or list(manifest.splits)
+            sources = {
+                name: (_Documents(output, manifest, Path(cuts)), manifest)
+                for name, (output, manifest) in opened.items()
+            }
+            layout = _Layout(2**62 if self.format in TRAINER_FORMATS else self.shard_bytes)
+            splits = self.splits or known
             for split in splits:
-                layout.add(split, documents.rows(split))
+                layout.add(split, self._rows(sources, split))
                 if not layout.shard_rows[split]:
                     log.warning("The %s split is empty, and gets no file.", split)
             for name in sorted(layout.as_json):
@@ -247,24 +364,23 @@ class DocumentExport:
                     "The values of %r have several types, so they are written as text.", name
                 )
             shards = {
-                split: {
-                    f"{split}-{at:05d}-of-{len(counts):05d}.{self.format}": n
-                    for at, n in enumerate(counts)
-                }
+                split: dict(zip(self._shard_names(split, len(counts)), counts, strict=True))
                 for split, counts in layout.shard_rows.items()
                 if counts
             }
+            texts = self._texts(manifests, layout.schema, shards)
             self._make_room(
-                ["README.md", *(name for names in shards.values() for name in names)], splits
+                [*texts, *(name for names in shards.values() for name in names)], splits
             )
-            write = _write_jsonl if self.format == "jsonl" else _write_parquet
+            write = _write_jsonl if self._suffix == "jsonl" else _write_parquet
             for split, counts in shards.items():
-                rows = map(layout.conformed, documents.rows(split))
+                rows = map(layout.conformed, self._rows(sources, split))
                 for name, count in counts.items():
                     with new_file(self.to.path / name) as draft:
                         write(draft, islice(rows, count), layout.schema)
                     yield self.to.finish(self.to.path / name)
-        with new_file(self.to.path / "README.md") as draft:
-            draft.write_text(dataset_card(manifest, layout.schema, shards), "utf-8")
-        yield self.to.finish(self.to.path / "README.md")
+        for name, text in texts.items():
+            with new_file(self.to.path / name) as draft:
+                draft.write_text(text, "utf-8")
+            yield self.to.finish(self.to.path / name)
         self.to.remove(self.to.path / _UNFINISHED)

@@ -20,8 +20,10 @@ from prepkit.loading.schedule import Schedule
 from prepkit.recipes import OPTIONS
 from prepkit.recipes.options import TEMPLATE_SUFFIXES
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.sources.storage.files import split_places
+from prepkit.sources.storage.files import names_hub_dataset, split_places
 from prepkit.steps import STEP_OPTIONS
+
+_OF_LOAD = ("seq_len", "pack", "shift", "positions", "shuffle_documents")
 
 
 class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -29,6 +31,9 @@ class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     seq_len: int | None = None
     pack: str | None = None
+    shift: bool = False
+    positions: bool = False
+    shuffle_documents: bool = False
     # The rest are arguments of `prepkit.mix`.
     weights: dict[str, float] | None = None
     schedule: dict[int, dict[str, float]] | None = None
@@ -46,7 +51,8 @@ class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def of(cls, table: object, where: str) -> "MixTable":
         try:
             mix = msgspec.convert(table, cls, str_keys=True)
-            Schedule.of(mix.names, mix.weights, mix.schedule, mix.interpolation)
+            if mix.weights is not None or mix.schedule is not None:
+                Schedule.of(mix.names, mix.weights, mix.schedule, mix.interpolation)
         except (msgspec.ValidationError, InputError) as error:
             raise InputError(f"{where}: {str(error).replace('$.', '').rstrip('.')}.") from None
         return mix
@@ -56,9 +62,17 @@ class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         tables = [self.weights or {}, *(self.schedule or {}).values()]
         return list(dict.fromkeys(name for table in tables for name in table))
 
+    @property
+    def draws_rows(self) -> bool:
+        """Whether it asks for anything other than each row once."""
+        return bool(self.names or self.rows or self.tokens or self.passes)
+
+    def load_arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _OF_LOAD}
+
     def arguments(self) -> dict[str, Any]:
         given = msgspec.structs.asdict(self)
-        return {name: given[name] for name in given if name not in ("seq_len", "pack")}
+        return {name: given[name] for name in given if name not in _OF_LOAD}
 
 
 class _JobFileError(InputError):
@@ -165,6 +179,11 @@ def _rebase_classifier(folder: Path, entry: str) -> str:
     return f"{name}{equals}{place}{colon}{label}"
 
 
+def _rebase_benchmark(folder: Path, entry: str) -> str:
+    is_path = re.search("[./]", entry) or (folder / entry).exists()
+    return _beside(folder, entry) if is_path and not names_hub_dataset(entry, folder) else entry
+
+
 def _rebase_data(folder: Path, options: Any) -> Any:
     entries = list(map(split_and_path, options.data or []))
     data = [f"{split}=" * bool(split) + _beside(folder, path) for split, path in entries]
@@ -189,8 +208,7 @@ def _rebase_data(folder: Path, options: Any) -> Any:
         elif models:
             paths[name] = _rebase_classifier(folder, models)
     paths["decontaminate"] = [
-        _beside(folder, entry) if re.search("[./]", entry) or (folder / entry).exists() else entry
-        for entry in split_places(options.decontaminate)
+        _rebase_benchmark(folder, entry) for entry in split_places(options.decontaminate)
     ] or None
     return replace(options, data=data or None, map=mapping, **paths)
 

@@ -163,7 +163,7 @@ class _Rows:
     limit: int | None = _at_least(1)
     """Take only the first N records of each split."""
     keep_columns: list[str] | None = None
-    """Columns to store beside the ids, as A,B, such as an id or a score. They are in no batch."""
+    """Columns to store beside the ids, as A,B, such as an id, a score or a list of numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)

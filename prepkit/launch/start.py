@@ -1,6 +1,7 @@
 """Starting a job: plan it, then run it here or queue it. The command line and Python share this."""
 
 import logging
+import shlex
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from prepkit.errors import InputError
 from prepkit.job.job_file import from_mapping, naming, with_profile
 from prepkit.job.options import Data, Job, Slurm, given_options, overlay
 from prepkit.job.urls import with_public_urls
+from prepkit.launch.command_line import command_of, flags_of
 from prepkit.launch.local import heartbeat, run_here
 from prepkit.launch.overlap import (
     Overlapping,
@@ -184,13 +186,16 @@ def plan_job(
     model_folders: bool = True,
     scratch: Path | None = None,
     is_dry_run: bool = False,
+    command: str = "",
 ) -> PlannedJob:
     """Plan a job. With `slurm`, a bad partition or option is refused before any download.
 
     Args:
         scratch: Throwaway caches, from `scratch_caches`, in place of the save folder's.
         is_dry_run: The plan will only be shown, so nothing is written under the save folder.
+        command: For the records, if it is other than these options say.
     """
+    as_given = job
     job, settings = with_profile(job, slurm or Slurm())
     job = replace(job, save_dir=str(SaveDir.at(job.save_dir).root))
     site = None
@@ -213,8 +218,12 @@ def plan_job(
     try:
         with remote.using(secrets):
             job = with_public_urls(job)
+            verb = "run" if slurm is None else "submit"
+            command = command or command_of(verb, with_public_urls(as_given), job_file)
             places = PlanContext.of(job, scratch, is_dry_run=is_dry_run)
-            draft = make_plan(job, places, tuple(STAGES), job_file, model_folders=model_folders)
+            draft = make_plan(
+                job, places, tuple(STAGES), job_file, model_folders=model_folders, command=command
+            )
     except BaseException:
         remove_mark()
         raise
@@ -236,5 +245,9 @@ def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **options: Any) -> 
     slurm = None
     if asked.slurm is not None or slurm_changes != Slurm():
         slurm = overlay(from_mapping(Slurm, asked.slurm or {}, run.name), slurm_changes)
+    with suppress(InputError), remote.using(remote.Secrets({})):  # its plan may be damaged
+        if run.plan.command.startswith("prepkit "):
+            flags = shlex.join(flags_of(with_public_urls(changes)))
+            options["command"] = f"{run.plan.command} {flags}".strip()
     with chdir(asked.cwd if Path(asked.cwd).is_dir() else "."):
         return plan_job(job, slurm, model_folders=asked.model_folders, **options)

@@ -25,7 +25,8 @@ from prepkit.loading.ranks import Place, place, require_same_place
 log = logging.getLogger("prepkit")
 
 # The state of a run that has changed has a version of its own, as it means more than its step.
-STATE_VERSION, CHANGED_VERSION = 1, 2
+# So has one whose seq_len has changed, which an earlier release would misread.
+STATE_VERSION, CHANGED_VERSION, RESIZED_VERSION = 1, 2, 3
 _TOKENS_PER_HANDOVER = 1 << 18
 
 
@@ -159,7 +160,9 @@ class Loader:
         more = {"mix": steps.feed.settings(), "read": steps.progress(self._epoch, self._step)}
         more["counted"] = self._epoch, self._steps_before(self._epoch)
         if steps.feed.since:
-            more |= {"since": steps.feed.since, "version": CHANGED_VERSION}
+            is_resized = any(progress.earlier for progress in steps.feed.since.sources.values())
+            version = RESIZED_VERSION if is_resized else CHANGED_VERSION
+            more |= {"since": steps.feed.since, "version": version}
         return self._settings() | place | dict(msgspec.json.decode(msgspec.json.encode(more)))
 
     def _steps_before(self, epoch: int) -> int:
@@ -200,12 +203,13 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Go on from a state, which may come from any world size.
 
-        With `allow_changes`, also under other weights, sources or global batch, and on a source
-        that has grown. Each source goes on where it was.
+        With `allow_changes`, also under other weights, sources, global batch or `seq_len`, and on
+        a source that has grown. Each source goes on where it was.
         """
         if not isinstance(state, Mapping) or not state.keys() >= {"version", "epoch", "step"}:
             raise InputError("This is not the state_dict() of a prepkit loader.")
-        if state["version"] != (CHANGED_VERSION if "since" in state else STATE_VERSION):
+        versions = (CHANGED_VERSION, RESIZED_VERSION) if "since" in state else (STATE_VERSION,)
+        if state["version"] not in versions:
             raise InputError(
                 f"Cannot resume: the state has version={state['version']!r}. Upgrade prepkit."
             )
@@ -217,9 +221,9 @@ class Loader:
             counted = msgspec.convert(state.get("counted", (0, 0)), tuple[int, int])
         except msgspec.ValidationError as error:
             raise InputError(f"Cannot resume: the state is damaged ({error}).") from None
-        steps = (
-            replace(self._plain, feed=self._plain.feed.going_on(since)) if since else self._plain
-        )
+        steps = self._plain
+        if since:
+            steps = replace(steps, feed=steps.feed.going_on(since, steps.shuffle))
         is_counts = all(isinstance(value, int) and value >= 0 for value in (epoch, step))
         is_over = is_counts and steps.count is not None and step >= max(steps.count, 1)
         if not is_counts or step < steps.first or (is_over and is_same):

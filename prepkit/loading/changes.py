@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from prepkit.loading.feed import RowSampler
-from prepkit.loading.progress import Progress, ResumePoint
+from prepkit.loading.order import Shuffle
+from prepkit.loading.progress import Content, Progress, ResumePoint
+from prepkit.loading.resizing import resized
+from prepkit.loading.views import View
 
 # The order of every pass depends on these.
 _FIXED = ("shuffle", "seed", "shuffle_block")
@@ -34,18 +37,35 @@ def _earlier(name: str, feed: RowSampler, source: int, known: dict[str, Progress
 
 
 def _compare_source(
-    name: str, old: Progress, feed: RowSampler, source: int, found: Differences
+    name: str, old: Progress, view: View, shuffle: Shuffle, found: Differences
 ) -> Progress:
-    was, now, view = old.content, feed.contents[source], feed.views[source]
-    for option in (
-        option for option in now.options if now.options[option] != was.options.get(option)
-    ):
-        found.refused.append(
-            f"{_called(name)} was loaded with {option}={was.options.get(option)!r}, and now has "
-            f"{now.options[option]!r}, which makes other data of it"
-        )
+    was, now = old.content.options, view.options.stated() | {"layout": view.manifest.layout}
+    for option in was | now:
+        if option != "seq_len" and now.get(option) != was.get(option):
+            found.refused.append(
+                f"{_called(name)} was loaded with {option}={was.get(option)!r}, and now has "
+                f"{now.get(option)!r}, which makes other data of it"
+            )
+    if was["seq_len"] == now["seq_len"]:
+        return _compare_rows(name, old, view, found)
+    found.allowed.append(
+        f"the seq_len of {_called(name)} was {was['seq_len']}, and is {now['seq_len']}"
+    )
+    old_view = view.with_seq_len(was["seq_len"]) if view.joins_rows else view
+    progress = _compare_rows(name, old, old_view, found)
+    return progress if found.refused else resized(progress, view, shuffle)
+
+
+def _compare_rows(name: str, old: Progress, view: View, found: Differences) -> Progress:
+    was, now = old.content, Content.of(view)
     if was.fingerprint == now.fingerprint or found.refused:
         return replace(old, content=now)
+    if was.is_start_of(view) and view.options.shuffle_documents:
+        found.refused.append(
+            f"{_called(name)} has changed, so shuffle_documents gives it another order. Open what "
+            f"it was, with load version={was.version!r}, and mix the new files in as a source"
+        )
+        return old
     if was.is_start_of(view):
         found.allowed.append(
             f"{_called(name)} has grown from {was.documents:,} to {now.documents:,} stored rows"
@@ -68,6 +88,7 @@ def differences(
         told = f"the state has {name}={state.get(name)!r}, and this loader {settings[name]!r}"
         (found.refused if name in _FIXED else found.allowed).append(told)
     was, now = dict(state.get("mix", {})), feed.settings()
+    shuffle = Shuffle(*(settings[name] for name in _FIXED))
     active = set(was.pop("sources", [""]))
     for source, name in enumerate(feed.names):
         if (old := _earlier(name, feed, source, known)) is None:
@@ -75,7 +96,7 @@ def differences(
             if not name:
                 found.refused.append("the data is other data than any source of the state")
         else:
-            known[name] = _compare_source(name, known.pop(old), feed, source, found)
+            known[name] = _compare_source(name, known.pop(old), feed.views[source], shuffle, found)
         if old not in active:
             found.allowed.append(f"{_called(name)} is added")
         active.discard(str(old))

@@ -1,10 +1,12 @@
 """A split as a map-style dataset. Only tensors import torch."""
 
 import operator
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from prepkit.loading import scoring
 from prepkit.loading.feed import RowIndices, RowSampler
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import Origin, origins_of
@@ -16,6 +18,7 @@ from prepkit.loading.padding import (
     widen,
     without_cache,
 )
+from prepkit.loading.provenance import write_provenance
 from prepkit.loading.views import View
 from prepkit.store.digest import digest
 
@@ -29,6 +32,7 @@ class Indexed:
         self.feed, self.is_numpy, self.epoch = feed, numpy, 0
         self.synthetic = any(view.manifest.synthetic for view in feed.views)
         self.label_names = feed.views[0].manifest.label_names
+        self.beside = {name for view in feed.views for name in view.beside}  # in tables alone
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the masks, spans and false pairs that indexing gives."""
@@ -58,6 +62,10 @@ class Indexed:
         """Every record in a row, with its `file`, `line` and kept `columns`."""
         return origins_of(self.feed, self._picked(index))
 
+    def write_provenance(self, folder: str | os.PathLike[str]) -> Path:
+        """Write prepkit.json, which names this data, into the folder of a checkpoint."""
+        return write_provenance(Path(folder), self.feed, None)
+
     def __getitem__(self, index: int) -> Tensors:
         batch = self.feed.read(self._picked(index))
         row = {name: values[0, ...] for name, values in batch.items()}
@@ -65,7 +73,14 @@ class Indexed:
 
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> Tensors:
         """Rows of this dataset or of `to_hf()` as one batch, padded to the longest."""
-        plain = [{n: v.numpy() if hasattr(v, "numpy") else v for n, v in r.items()} for r in rows]
+        plain = [
+            {
+                n: v.numpy() if hasattr(v, "numpy") else v
+                for n, v in row.items()
+                if n not in self.beside
+            }
+            for row in rows
+        ]
         batch = self.feed.views[0].collate(plain)
         if self.is_numpy:
             return widen(keep_documents_apart(batch, flatten=self.feed.flatten))
@@ -83,7 +98,7 @@ class Rows(Indexed):
 
     def __init__(self, view: View, *, flatten: bool = False, numpy: bool = False) -> None:
         # An option that is newer than a loader's state stays out of it until it is used.
-        options = {n: v for n, v in asdict(view.options).items() if v or n != "fim_rate"}
+        options = {n: v for n, v in view.options.stated().items() if v or n != "fim_rate"}
         fingerprint = digest(view.stored.info.fingerprint, view.manifest.layout, options)
         super().__init__(RowSampler([view], fingerprint, flatten=flatten), numpy=numpy)
         self.view = view
@@ -94,3 +109,40 @@ class Rows(Indexed):
 
         fingerprint = digest(self.feed.fingerprint, self.epoch)[:16]
         return Dataset(self.view.table(self.epoch), fingerprint=fingerprint)
+
+    def prompts(self) -> list[list[int]]:
+        """Return each row's ids before its last answer, for a model to generate from."""
+        return scoring.prompts_of(self.view)
+
+    def references(self, tokenizer: Any = None) -> list[Any]:
+        """Return what is right: a class, a score or a text a row; tags or answers a record.
+
+        Args:
+            tokenizer: To decode texts with. Default: the one that made the output.
+        """
+        return scoring.references_of(self.view, tokenizer)
+
+    def tags(
+        self, classes: Sequence[Sequence[int]], names: Sequence[str] | None = None
+    ) -> list[list[str]]:
+        """Return each ner record's tag for each word, from every row's class for each token.
+
+        Args:
+            names: Of the classes, if a model orders them otherwise than `label_names`.
+        """
+        return scoring.tags_of(self.view, classes, names or self.label_names)
+
+    def answers(
+        self,
+        start_logits: Sequence[Any],
+        end_logits: Sequence[Any],
+        max_tokens: int = 30,
+        null_threshold: float | None = None,
+    ) -> list[str]:
+        """Return each qa record's best answer over its windows, from every row's logits.
+
+        Args:
+            max_tokens: The longest answer that is considered.
+            null_threshold: The answer is "" where no answer scores better by more than this.
+        """
+        return scoring.answers_of(self.view, start_logits, end_logits, max_tokens, null_threshold)

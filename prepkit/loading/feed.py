@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from prepkit.kernels.columns import Array
-from prepkit.loading.order import Shuffle, draw, key_of, permute
+from prepkit.loading.order import Shuffle, permute
 from prepkit.loading.padding import Batch
-from prepkit.loading.progress import Content, Order, Progress, ResumePoint
+from prepkit.loading.progress import Content, Order, Progress, ResumePoint, rows_at
+from prepkit.loading.resizing import view_for
 from prepkit.loading.views import View
-from prepkit.loading.views.base import noise_keys
 
 
 class RowIndices(NamedTuple):
@@ -44,15 +44,18 @@ class RowSampler:
         """This feed, where a training step takes that many rows."""
         return self
 
-    def going_on(self, since: ResumePoint | None) -> Self:
-        """This feed for the rest of an epoch in which the run changed; with None, for others."""
+    def going_on(self, since: ResumePoint, shuffle: Shuffle) -> Self:
+        """This feed for the rest of an epoch in which the run changed."""
         other = copy(self)
         for name in ("size", "interleaving"):
             vars(other).pop(name, None)
         pairs = zip(self.names, self._own_views, strict=True)
-        breaks = [(view, since.sources[name].breaks if since else ()) for name, view in pairs]
-        other.since, other.views = since, [v.in_segments(own) if own else v for v, own in breaks]
+        other.views = [view_for(since.sources[name], view, shuffle) for name, view in pairs]
+        other.since = since
         return other
+
+    def mix_arguments(self) -> dict[str, Any] | None:
+        return None
 
     def settings(self) -> dict[str, Any]:
         """What decides the sources' turns, for a message that says what has changed."""
@@ -77,7 +80,7 @@ class RowSampler:
     def size(self) -> int | None:
         """Rows in an epoch, or in the rest of it; None where there is no end."""
         rows = len(self.views[0])
-        return rows - self.drawn(0) % rows if self.since else rows
+        return rows * (self.start(0, 0).passes + 1) - self.drawn(0) if self.since else rows
 
     def turns(self, start: int, stop: int, epoch: int) -> tuple[Array, Array]:
         """For each position: its source, and how many rows that source gave before it."""
@@ -87,16 +90,6 @@ class RowSampler:
         """By source, at the start of a block."""
         return np.array([position])
 
-    def _rows(
-        self, view: View, order: Order, passes: Array, places: Array, size: int, shuffle: Shuffle
-    ) -> tuple[Array, Array]:
-        """With the keys of their noise."""
-        seed, epoch, name = order
-        tweaks = None if name is None else draw(key_of(seed, epoch, name), passes)
-        noise = np.full(len(places), epoch) if tweaks is None else tweaks
-        keys = noise_keys(view.options.seed, noise, shuffle.seed)
-        return shuffle.rows(places, size, epoch, tweaks), keys
-
     def picks(self, start: int, stop: int, epoch: int, shuffle: Shuffle) -> RowIndices:
         sources, cursors = self.turns(start, stop, epoch)
         rows, keys = np.empty(len(cursors), np.int64), np.empty(len(cursors), np.uint64)
@@ -104,24 +97,15 @@ class RowSampler:
             view, mine, order = self.views[source], sources == source, self.order(source, epoch)
             if not self.since:
                 passes, places = np.divmod(cursors[mine], len(view))
-                rows[mine], keys[mine] = self._rows(view, order, passes, places, len(view), shuffle)
+                rows[mine], keys[mine] = rows_at(view, order, passes, places, len(view), shuffle)
                 continue
             own = self.start(source, epoch)
             cursors[mine] = own.cursors(cursors[mine])
-            passes, places = np.divmod(cursors[mine], own.size)
-            found, noise = self._rows(view, order, passes + own.passes, places, own.size, shuffle)
-            # The pass that was under way keeps its order, and takes in the rows that came later.
-            first, size = (
-                np.flatnonzero(passes == 0),
-                own.growths[0][1] if own.growths else own.size,
-            )
-            found[first], is_later = own.before_growth(
-                places[first], shuffle.seed % 2**63 if shuffle.enabled else -1
-            )
-            old = first[~is_later]
-            found[old], noise[old] = self._rows(
-                view, own.order, passes[old] + own.passes, found[old], size, shuffle
-            )
+            # A cursor is below 0 where the unread tokens were packed into more rows than all are.
+            passes, places = np.divmod(np.maximum(cursors[mine], 0), own.size)
+            found, noise = rows_at(view, order, passes + own.passes, places, own.size, shuffle)
+            first = passes == 0
+            found[first], noise[first] = own.rows_under_way(view, cursors[mine][first], shuffle)
             rows[mine], keys[mine] = found, noise
         return RowIndices(sources, rows, keys, cursors)
 

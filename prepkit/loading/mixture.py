@@ -11,13 +11,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from prepkit.errors import InputError, require_at_least, unknown
-from prepkit.kernels.columns import Array
+from prepkit.kernels.columns import Array, scalars
 from prepkit.loading.dataset import Indexed, Rows
 from prepkit.loading.feed import RowIndices, RowSampler
 from prepkit.loading.order import Shuffle, key_of, permute_within
 from prepkit.loading.progress import Order, ResumePoint
 from prepkit.loading.schedule import Interleaving, Schedule
+from prepkit.loading.tables import SOURCE, joined_table, row_order
 from prepkit.store.digest import digest
+from prepkit.store.manifest import step_column_name
 
 MAX_BLOCK_SIZE = 1 << 16  # a block is ordered whole
 _POSITIONS_KEPT = 1024
@@ -78,6 +80,7 @@ def _shape(rows: Rows) -> dict[str, Any]:
         "padding": rows.view.padding,
         "cu_seq_lens": rows.feed.flatten,
         "numpy": rows.is_numpy,
+        "shift": rows.view.options.shift,
     }
 
 
@@ -95,11 +98,15 @@ def _require_alike(sources: Mapping[str, Rows]) -> None:
                 f"({ours.name} {ours.digest[:8]}, {theirs.name} {theirs.digest[:8]}). "
                 "Prepare both with one."
             )
+        recipes = [each.view.manifest.recipe["name"] for each in (first, rows)]
+        remedy = "Load both the same way."
+        if recipes[0] != recipes[1]:
+            remedy = f"Two recipes made them, {' and '.join(recipes)}. Prepare both with one."
         for (what, one), other in zip(shape.items(), _shape(rows).values(), strict=True):
             if one != other:
                 raise InputError(
                     f"The sources {first_name!r} and {name!r} cannot share a batch: they differ "
-                    f"in their {what} ({one} and {other}). Load both the same way."
+                    f"in their {what} ({one} and {other}). {remedy}"
                 )
 
 
@@ -129,6 +136,9 @@ class MixedFeed(RowSampler):
             "sources": self.names,
         }
         return {name: value for name, value in found.items() if name != "batch_size"}
+
+    def mix_arguments(self) -> dict[str, Any]:
+        return asdict(self.blend) | {"sources": self.names}
 
     def order(self, source: int, epoch: int) -> Order:
         return self.blend.seed, epoch, self.names[source]
@@ -192,6 +202,7 @@ class Mixture(Indexed):
         _require_alike(sources)
         super().__init__(MixedFeed(sources, blend), numpy=next(iter(sources.values())).is_numpy)
         self.names = list(sources)
+        self.beside |= {step_column_name(SOURCE, self.beside)}
         self._kept: tuple[tuple[int, int], RowIndices] | None = None
 
     def pick(self, position: int) -> RowIndices:
@@ -202,6 +213,34 @@ class Mixture(Indexed):
             picks = self.feed.picks(start, stop, self.epoch, Shuffle(enabled=True))
             self._kept = (self.epoch, run), picks
         return self._kept[1].at(slice(place, place + 1))
+
+    def to_hf(self, rows: int | None = None, batch_size: int | None = None) -> Any:
+        """The rows in order, unpadded and with their `source`, as a `datasets.Dataset`.
+
+        It lies over the sources' own tables, so a row that comes twice is not copied.
+
+        Args:
+            rows: At most so many. A mixture that has no end needs it.
+            batch_size: Rows in a step of all ranks, for a schedule.
+        """
+        import pyarrow as pa
+        from datasets import Dataset
+        from datasets.table import InMemoryTable
+
+        require_at_least(1, rows=rows, batch_size=batch_size)
+        feed = self.feed.for_steps_of(batch_size) if batch_size else self.feed
+        ends = [end for end in (rows, feed.size) if end is not None]
+        if not ends:
+            raise InputError(
+                "This mixture has no end, so it cannot be a table. Give to_hf() rows=, or give the "
+                "mixture rows, tokens, passes or another stop."
+            )
+        order = scalars(row_order(feed, min(ends), self.epoch), np.uint64)
+        return Dataset(
+            joined_table(feed, self.epoch),
+            indices_table=InMemoryTable(pa.table({"indices": order})),
+            fingerprint=digest(feed.fingerprint, feed.blend.batch_size, ends, self.epoch)[:16],
+        )
 
     def report(
         self, steps: int | None = None, batch_size: int | None = None

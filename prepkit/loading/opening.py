@@ -1,10 +1,11 @@
 """`prepkit.load` and `prepkit.mix`: the arguments checked, and torch imported only if needed."""
 
+import logging
 import operator
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,8 @@ from prepkit.store.index import brief_manifest
 from prepkit.store.integrity import find_damage
 from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir
+
+log = logging.getLogger("prepkit")
 
 _SWITCH_SECONDS = 3  # a rebuild has no manifest for the moment that it takes to switch
 _CHECK_BATCH_SIZE = 32  # parts. Those of a larger output are checked as they are first read.
@@ -59,6 +62,10 @@ def load(
     numpy: bool = False,
     version: str | None = None,
     model_type: str | None = None,
+    shift: bool = False,
+    positions: bool = False,
+    shuffle_documents: bool = False,
+    columns: str | Sequence[str] = (),
 ) -> Rows:
     """Open a split of a sealed output.
 
@@ -70,28 +77,70 @@ def load(
         mask_rate: The share of tokens that is masked or corrupted. Default: 0.15.
         whole_words: Mask all of a word's tokens or none.
         fim_rate: The share of an lm output's documents whose middle is moved to their end.
-        seed: Of masks, spans, middles and false sentence pairs.
+        seed: Of masks, spans, middles, false sentence pairs and the order of documents.
         numpy: Give numpy arrays, and import no torch.
         version: The fingerprint of an earlier version, or its first characters.
         model_type: Of the model that trains on packed rows, such as "llama". Default: that of
             the model whose tokenizer made the output.
+        shift: Give each token the next one's label, for a trainer that does not shift them.
+        positions: Keep a block's documents apart, as `pack` does a row's.
+        shuffle_documents: Cut blocks from the documents in a random order.
+        columns: Kept columns of numbers, or of lists of them, that join each batch.
     """
     folder, manifest = open_output(output, version)
     if split not in manifest.splits:
         raise unknown("split", split, manifest.splits)
-    if (segment_ids or cu_seq_lens) and pack is None:
+    if (segment_ids or (cu_seq_lens and not positions)) and pack is None:
         raise InputError("segment_ids and cu_seq_lens go with pack=.")
     noise: dict[str, Any] = {"mask_rate": mask_rate, "whole_words": whole_words, "seed": int(seed)}
     shape: dict[str, Any] = {"pack": pack, "segment_ids": segment_ids, "fim_rate": fim_rate}
+    shape |= {"shift": shift, "positions": positions, "shuffle_documents": shuffle_documents}
+    shape["columns"] = (columns,) if isinstance(columns, str) else tuple(columns)
     seq_len = None if seq_len is None else operator.index(seq_len)
     view = open_view(folder, manifest, split, seq_len=seq_len, **shape, **noise)
-    if pack:
+    if pack or positions:
         require_packable(model_type or manifest.tokenizer.model_type, is_flat=cu_seq_lens)
     if numpy:
         return Rows(view, flatten=cu_seq_lens, numpy=True)
     from prepkit.loading.torch_data import TorchRows
 
     return TorchRows(view, flatten=cu_seq_lens)
+
+
+def having_split(manifests: Mapping[str, Manifest], split: str) -> list[str]:
+    """Return the names of the outputs that have rows in a split, and say which do not."""
+    names = [
+        name
+        for name, manifest in manifests.items()
+        if split in manifest.splits and manifest.splits[split].rows
+    ]
+    if not names:
+        known = dict.fromkeys(name for manifest in manifests.values() for name in manifest.splits)
+        if split in known:
+            raise InputError(f"The {split} split is empty in {', '.join(manifests)}.")
+        raise unknown("split", split, known)
+    if others := [name for name in manifests if name not in names]:
+        log.warning("No %s rows come from %s, which has none.", split, ", ".join(others))
+    return names
+
+
+def other_split(rows: Rows | Mixture, split: str) -> Rows | Mixture:
+    """Open another split of the same outputs in the same way, with each row once."""
+    views = dict(zip(rows.feed.names, rows.feed.views, strict=True))
+    opened = {}
+    for name in having_split({name: view.manifest for name, view in views.items()}, split):
+        view = views[name]
+        opened[name] = Rows(type(view)(view.output, view.manifest, split, view.options), numpy=True)
+    return opened[""] if isinstance(rows, Rows) else mix(opened)
+
+
+def _whole_passes(
+    sources: Mapping[str, Any], passes: float | Mapping[str, float] | None
+) -> tuple[Weights, dict[str, float]]:
+    """Return the weights and passes by which every source lasts to the mixture's end."""
+    limits = most_passes(passes, list(sources)) or [None] * len(sources)
+    by_name = {name: limit or 1.0 for name, limit in zip(sources, limits, strict=True)}
+    return {name: max(len(rows), 1) * by_name[name] for name, rows in sources.items()}, by_name
 
 
 def mix(
@@ -113,7 +162,8 @@ def mix(
 
     Args:
         sources: What `prepkit.load` returns, or any iterables.
-        weights: A weight for every source. They need not add up to 1.
+        weights: A weight for every source. They need not add up to 1. Without them or a
+            schedule, each row comes once.
         seed: Of the sources' turns, and of each one's order.
         schedule: The weights at some training steps, from step 0, in place of `weights`.
         interpolation: How the weights go from one step of the schedule to the next.
@@ -137,10 +187,13 @@ def mix(
     require_at_least(1, block_size=block_size, rows=rows, batch_size=batch_size, tokens=tokens)
     if block_size > MAX_BLOCK_SIZE:
         raise InputError(f"block_size must be at most {MAX_BLOCK_SIZE:,}, not {block_size:,}.")
+    prepared = {name: source for name, source in sources.items() if isinstance(source, Rows)}
+    if weights is None and schedule is None and len(prepared) == len(sources):
+        weights, passes = _whole_passes(sources, passes)
+        by = "rows"
     plan = Schedule.of(list(sources), weights, schedule, interpolation)
     blend = MixConfig(plan, by, stop, int(seed), int(block_size), rows and int(rows), batch_size)
     blend = replace(blend, tokens=tokens and int(tokens), passes=most_passes(passes, list(sources)))
-    prepared = {name: source for name, source in sources.items() if isinstance(source, Rows)}
     if len(prepared) == len(sources) and all(source.is_numpy for source in prepared.values()):
         return Mixture(prepared, blend)
     from prepkit.loading.torch_data import TorchMixture, TorchStreams

@@ -45,6 +45,30 @@ def _joined(runs: Iterator[Array]) -> Iterator[Array]:
     yield np.concatenate(pending)
 
 
+def _by_row(pieces: Array) -> tuple[Array, Array]:
+    """Return pieces in their rows' order, and how many each row has."""
+    counts = np.bincount(pieces[:, 0] - pieces[:, 0].min()) if len(pieces) else np.empty(0, int)
+    return pieces[np.argsort(pieces[:, 0], kind="stable"), 1:].ravel(), counts
+
+
+class PackedPieces:
+    """A packing of any runs of tokens, in memory."""
+
+    def __init__(self, starts: Array, stops: Array, packer: str, width: int) -> None:
+        lengths = pieces_of(stops - starts, width)
+        skipped = offsets_of(stops - starts)[:-1] - starts
+        piece_starts = offsets_of(lengths)[:-1] - skipped.repeat(-((starts - stops) // width))
+        rows = np.concatenate(list(PACKERS[packer](lambda: [lengths], width)))
+        self._pieces, counts = _by_row(np.stack([rows, piece_starts, lengths], axis=1))
+        self._edges = 2 * offsets_of(counts)
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    def pieces(self, row: int) -> memoryview:
+        return self._pieces[self._edges[row] : self._edges[row + 1]].data
+
+
 @dataclass
 class Packing:
     """Of a range of a split's documents."""
@@ -74,12 +98,6 @@ class Packing:
             yield np.stack([rows, starts[:-1], lengths], axis=1)
             start = starts[-1]
 
-    @staticmethod
-    def _by_row(pieces: Array) -> tuple[Array, Array]:
-        """In their rows' order, and how many each row has."""
-        counts = np.bincount(pieces[:, 0] - pieces[:, 0].min()) if len(pieces) else np.empty(0, int)
-        return pieces[np.argsort(pieces[:, 0], kind="stable"), 1:].ravel(), counts
-
     def _through_files(self, scratch: Path) -> Iterator[Array]:
         """The pieces are dealt into files by their rows, so that few are in memory at once."""
         tokens = np.diff(
@@ -97,7 +115,7 @@ class Packing:
                     file.write(pieces[own].data)
         paths, before, rows = sorted(scratch.glob("*.pieces")), 0, 0
         for path in paths:
-            ordered, counts = self._by_row(np.fromfile(path, np.int64).reshape(-1, 3))
+            ordered, counts = _by_row(np.fromfile(path, np.int64).reshape(-1, 3))
             yield ordered
             (before + offsets_of(counts)[:-1]).tofile(path)
             before, rows = before + int(counts.sum()), rows + len(counts)
@@ -135,7 +153,7 @@ class Packing:
     @cached_property
     def _whole(self) -> memoryview:
         if len(self.documents) < STORED_FROM:
-            ordered, counts = self._by_row(np.concatenate(list(self._placed())))
+            ordered, counts = _by_row(np.concatenate(list(self._placed())))
             return np.concatenate([ordered, offsets_of(counts), [len(counts)]]).data
         own = digest(self.stored.info.fingerprint, self.documents.start, self.documents.stop)
         name = f"packing-{self.version[:16]}-{own[:16]}-{self.packer}-{self.width}.npy"

@@ -21,6 +21,19 @@ _PADDED_WITH_ZERO = ("position_ids", "segment_ids", "token_type_ids")
 _NARROW_COLUMNS = ("use_cache", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 
 
+def _stacked(arrays: Sequence[Any]) -> Array:
+    """Stack numbers, or lists of them at any depth, with zeros after the shorter lists."""
+    members = [_stacked(a) if isinstance(a, list) and a else np.asarray(a) for a in arrays]
+    depth = max(member.ndim for member in members)
+    filled = {at: member for at, member in enumerate(members) if member.size}
+    shape = [max((m.shape[axis] for m in filled.values()), default=0) for axis in range(depth)]
+    is_float = any(member.dtype.kind == "f" for member in filled.values() or members)
+    stacked = np.zeros((len(members), *shape), np.float32 if is_float else np.int64)
+    for at, member in filled.items():
+        stacked[at, ...][tuple(slice(size) for size in member.shape)] = member
+    return stacked
+
+
 @dataclass(frozen=True)
 class Padding:
     pad_id: int
@@ -38,6 +51,9 @@ class Padding:
     def is_a_row_each(self, name: str) -> bool:
         """Whether a column's lists go by class, and not by token."""
         return self.columns.get(name, NUMBER).meaning == "class_flags"
+
+    def is_kept(self, name: str) -> bool:
+        return self.columns.get(name, NUMBER).meaning == "kept"
 
     def fill(self, name: str) -> int:
         meaning = self.columns.get(name, NUMBER).meaning
@@ -76,6 +92,9 @@ class Padding:
         """One or more rows, padded to the longest. A cell is a number, ids, or choices of ids."""
         batch: Batch = {}
         for name, column in cells.items():
+            if self.is_kept(name):
+                batch[name] = _stacked(column)
+                continue
             if self.is_a_row_each(name):
                 batch[name] = self._class_flags(name, column)
                 continue
@@ -91,7 +110,8 @@ class Padding:
         return batch
 
     def to_width(self, name: str, values: Array, width: int) -> Array:
-        if values.ndim < 2 or values.shape[-1] >= width or self.is_a_row_each(name):
+        is_by_token = not (self.is_a_row_each(name) or self.is_kept(name))
+        if values.ndim < 2 or values.shape[-1] >= width or not is_by_token:
             return values
         kind = bool if values.dtype == bool else np.int32
         wider = np.full((*values.shape[:-1], width), self.fill(name), kind)
@@ -103,8 +123,11 @@ class Padding:
         """Several batches as one. `order` is the place of each of their rows."""
         merged: Batch = {}
         for name in batches[0]:
-            width = max(batch[name].shape[-1] for batch in batches)
-            joined = np.concatenate([self.to_width(name, b[name], width) for b in batches])
+            if self.is_kept(name):
+                joined = _stacked([row for batch in batches for row in batch[name]])
+            else:
+                width = max(batch[name].shape[-1] for batch in batches)
+                joined = np.concatenate([self.to_width(name, b[name], width) for b in batches])
             merged[name] = np.empty_like(joined)
             merged[name][order] = joined
         return merged
@@ -116,7 +139,7 @@ class Padding:
             name: np.full(
                 values.shape,
                 past_the_end if name in self.named("position") else self.fill(name),
-                np.promote_types(values.dtype, np.int32),
+                values.dtype if values.dtype.kind == "f" else np.promote_types(values.dtype, "i4"),
             )
             for name, values in batch.items()
         }

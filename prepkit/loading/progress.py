@@ -6,7 +6,6 @@ the start of the pass that the source was in when the run last changed.
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
@@ -17,13 +16,25 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array, as_numpy
-from prepkit.loading.order import permute
+from prepkit.loading.order import Shuffle, draw, key_of, permute
 from prepkit.loading.stored import Column
 from prepkit.loading.views import View
+from prepkit.loading.views.base import noise_keys
 from prepkit.store.digest import digest
 from prepkit.store.index import brief_manifest
 
 Order = tuple[int, int, str | None]  # a mixture's seed, the epoch, and its name in that mixture
+
+
+def rows_at(
+    view: View, order: Order, passes: Array, places: Array, size: int, shuffle: Shuffle
+) -> tuple[Array, Array]:
+    """Return the rows at some places of some passes, with the keys of their noise."""
+    seed, epoch, name = order
+    tweaks = None if name is None else draw(key_of(seed, epoch, name), passes)
+    noise = np.full(len(places), epoch) if tweaks is None else tweaks
+    keys = noise_keys(view.options.seed, noise, shuffle.seed)
+    return shuffle.rows(places, size, epoch, tweaks), keys
 
 
 def _rows_hash(view: View, start: int, stop: int) -> str:
@@ -68,7 +79,7 @@ class Content(Struct, frozen=True):
             documents=info.rows,
             parts=stored.part_count,
             head=stored.checksums_before(last)[:16],
-            options=asdict(view.options) | {"layout": view.manifest.layout},
+            options=view.options.stated() | {"layout": view.manifest.layout},
             last_part=_rows_hash(view, stored.first_row_of(last), info.rows),
         )
 
@@ -104,6 +115,9 @@ class Progress(Struct, frozen=True, omit_defaults=True):
         tuple[int, int], ...
     ] = ()  # in this pass: the first place to move, the size before
     breaks: tuple[int, ...] = ()  # the documents that it had before each growth, if rows join them
+    # If seq_len has changed in this pass: how far it was then, and the rows made of what was left.
+    earlier: "Progress | None" = None
+    rest: int = 0
 
     @property
     def read_ahead(self) -> Array:
@@ -134,6 +148,21 @@ class Progress(Struct, frozen=True, omit_defaults=True):
             is_later, size = is_later | (places >= before), before
         return places, is_later
 
+    def rows_under_way(self, view: View, places: Array, shuffle: Shuffle) -> tuple[Array, Array]:
+        """Return the rows at places of this pass, and the keys of their noise.
+
+        The pass keeps its order, and takes in the rows that came later.
+        """
+        rows, is_later = self.before_growth(places, shuffle.seed % 2**63 if shuffle.enabled else -1)
+        size = self.growths[0][1] if self.growths else self.size
+        first_row = 0
+        if self.earlier:
+            rows[~is_later] -= size - self.rest
+            size, first_row = self.rest, len(view)
+        passes = np.full(len(places), self.passes)
+        picked, keys = rows_at(view, self.order, passes, np.where(is_later, 0, rows), size, shuffle)
+        return np.where(is_later, rows, first_row + picked), keys
+
     def after(self, draws: int, more: Array, order: Order) -> "Progress":
         """Once its next `draws` rows have been read, and those at the cursors `more`."""
         at = int(self.cursors(np.array([draws]))[0])
@@ -141,9 +170,9 @@ class Progress(Struct, frozen=True, omit_defaults=True):
         while at in read:
             at += 1
         ahead = f"{sum(1 << cursor - at for cursor in read if cursor > at):x}"
-        passes, at = divmod(at, max(self.size, 1))
-        if not passes:
+        if at < max(self.size, 1):
             return replace(self, at=at, ahead=ahead)
+        passes, at = divmod(at, max(self.size, 1))
         return Progress(
             self.content, order, self.size, self.passes + passes, at, ahead, (), self.breaks
         )

@@ -315,6 +315,27 @@ class StoredSplit:
         start, stop = self._column(chunk, "input_ids").levels[0][row : row + 2].tolist()
         return self._token_starts[chunk] + start, self._token_starts[chunk] + stop
 
+    def chunk_sizes(self) -> tuple[Array, Array]:
+        """Return the rows and the tokens of each record batch."""
+        return self._chunks["rows"], self._chunks["tokens"]
+
+    def row_edges(self, chunk: int) -> Array:
+        """Return where a record batch's rows start among all the tokens, and where it ends."""
+        return np.asarray(self._token_starts[chunk] + self._column(chunk, "input_ids").levels[0])
+
+    def starts_row(self, start: int, stop: int) -> Array:
+        """Mark the tokens of a run that are the first of their row."""
+        marks = np.zeros(stop - start, bool)
+        position = start
+        while position < stop:
+            chunk = bisect_right(self._token_starts, position) - 1
+            base = self._token_starts[chunk]
+            offsets = self._column(chunk, "input_ids").levels[0]
+            first, last = offsets.searchsorted([position - base, stop - base])
+            marks[offsets[first:last] + base - start] = True
+            position = self._token_starts[chunk + 1]
+        return marks
+
     def chunk_from(self, start: int) -> Array:
         """The tokens from a position to the end of its chunk."""
         return self.tokens(start, self._token_starts[bisect_right(self._token_starts, start)])[0]

@@ -1,4 +1,4 @@
-"""`prepkit.trainer`: TRL's trainers on exactly an output's ids.
+"""`prepkit.trainer`: TRL's trainers on exactly the ids of an output or a mixture.
 
 Only SFTTrainer can be told not to prepare a dataset again. For the others that takes TRL's private
 names, whose every use is here.
@@ -7,14 +7,13 @@ names, whose every use is here.
 import copy
 import inspect
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from prepkit.errors import InputError, unknown
+from prepkit.errors import InputError
 from prepkit.loading.added_tokens import (
     expose_output_bias,
     grow_embeddings,
@@ -24,9 +23,10 @@ from prepkit.loading.added_tokens import (
 from prepkit.loading.architecture import miniature
 from prepkit.loading.dataset import Rows
 from prepkit.loading.leaks import leaks
+from prepkit.loading.mixture import Mixture
 from prepkit.loading.model_types import NEEDING_FLAT_ROWS
-from prepkit.loading.opening import open_output
-from prepkit.loading.views import View, open_view
+from prepkit.loading.provenance import write_provenance
+from prepkit.loading.views import View
 from prepkit.loading.views.base import highest_id
 from prepkit.store.digest import vocabulary_digest
 from prepkit.store.manifest import Manifest
@@ -105,6 +105,72 @@ class _AsPrompted:
         return ids, None, {}
 
 
+class _NamingItsData:
+    prepkit_data: tuple[Rows | Mixture, Rows | Mixture | None]
+
+    def save_model(self: Any, output_dir: str | None = None, *given: Any, **options: Any) -> None:
+        """Each checkpoint is saved through this too."""
+        super().save_model(output_dir, *given, **options)  # type: ignore[misc]
+        if self.args.should_save:
+            trained, evaluated = self.prepkit_data
+            folder = Path(output_dir or self.args.output_dir)
+            write_provenance(folder, trained.feed, None if evaluated is None else evaluated.feed)
+
+    def evaluate(self: Any, eval_dataset: Any = None, *given: Any, **options: Any) -> Any:
+        """Beside each source's loss, give that of all, which early stopping goes by."""
+        metrics = super().evaluate(eval_dataset, *given, **options)  # type: ignore[misc]
+        if eval_dataset is None and isinstance(self.prepkit_data[1], Mixture):
+            prefix = options.get("metric_key_prefix", "eval")
+            sizes = {name: len(rows) for name, rows in self.eval_dataset.items()}
+            total = sum(metrics[f"{prefix}_{name}_loss"] * size for name, size in sizes.items())
+            metrics[f"{prefix}_loss"] = total / sum(sizes.values())
+            self.log({f"{prefix}_loss": metrics[f"{prefix}_loss"]})
+        return metrics
+
+
+def _require_one_format(views: list[View]) -> None:
+    """Refuse sources that a trainer, and the model that it saves, could not treat alike."""
+    recipes = {view.manifest.recipe["name"]: view.manifest.task for view in views}
+    if len(recipes) > 1:
+        made = " and ".join(f"{task} by {recipe}" for recipe, task in recipes.items())
+        raise InputError(
+            f"A trainer takes the rows of one recipe, and this mixture has several: {made}. "
+            "Prepare them with one, or train on it with prepkit.loader."
+        )
+    templates = {
+        view.manifest.recipe["template"].get("source"): view.manifest.task
+        for view in views
+        if view.manifest.recipe.get("form") == "chat"
+    }
+    if len(templates) > 1:
+        raise InputError(
+            f"{' and '.join(templates.values())} were written with different chat templates, and "
+            "a model has one. Give the whole job the same --chat-template."
+        )
+    if any(view.options.shift for view in views):
+        raise InputError("A trainer's model shifts the labels itself. Leave shift out.")
+
+
+def _training_table(rows: Rows | Mixture, family: str, args: Any) -> Any:
+    if isinstance(rows, Rows):
+        return rows.to_hf()
+    batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    if len(rows.feed.blend.schedule.steps) > 1:
+        if family in ("KTO", "GRPO"):
+            raise InputError(
+                f"{family}Trainer orders the rows itself, so it cannot follow a schedule. Give "
+                "the mixture weights."
+            )
+        args.train_sampling_strategy = "sequential"
+    feed = rows.feed.for_steps_of(batch_size)
+    if feed.size is None and args.max_steps <= 0:
+        raise InputError(
+            "This mixture has no end, so a trainer would not know its epoch. Give the trainer "
+            "max_steps, or give the mixture rows, tokens, passes or another stop."
+        )
+    return rows.to_hf(args.max_steps * batch_size if feed.size is None else None, batch_size)
+
+
 def _family(kind: Any, folder: OutputDir, manifest: Manifest) -> str:
     names: list[str] = [
         base.__name__.removesuffix("Trainer") for base in getattr(kind, "__mro__", ())
@@ -123,7 +189,7 @@ def _family(kind: Any, folder: OutputDir, manifest: Manifest) -> str:
     return family
 
 
-def _configured(family: str, args: Any, manifest: Manifest) -> Any:
+def _configured(family: str, args: Any, seq_len: int) -> Any:
     import trl
 
     kind = getattr(trl, f"{family}Config")
@@ -133,9 +199,9 @@ def _configured(family: str, args: Any, manifest: Manifest) -> Any:
     if getattr(args, "packing", False):
         raise InputError("TRL's packing would prepare the rows again. Give trainer() pack=.")
     if hasattr(args, "max_length"):  # by default, TRL cuts or drops whatever is over 1,024 tokens
-        if args.max_length not in (None, kind.max_length) and args.max_length < manifest.seq_len:
+        if args.max_length not in (None, kind.max_length) and args.max_length < seq_len:
             raise InputError(
-                f"max_length={args.max_length} would cut rows of up to {manifest.seq_len} tokens. "
+                f"max_length={args.max_length} would cut rows of up to {seq_len} tokens. "
                 "Leave it out, and prepare them with that --seq-len."
             )
         args.max_length = None
@@ -241,38 +307,29 @@ def _require_no_leak(made: Any, manifest: Manifest) -> None:
         )
 
 
-def trainer(
+def make_trainer(
     kind: Any,
-    output: str | os.PathLike[str],
+    trained: Rows | Mixture,
+    evaluated: Rows | Mixture | None,
     model: Any,
-    args: Any = None,
-    *,
-    split: str = "train",
-    eval_split: str | None = None,
-    pack: str | None = None,
-    **arguments: Any,
+    args: Any,
+    arguments: dict[str, Any],
 ) -> Any:
-    """One of TRL's trainers, ready to train on exactly the ids of an output.
-
-    Args:
-        kind: SFTTrainer, DPOTrainer, KTOTrainer, RewardTrainer, GRPOTrainer, or a subclass.
-        model: As the trainer takes it.
-        args: Its config, such as an SFTConfig. It is copied, and not changed.
-        eval_split: The split to evaluate on.
-        pack: As for `prepkit.load`, with SFTTrainer.
-        arguments: The trainer's other arguments, such as reward_funcs or peft_config.
-    """
-    folder, manifest = open_output(output)
+    views = [*trained.feed.views, *(() if evaluated is None else evaluated.feed.views)]
+    views.sort(key=lambda view: not view.manifest.tokenizer_files)  # the first one's is used
+    folder, manifest = views[0].output, views[0].manifest
+    _require_one_format(views)
     family = _family(kind, folder, manifest)
-    views = []
-    for name, chosen in (("train_dataset", split), ("eval_dataset", eval_split)):
-        if chosen and name in arguments:
+    args = _configured(family, args, max(view.options.seq_len for view in views))
+    for name, rows in (("train_dataset", trained), ("eval_dataset", evaluated)):
+        if rows is not None and name in arguments:
             raise InputError(f"trainer() makes the {name} from the output. Name its split.")
-        if chosen and chosen not in manifest.splits:
-            raise unknown("split", chosen, manifest.splits)
-        if chosen:
-            views.append(open_view(folder, manifest, chosen, pack=pack))
-            arguments[name] = Rows(views[-1]).to_hf()
+    arguments["train_dataset"] = _training_table(trained, family, args)
+    if isinstance(evaluated, Mixture):
+        sources = evaluated.feed.sources
+        arguments["eval_dataset"] = {name: rows.to_hf() for name, rows in sources.items()}
+    elif evaluated is not None:
+        arguments["eval_dataset"] = evaluated.to_hf()
     if manifest.tokenizer_files and "processing_class" not in arguments:
         from transformers import AutoTokenizer
 
@@ -284,9 +341,9 @@ def trainer(
                     f"This TRL's {family}Trainer has no {name}. prepkit needs TRL 1.20."
                 )
         kind = type(kind.__name__, (mixin, kind), {})
+    kind = type(kind.__name__, (_NamingItsData, kind), {"prepkit_data": (trained, evaluated)})
     if arguments.get("peft_config") is not None:
         arguments["peft_config"] = copy.deepcopy(arguments["peft_config"])
-    args = _configured(family, args, manifest)
     fitter = _Fitter(views, arguments)
     if not isinstance(model, str):
         fitter.fit(model)
@@ -296,6 +353,6 @@ def trainer(
         made = kind(model, args=args, **arguments)
     expose_output_bias(made.model)
     _require_vocabulary(made.processing_class, manifest)
-    if pack:
+    if any(view.options.pack or view.options.positions for view in views):
         _require_no_leak(made, manifest)
     return made

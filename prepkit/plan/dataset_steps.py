@@ -27,6 +27,7 @@ from prepkit.sources.rewritten import RewrittenDocuments, rewrite_receipt, write
 from prepkit.sources.sampling import Rewrites, SlicedData
 from prepkit.sources.slicing import uncut
 from prepkit.sources.split_names import held_out_splits, in_usual_order
+from prepkit.sources.storage.files import names_hub_dataset
 from prepkit.steps import STEP_OPTIONS, STEPS
 from prepkit.steps.base import Benchmark, ColumnStep, Options, Rewrite, Step, StepContext
 from prepkit.steps.opened_files import version_of
@@ -88,7 +89,19 @@ class DatasetSteps:
         if not (Path(name).expanduser().exists() or set(name) & set("/*?.")):
             raise InputError(f"{name!r} is no task and no file. {suggest(name, catalogue())}")
         data = Data(data=[name], recipe="qa")  # which knows SQuAD's nested files
-        files = with_reading(user_files(data, self.context).files, data)
+        if names_hub_dataset(name):
+            dataset, _, config = name.partition(":")
+            data = Data(dataset=dataset, config=config or None, recipe="qa")
+        try:
+            pinned, _, data = user_files(data, self.context)
+        except InputError as error:
+            if not data.dataset:
+                raise
+            raise InputError(
+                f"--decontaminate {name} is no path, so it was taken for a Hub dataset, as "
+                f"ORG/NAME or ORG/NAME:CONFIG. {error}"
+            ) from None
+        files = with_reading(pinned, data)
         splits = [split for split in files if split in held_out_splits(files)] or list(files)
         return Benchmark([Slice((Piece(file),)) for split in splits for file in files[split]], [])
 

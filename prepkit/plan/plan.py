@@ -151,6 +151,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     refused: list[Refused]
     stages: tuple[str, ...] = older.STAGES
     steps: StepsPlan = StepsPlan()
+    command: str = ""
     cuts: list[Cutting] | None = None  # the files that several bundles read
 
     @property

@@ -140,6 +140,7 @@ def make_plan(
     job_file: Path | None = None,
     *,
     model_folders: bool = True,
+    command: str = "",
 ) -> Draft:
     """Download, stage and slice what the job needs. Nothing is tokenized or queued."""
     with naming(job_file, job):
@@ -209,6 +210,7 @@ def make_plan(
         stages=stages,
         build_version=BUILD_VERSION,
         steps=work.plan(),
+        command=command,
     )
     for output in plan.stale:
         folder = plan.output_dir(output).root

@@ -35,6 +35,7 @@ from prepkit.sources.storage.files import (
     starts_with,
 )
 from prepkit.sources.storage.hub_datasets import hub_dataset
+from prepkit.steps import STEPS
 from prepkit.store.manifest import SourceInfo
 from prepkit.store.paths import folder_name
 
@@ -175,7 +176,7 @@ def _by_their_names(listings: list[Listing], named: set[str], *, are_folders: bo
 
 def _listed_files(data: Data) -> tuple[Files, SourceInfo]:
     more_suffixes = CONLL_SUFFIXES if OFFERED.get(data.recipe or "", Recipe).takes_conll else None
-    if given_options(data).get("extract", "none") != "none":
+    if any(kind.reads_pages(given_options(data)) for kind in STEPS):
         more_suffixes = HTML_SUFFIXES
     entries = [(split, normalise(path)) for split, path in map(split_and_path, data.data or [])]
     files: Files = {}

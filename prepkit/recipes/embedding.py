@@ -1,5 +1,6 @@
 """Pairs, triplets or scored pairs for an embedding model. Each text is encoded on its own."""
 
+import json
 import math
 import shlex
 from collections.abc import Iterator
@@ -7,7 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, RecordError
+from prepkit.declarations import Option
+from prepkit.errors import InputError, RecordError, unknown
 from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, RowRecipe, models_limit
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.labels import label_key, score_of
@@ -50,10 +52,35 @@ _SCORES = (
 )
 _MAX_TEXTS = 64
 
+NEGATIVES = Option(
+    "negatives", int, "Keep this many of a query's hard negatives together in its row.", least=1
+)
+COLUMN_PREFIX = Option(
+    "column_prefix",
+    list[str],
+    'COLUMN=TEXT starts each text of a column, such as "query=query: ". Repeat it for more. '
+    "Negatives take the positive's.",
+    takes_table=True,
+)
+
 
 class Example(NamedTuple):
     rows: list[list[str]]
     score: float | None
+    spare_negatives: int = 0  # over --negatives, or below 0 if it has too few
+
+
+def _prefixes(written: list[str]) -> dict[str, str]:
+    prefixes = {}
+    for column, equals, text in (entry.partition("=") for entry in written):
+        if not equals:
+            raise InputError(f"--column-prefix takes COLUMN=TEXT, not {column!r}.")
+        is_quoted = len(text) > 1 and text[0] == text[-1] == '"'  # as a job file's table gives it
+        try:
+            prefixes[fold(column.strip())] = json.loads(text) if is_quoted else text
+        except ValueError:
+            raise InputError(f"--column-prefix {column}: {text} is not quoted as JSON.") from None
+    return prefixes
 
 
 def _texts(fields: Fields, column: str) -> list[str]:
@@ -66,7 +93,11 @@ def _texts(fields: Fields, column: str) -> list[str]:
 
 class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
     summary: ClassVar = "Pairs, triplets or scored pairs, for an embedding model"
-    options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, *POLICIES)
+    options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, NEGATIVES, COLUMN_PREFIX, *POLICIES)
+    counted: ClassVar = {
+        "unused_negatives": (False, "negative(s) past --negatives were left out"),
+        "repeated_negatives": (False, "record(s) have too few negatives, and repeat some"),
+    }
     default_seq_len: ClassVar = MAX_DEFAULT_SEQ_LEN
     heeds_verdicts: ClassVar = True
     head: ClassVar = ""
@@ -74,13 +105,22 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
     text_columns: tuple[str, ...] = ()
     label_column: str = ""  # none: the pairs have no score
     has_usual_columns: bool = False
+    negatives: int = 0  # in a row. None given: one of each column
+    prefixes: tuple[tuple[str, str], ...] = ()  # by the folded name of a column
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
         names = column_names(given, "", tuple(range(_MAX_TEXTS + 1)))
         if len(names) == 1:
             raise InputError("Here --text-column takes two columns or more: A,B or A,B,NEGATIVE.")
-        return cls(text_columns=names, label_column=given.get("label_column", ""))
+        if given.get("negatives", 0) > _MAX_TEXTS - 2:
+            raise InputError(f"--negatives must be at most {_MAX_TEXTS - 2}.")
+        return cls(
+            text_columns=names,
+            label_column=given.get("label_column", ""),
+            negatives=given.get("negatives", 0),
+            prefixes=tuple(sorted(_prefixes(given.get("column_prefix", [])).items())),
+        )
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
@@ -105,6 +145,13 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
             require_column("--label-column", label, sample)
         elif len(columns) == 2:
             label = next(iter(present(sample, _SCORES)), "")
+        if self.negatives and len(columns) < 3:
+            raise InputError(
+                "--negatives needs a column of negatives. Name it, as --text-column A,B,NEGATIVE."
+            )
+        for name, _ in self.prefixes:
+            if name not in map(fold, columns):
+                raise unknown("column in --column-prefix:", name, columns)
         recipe = replace(self, text_columns=columns, label_column=label)
         return FittedRecipe(replace(recipe, has_usual_columns=not self.text_columns))
 
@@ -117,12 +164,23 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
     def leaving_flag(self, name: str, reading: FieldUsage) -> str:
         return f"--text-column {shlex.quote(','.join(self.text_columns))}"
 
+    def _names(self, texts: int) -> list[str]:
+        """Return what each of so many texts is."""
+        more = (f"negative_{number}" for number in range(2, _MAX_TEXTS))
+        return ["anchor", "second" if self.label_column else "positive", "negative", *more][:texts]
+
     @property
     def _sides(self) -> list[str]:
-        """What each text after the first is."""
-        more = (f"negative_{number}" for number in range(2, _MAX_TEXTS))
-        sides = ["second" if self.label_column else "positive", "negative", *more]
-        return sides[: len(self.text_columns) - 1]
+        """What each of a row's texts after the first is."""
+        return self._names(self.negatives + 2 if self.negatives else len(self.text_columns))[1:]
+
+    @property
+    def _column_prefixes(self) -> list[str]:
+        """A negative with another prefix than the positive's could be told from it by that."""
+        given = dict(self.prefixes)
+        anchor, positive, *negatives = map(fold, self.text_columns)
+        usual = given.get(positive, "")
+        return [given.get(anchor, ""), usual, *(given.get(name, usual) for name in negatives)]
 
     @property
     def text_fields(self) -> list[str]:
@@ -130,7 +188,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
 
     @property
     def roles(self) -> Roles:
-        texts = zip(self.text_columns, ["anchor", *self._sides], strict=False)
+        texts = zip(self.text_columns, self._names(len(self.text_columns)), strict=False)
         return *texts, *[(self.label_column, "score")] * bool(self.label_column)
 
     def parts(self, fields: Fields) -> list[Part]:
@@ -141,7 +199,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         tied = self.text_columns[: 2 if is_linked else 1]
         texts = [
             Part(role, text, ties="passage" if column in tied else None)
-            for column, role in zip(self.text_columns, ["anchor", *self._sides], strict=True)
+            for column, role in zip(self.text_columns, self._names(_MAX_TEXTS), strict=False)
             for text in _texts(fields, column)
         ]
         return [*texts, exact_part("score", example.score)]
@@ -164,17 +222,24 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
 
     def read(self, fields: Fields) -> Example | None:
         """Where columns hold lists, the shorter ones are repeated until every text has a row."""
-        sides = [_texts(fields, column) for column in self.text_columns]
+        sides = [
+            [prefix + text for text in _texts(fields, column)]
+            for column, prefix in zip(self.text_columns, self._column_prefixes, strict=True)
+        ]
         if not all(sides[:2]):
             return None
-        if not all(sides):
+        negatives = [text for side in sides[2:] for text in side]
+        if not (all(sides) or (self.negatives and negatives)):
             raise RecordError(f"it has no text in {self.text_columns[sides.index([])]!r}")
+        if self.negatives:
+            sides[2:] = [[negatives[at % len(negatives)]] for at in range(self.negatives)]
+        spare = len(negatives) - self.negatives if self.negatives else 0
         rows = [[side[at % len(side)] for side in sides] for at in range(max(map(len, sides)))]
         value = optional_value(fields, self.label_column) if self.label_column else None
         if (flag := flag_in(value)) is not None:
             value = float(flag)
         key = label_key(value)
-        return Example(rows, None if key is None else score_of(value, key, None))
+        return Example(rows, None if key is None else score_of(value, key, None), spare)
 
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
         framer, shorten = self.framer(encoder.staged), encoder.staged.truncation.shorten
@@ -186,6 +251,8 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
             lost = sum(max(len(text) - room, 0) for row in rows for text in row)
             if not self.keeps(result, index, lost, encoder):
                 continue
+            encoder.tally.counts["unused_negatives"] += max(example.spare_negatives, 0)
+            encoder.tally.counts["repeated_negatives"] += example.spare_negatives < 0
             score = {"labels": math.nan if example.score is None else example.score}
             is_unlabelled = bool(self.label_column) and example.score is None
             encoder.tally.counts["unlabelled_rows"] += len(rows) * is_unlabelled

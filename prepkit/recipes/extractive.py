@@ -27,7 +27,7 @@ from prepkit.recipes.options import (
     column_names,
     present,
 )
-from prepkit.sources.fields.lookup import is_null, optional_value, text_of, value_of
+from prepkit.sources.fields.lookup import is_null, optional_value, strings_in, text_of, value_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
@@ -100,12 +100,23 @@ def find_answer(value: Any, start: Any, context: str) -> Answer | None:
     return Answer(at + len(text) - len(text.lstrip()), at + len(text.rstrip()), is_guess)
 
 
+def _answer_texts(value: Any, context: str) -> list[str]:
+    """Return every answer that a score would take."""
+    if isinstance(value, str) and value.startswith(("{", "[")) and value not in context:
+        with suppress(ValueError, RecursionError):  # a CSV cell
+            value = json.loads(value)
+    answers = value if isinstance(value, list) else [value]
+    texts = strings_in([a.get("text") if isinstance(a, dict) else a for a in answers])
+    return list(dict.fromkeys(filter(None, texts)))
+
+
 class Example(NamedTuple):
     id: str
     question: str
     context: str
     answer: Span | None  # characters of the context
     is_guess: bool
+    references: list[str]
 
 
 class Window(NamedTuple):
@@ -141,6 +152,7 @@ def _positions(
 
 
 class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
+    version: ClassVar = 2
     needs_offsets: ClassVar = True
     points_into_text: ClassVar = True
 
@@ -228,11 +240,13 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         return replace(recipe, stride=stride)
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
+        # Only a record's first window has its answers and context.
+        for_scores = {"example_id": TEXT, "references": TEXT}
         if tokenizer.family == "seq2seq":
-            return INPUT_IDS | written_labels(tokenizer) | {"example_id": TEXT}
+            return INPUT_IDS | written_labels(tokenizer) | for_scores
         span = dict.fromkeys(("start_positions", "end_positions"), ColumnInfo("position"))
         offsets = {"offset_mapping": ColumnInfo("offsets", in_batch=False)}
-        return framed_inputs(tokenizer) | span | offsets | {"example_id": TEXT}
+        return framed_inputs(tokenizer) | span | offsets | for_scores
 
     def read(self, fields: Fields) -> Example | None:
         question, context = (text_of(fields, column) for column in self.text_fields)
@@ -242,7 +256,9 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         found = find_answer(given, optional_value(fields, "answer_start"), context)
         name = optional_value(fields, "id")
         name = digest(question, context)[:16] if name is None else str(name)
-        return Example(name, question, context, found and found[:2], bool(found and found.is_guess))
+        is_guess = bool(found and found.is_guess)
+        references = _answer_texts(given, context)
+        return Example(name, question, context, found and found[:2], is_guess, references)
 
     def _windows(
         self,
@@ -308,6 +324,7 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
                 continue
             encoder.tally.counts["unanswerable_records"] += example.answer is None
             encoder.tally.counts["guessed_answers"] += example.is_guess
+            references = json.dumps({"answers": example.references, "context": example.context})
             for window in own:
                 if is_text_to_text:
                     row, cells = framer.fill(np.concatenate(window[:2])), dict[str, Any]()
@@ -316,7 +333,8 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
                 else:
                     row = framer.fill(window.question, window.context)
                     cells = _positions(window, row, framer, encoder.staged)
-                result.add(index, row, **cells, example_id=example.id)
+                result.add(index, row, **cells, example_id=example.id, references=references)
+                references = ""
         if is_text_to_text:
             target = TemplateFiller(encoder.staged.target or encoder.staged.single)
             result.cells["labels"] = list(map(target.fill, encoder.encode(answers, count=False)))

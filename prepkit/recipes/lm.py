@@ -2,10 +2,14 @@
 
 from typing import ClassVar, Self
 
-from msgspec.structs import asdict
+import numpy as np
+import xxhash
+from msgspec import UNSET, UnsetType
+from msgspec.structs import asdict, replace
 
 from prepkit.declarations import Option
 from prepkit.errors import InputError
+from prepkit.kernels.columns import Array
 from prepkit.kernels.ragged import Ragged
 from prepkit.recipes.base import Recipe, end_token, require_mask, require_room
 from prepkit.recipes.encoded import Encoded
@@ -17,6 +21,23 @@ from prepkit.sources.records import Fields
 from prepkit.store.manifest import FieldUsage, Layout
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import StagedTokenizer
+
+FIM_RATE = Option(
+    "fim_rate",
+    float,
+    "The share of documents whose middle is moved to their end, so that a model learns to fill "
+    "in the middle.",
+)
+
+
+def _infilled(ids: Array, rate: float, marks: list[int]) -> Array:
+    """Return a document as it is, or as its prefix, suffix and middle. Its ids are the seed."""
+    bits = xxhash.xxh3_128_digest(ids.astype("<i4").tobytes())
+    chance, *cuts = np.frombuffer(bits, "<u4")[:3].tolist()
+    if chance >= rate * 2**32 or not len(ids):
+        return ids
+    prefix, middle, suffix = np.split(ids, sorted(cut % (len(ids) + 1) for cut in cuts))
+    return np.concatenate([marks[:1], prefix, marks[1:2], suffix, marks[2:], middle])
 
 
 def usual_objective(staged: StagedTokenizer) -> Layout:
@@ -40,9 +61,14 @@ def usual_objective(staged: StagedTokenizer) -> Layout:
 class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     layout: ClassVar[Layout] = "blocks"
     summary: ClassVar = "Documents, with the objective of the tokenizer's model"
-    options: ClassVar[tuple[Option, ...]] = (TEXT_COLUMN, CONTROL_TOKENS)
+    options: ClassVar[tuple[Option, ...]] = (TEXT_COLUMN, CONTROL_TOKENS, FIM_RATE)
+    counted: ClassVar = {"infilled": (False, "document(s) have their middle at their end")}
 
     text_column: str = "text"
+    fim_rate: float | UnsetType = UNSET
+
+    def as_reader(self) -> Self:
+        return replace(super().as_reader(), fim_rate=UNSET)
 
     @property
     def document_column(self) -> str:
@@ -63,6 +89,17 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
 
     def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         end_token(staged)
+        if not self.fim_rate:
+            return self
+        if not 0 < self.fim_rate <= 1:
+            raise InputError(f"--fim-rate must be from 0 to 1, not {self.fim_rate}.")
+        if self.layout != "blocks":
+            raise InputError(f"--fim-rate is for causal models, and {staged.info.name} is none.")
+        if not staged.fim_ids:
+            raise InputError(
+                f"--fim-rate needs tokens to mark the middle, and {staged.info.name} has none. "
+                "Give the whole job --add-tokens '<fim_prefix>,<fim_middle>,<fim_suffix>'."
+            )
         return self
 
     def read(self, fields: Fields) -> str | None:
@@ -84,6 +121,10 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
         has_bos = staged.info.family == "causal" and self.layout == "blocks"  # others are framed
         start = staged.single.prefix.tolist() if has_bos else []
         ids, result = encoder.encode_flat(examples), Encoded()
+        if self.fim_rate:
+            lengths = ids.lengths
+            ids = Ragged.of([_infilled(row, self.fim_rate, staged.fim_ids) for row in ids.rows()])
+            encoder.tally.counts["infilled"] += int(np.count_nonzero(ids.lengths > lengths))
         is_kept = ids.lengths > 0
         result.drop(~is_kept, "empty")
         rows = Ragged.joined([*start, ids.take(is_kept), *end_token(staged).tolist()])
@@ -98,6 +139,7 @@ class CausalLanguageModel(LanguageModel, frozen=True, kw_only=True, tag="clm"):
 class MaskedLanguageModel(LanguageModel, frozen=True, kw_only=True, tag="mlm"):
     layout: ClassVar[Layout] = "masked_blocks"
     summary: ClassVar = "Masked tokens in documents, as BERT learns"
+    options: ClassVar = (TEXT_COLUMN, CONTROL_TOKENS)
 
     def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         require_mask(staged, "mlm")
@@ -108,6 +150,7 @@ class MaskedLanguageModel(LanguageModel, frozen=True, kw_only=True, tag="mlm"):
 class SpanCorruption(LanguageModel, frozen=True, kw_only=True, tag="span"):
     layout: ClassVar[Layout] = "corrupted_blocks"
     summary: ClassVar = "Missing spans in documents, as T5 learns"
+    options: ClassVar = (TEXT_COLUMN, CONTROL_TOKENS)
 
     def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         if not staged.sentinel_ids:

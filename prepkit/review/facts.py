@@ -89,6 +89,9 @@ class Sample(Struct, frozen=True):
 class Facts(Struct, frozen=True, kw_only=True):
     path: str
     task: str
+    fingerprint: str
+    command: str
+    options: dict[str, Any]
     synthetic: bool
     created: str
     format_version: int

@@ -96,6 +96,13 @@ def _add_tokenizer(staged: StagedTokenizer, output: OutputPlan, draft: OutputDir
     return sizes_in(draft.tokenizer)
 
 
+def _add_readme(manifest: Manifest, draft: OutputDir) -> None:
+    from prepkit.export.card import output_readme
+
+    with new_file(draft.readme) as path:
+        path.write_text(output_readme(manifest), encoding="utf-8")
+
+
 def _try_to_seal(plan: Plan, output: OutputPlan, manifest: Manifest) -> Manifest | None:
     """None if another user sealed this output meanwhile."""
     folder = plan.output_dir(output)
@@ -117,6 +124,7 @@ def _try_to_seal(plan: Plan, output: OutputPlan, manifest: Manifest) -> Manifest
         if formats:
             manifest = _with_exports(manifest, formats, folder, draft)
         write_index(draft, folder, manifest)
+        _add_readme(manifest, draft)
         write_json(draft.manifest, manifest)
         return manifest if switch(draft, folder, manifest, old) else None
 
@@ -127,6 +135,7 @@ def seal_output(
     """`known` holds receipts that need not be read from the parts."""
     folder = plan.output_dir(output)
     manifest = summarise(output, _receipts(folder, output, known or {}))
+    manifest = replace(manifest, command=plan.command)
     with lock(plan.save_dir.locks, str(folder.root)):
         for path in (folder.manifest, *map(folder.state, output.splits)):
             refresh(path)  # another host may have sealed a version since this one last looked

@@ -22,6 +22,8 @@ def report_steps(
     warnings: list[str] = []
     notices = drop_lines(splits, list(RULES))
     benchmarks: list[tuple[str, BenchmarkInfo]] = []
+    originals = Counter[str]()
+    scores: list[tuple[str, dict[str, int]]] = []
     records = sum(info.records for info in splits.values())
     dropped = added_up(info.dropped for info in splits.values())
     by_rule = Counter[str]()
@@ -41,4 +43,12 @@ def report_steps(
         warnings += report.warnings
         notices += report.notices
         benchmarks += report.benchmarks
-    return Report(tuple(warnings), tuple(notices), tuple(benchmarks))
+        originals.update(dict(report.originals))
+        scores += report.scores
+    return Report(
+        warnings=tuple(warnings),
+        notices=tuple(notices),
+        benchmarks=tuple(benchmarks),
+        originals=tuple(originals.most_common()),
+        scores=tuple(scores),
+    )

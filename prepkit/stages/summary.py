@@ -196,6 +196,8 @@ def summarise(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> Manifes
         notices=[*_rewrite_notices(output, receipts), *curated.notices, *notices, *from_parts],
         drop_warnings=len(dropped),
         benchmarks=dict(curated.benchmarks),
+        originals=dict(curated.originals),
+        scores=dict(curated.scores),
         columns=output.recipe.columns(output.description.tokenizer) | kept,
         reading=reading,
         splits=splits,

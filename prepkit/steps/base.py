@@ -106,6 +106,8 @@ class Report(NamedTuple):
     warnings: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     benchmarks: tuple[tuple[str, BenchmarkInfo], ...] = ()
+    originals: tuple[tuple[str, int], ...] = ()  # the copies dropped, by where their originals are
+    scores: tuple[tuple[str, dict[str, int]], ...] = ()  # each one's histogram
 
 
 class Step(Struct, frozen=True, kw_only=True, tag_field="step"):
@@ -128,6 +130,11 @@ class Step(Struct, frozen=True, kw_only=True, tag_field="step"):
     @classmethod
     def check(cls, options: Options) -> None:
         """Raise InputError for options that no data could make right."""
+
+    @classmethod
+    def reads_pages(cls, options: Options) -> bool:
+        """Return whether these options make data of a folder's HTML files."""
+        return False
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self | None:

@@ -1,4 +1,4 @@
-"""--token-budget: documents are taken in the order of their draws, until the next would not fit.
+"""--token-budget and --sample-records: documents are taken by their draws, up to an amount.
 
 Equal texts have equal draws, and are taken in the order of the data. No round sorts the corpus:
 the first finds the narrow range of draws in which the budget ends, and the second lists only that.
@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from prepkit.declarations import Option
+from prepkit.declarations import Option, flag
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
 from prepkit.steps.base import (
@@ -30,6 +30,7 @@ from prepkit.store.column_files import Notes
 from prepkit.store.manifest import REPEATS, SplitInfo
 
 TOKEN_BUDGET = "token_budget"
+SAMPLE_RECORDS = "sample_records"
 _AMOUNT = re.compile(r"(\d[\d_]*(?:,\d{3})*(?:\.\d+)?(?:e\+?\d\d?)?) ?([kmbgt]?)", re.I)
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _RANGES = 1 << 14
@@ -68,54 +69,33 @@ def _first_over(totals: Array, room: int) -> tuple[int, int]:
     return int(totals["draw"][fitting]), room - int(sums[fitting] - totals["tokens"][fitting])
 
 
-class Budget(Compare, frozen=True, kw_only=True, tag="budget"):
-    options: ClassVar = (
-        Option(
-            TOKEN_BUDGET,
-            str,
-            "Keep a random sample of them that has at most this many tokens, such as 10B.",
-        ),
-    )
-    rules: ClassVar = {TOKEN_BUDGET: TOKEN_BUDGET}
+class _Quota(Compare, frozen=True, kw_only=True):
+    """Takes documents until their sizes add up to an amount. Its one option is also its reason."""
+
     rounds: ClassVar = ("sum", "narrow", "take")
     is_sample: ClassVar = True
     megabytes_per_second: ClassVar = 1000
 
-    tokens: int
+    amount: int
     seed: int
-    counts_repeats: bool = False
 
-    @classmethod
-    def check(cls, options: Options) -> None:
-        if TOKEN_BUDGET in options:
-            parse_tokens(options[TOKEN_BUDGET])
-
-    @classmethod
-    def plan(cls, options: Options, context: StepContext) -> Self | None:
-        if TOKEN_BUDGET not in options:
-            return None
-        return cls(
-            tokens=parse_tokens(options[TOKEN_BUDGET]),
-            seed=options.get("sample_seed", 0),
-            counts_repeats="repeat" in options,
-        )
+    def sizes(self, columns: dict[str, Array]) -> Array:
+        raise NotImplementedError
 
     def for_split(self, split: str, role: Role) -> Self | None:
         return self if role == "train" else None
 
     @property
-    def columns(self) -> np.dtype[Any]:
-        return np.dtype([("is_in_budget", "?")])
+    def _verdict(self) -> str:
+        return f"is_in_{self.tag()}"
 
     @property
-    def reads(self) -> tuple[str, ...]:
-        names = SAMPLE_HASH, TOKEN_COUNT
-        return (*names, REPEATS) if self.counts_repeats else names
+    def columns(self) -> np.dtype[Any]:
+        return np.dtype([(self._verdict, "?")])
 
     def _documents(self, slice_: ComparedSlice) -> Iterator[tuple[Array, Array, Array]]:
         for rows, columns in slice_.selected(*self.reads):
-            tokens = columns[TOKEN_COUNT] * columns.get(REPEATS, 1)
-            yield rows, draws_of(columns[SAMPLE_HASH], self.seed), tokens
+            yield rows, draws_of(columns[SAMPLE_HASH], self.seed), self.sizes(columns)
 
     @staticmethod
     def _of_all_groups(group: Group, name: str) -> Array:
@@ -161,22 +141,96 @@ class Budget(Compare, frozen=True, kw_only=True, tag="budget"):
         if round_name == "sum":
             self._publish_totals(group, "ranges", None)
             return
-        last_range, room = _first_over(self._of_all_groups(group, "ranges"), self.tokens)
+        last_range, room = _first_over(self._of_all_groups(group, "ranges"), self.amount)
         if round_name == "narrow":
             self._publish_totals(group, "draws", last_range)
         else:
             self._take(group, room)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
-        because = "it was not drawn for --token-budget"
-        yield Condition(TOKEN_BUDGET, ~columns["is_in_budget"], because, is_quoted=False)
+        name = self.options[0].name
+        because = f"it was not drawn for {flag(name)}"
+        yield Condition(name, ~columns[self._verdict], because, is_quoted=False)
+
+
+class RecordSample(_Quota, frozen=True, kw_only=True, tag=SAMPLE_RECORDS):
+    options: ClassVar = (
+        Option(SAMPLE_RECORDS, int, "Keep this many of them, drawn at random.", least=1),
+    )
+    rules: ClassVar = {SAMPLE_RECORDS: SAMPLE_RECORDS}
+
+    may_give_no_row: bool  # then a record that the recipe would drop takes none of the places
+
+    @classmethod
+    def plan(cls, options: Options, context: StepContext) -> Self | None:
+        if SAMPLE_RECORDS not in options:
+            return None
+        return cls(
+            amount=options[SAMPLE_RECORDS],
+            seed=options.get("sample_seed", 0),
+            may_give_no_row=context.may_give_no_row,
+        )
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (SAMPLE_HASH, TOKEN_COUNT) if self.may_give_no_row else (SAMPLE_HASH,)
+
+    def sizes(self, columns: dict[str, Array]) -> Array:
+        if self.may_give_no_row:
+            return np.asarray(columns[TOKEN_COUNT] > 0, np.int64)
+        return np.ones(len(columns[SAMPLE_HASH]), np.int64)
+
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+        warnings = [
+            f"{split} has only {info.kept:,} of the {self.amount:,} records asked for"
+            for split, info in splits.items()
+            if not (info.held_out or info.drawn or SAMPLE_RECORDS in info.dropped)
+            and info.kept < self.amount
+        ]
+        return Report(warnings=tuple(warnings))
+
+
+class Budget(_Quota, frozen=True, kw_only=True, tag="budget"):
+    options: ClassVar = (
+        Option(
+            TOKEN_BUDGET,
+            str,
+            "Keep a random sample of them that has at most this many tokens, such as 10B.",
+        ),
+    )
+    rules: ClassVar = {TOKEN_BUDGET: TOKEN_BUDGET}
+
+    counts_repeats: bool = False
+
+    @classmethod
+    def check(cls, options: Options) -> None:
+        if TOKEN_BUDGET in options:
+            parse_tokens(options[TOKEN_BUDGET])
+
+    @classmethod
+    def plan(cls, options: Options, context: StepContext) -> Self | None:
+        if TOKEN_BUDGET not in options:
+            return None
+        return cls(
+            amount=parse_tokens(options[TOKEN_BUDGET]),
+            seed=options.get("sample_seed", 0),
+            counts_repeats="repeat" in options,
+        )
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        names = SAMPLE_HASH, TOKEN_COUNT
+        return (*names, REPEATS) if self.counts_repeats else names
+
+    def sizes(self, columns: dict[str, Array]) -> Array:
+        return np.asarray(columns[TOKEN_COUNT] * columns.get(REPEATS, 1))
 
     def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
         warnings = []
         for split, info in splits.items():
             tokens = (info.repeats or info).tokens
-            if info.held_out or info.drawn or TOKEN_BUDGET in info.dropped or tokens >= self.tokens:
+            if info.held_out or info.drawn or TOKEN_BUDGET in info.dropped or tokens >= self.amount:
                 continue
             has = f"only {tokens:,} of" if tokens else "fewer than"
-            warnings.append(f"{split} has {has} the {self.tokens:,} tokens asked for")
+            warnings.append(f"{split} has {has} the {self.amount:,} tokens asked for")
         return Report(warnings=tuple(warnings))

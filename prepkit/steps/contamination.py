@@ -52,7 +52,8 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
         Option(
             "decontaminate",
             list[str],
-            "Tasks or files. A training record that holds one of their test items is dropped.",
+            "Tasks, files, or Hub datasets as ORG/NAME[:CONFIG]. A training record that holds "
+            "one of their test items is dropped.",
             takes_many=True,
         ),
     )

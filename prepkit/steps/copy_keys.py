@@ -15,7 +15,7 @@ from prepkit.kernels.minhash import utf8
 from prepkit.sources.documents import MALFORMED
 from prepkit.steps.base import Batch, Condition, Options, StepContext
 from prepkit.steps.duplicate_search import COPY_GROUP, LAST, PREFERENCE
-from prepkit.steps.duplicates import copy_mode
+from prepkit.steps.duplicates import drops_copies
 from prepkit.steps.expressions import ExpressionStep, is_number_type
 from prepkit.store.column_files import Notes
 
@@ -27,8 +27,8 @@ class _CopyKey(ExpressionStep, frozen=True, kw_only=True):
     @classmethod
     def check(cls, options: Options) -> None:
         name = cls.options[0].name
-        if name in options and not copy_mode(options):
-            raise InputError(f"{flag(name)} goes with --dedup exact or --dedup near.")
+        if name in options and not drops_copies(options):
+            raise InputError(f"{flag(name)} goes with --dedup exact, near or prompt.")
         super().check(options)
 
     @property

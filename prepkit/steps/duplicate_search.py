@@ -134,7 +134,7 @@ def _by_order(read: Callable[[], Iterable[Array]]) -> Iterator[Array]:
 
 
 def _orders(slice_: ComparedSlice, columns: dict[str, Array]) -> Array:
-    preferences = columns.get(PREFERENCE, np.full(len(columns[SIGNATURE]), LAST))
+    preferences = columns.get(PREFERENCE, np.full(len(columns[RECORD_HASH]), LAST))
     precedence = np.uint64(slice_.precedence) << np.uint64(64) - _PRECEDENCE_BITS
     return np.asarray(precedence | preferences >> _PRECEDENCE_BITS)
 
@@ -180,7 +180,8 @@ class DuplicateSearch:
                 causes.append(slice_.cause().encode())
                 members.notes["starts"].append(members.rows)
                 for rows, columns in slice_.selected(*slice_.step.reads):
-                    signed = np.ascontiguousarray(columns[SIGNATURE]).view(self._signature_type)
+                    signed = np.ascontiguousarray(columns[slice_.step.signature_column])
+                    signed = signed.view(self._signature_type)
                     if COPY_GROUP in columns:  # documents of two groups then have nothing in common
                         signed["hash"] ^= columns[COPY_GROUP][:, None]
                         if self._similarity is not None:
@@ -342,6 +343,10 @@ class DuplicateSearch:
             )
             causes = [cause.decode() for cause in self._take("causes", slices)["cause"].tolist()]
             columns = _rows_of(
-                RESULT, similarities, slice_of_copy, kept["position"], kept["record_hash"]
+                slice_.step.columns,
+                similarities,
+                slice_of_copy,
+                kept["position"],
+                kept["record_hash"],
             )
             slice_.write(members.take(places)["row"], columns, {"causes": causes})

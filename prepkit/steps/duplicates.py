@@ -1,5 +1,7 @@
 """--dedup and --against: the options, and the conditions on what duplicate_search finds."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -24,14 +26,15 @@ from prepkit.steps.duplicate_search import (
     Mode,
 )
 from prepkit.store.column_files import Notes
-from prepkit.store.manifest import SplitInfo
+from prepkit.store.manifest import SplitInfo, added_up
 
 DUPLICATE = "duplicate"
 NEAR_DUPLICATE = "near_duplicate"
 DEFAULT_SIMILARITY = 0.8
 LINES = "lines"
 LINES_REMOVED = "repeated lines removed"  # a column of that mode's step
-_MODES = ("exact", "near", LINES)
+PROMPT = "prompt"
+_MODES = ("exact", "near", PROMPT, LINES)
 
 
 def dedup_modes(options: Options) -> list[str]:
@@ -44,19 +47,95 @@ def copy_mode(options: Options) -> Mode | None:
     return "near" if "near" in modes else "exact" if "exact" in modes else None
 
 
+def drops_copies(options: Options) -> bool:
+    return bool(copy_mode(options)) or PROMPT in dedup_modes(options)
+
+
+def key_columns(options: Options) -> tuple[str, ...]:
+    columns = {"dedup_within": COPY_GROUP, "prefer": PREFERENCE}
+    return tuple(column for name, column in columns.items() if name in options)
+
+
 def _of_whole_job(name: str, values: set[Any]) -> Any:
     if len(values) > 1:
         raise InputError(f"A job's datasets are compared together, so give one {flag(name)}.")
     return next(iter(values), None)
 
 
-class Duplicates(Compare, frozen=True, kw_only=True, tag="duplicates"):
+class CopySearch(Compare, frozen=True, kw_only=True):
+    """Drops the documents whose signature an earlier one has. Its columns are those of RESULT."""
+
+    rounds: ClassVar = ("sort", "match", "verify", "decide")
+    spans_datasets: ClassVar = True
+    megabytes_per_second: ClassVar = 100
+    signature_column: ClassVar[str] = SIGNATURE
+
+    mode: Mode
+    similarity: float | None  # of the whole job. None: it looks only for exact copies
+    is_ordered: bool = False  # whether any of the job's datasets says which copy it prefers
+    keys: tuple[str, ...] = ()  # its dataset's own: COPY_GROUP, PREFERENCE, both or none
+
+    def for_split(self, split: str, role: Role) -> Self | None:
+        if role == "held_out" and self.mode == "against":
+            return None
+        if role not in ("earlier", "held_out"):
+            return self
+        keys = (COPY_GROUP,) if COPY_GROUP in self.keys and role == "held_out" else ()
+        return replace(self, mode="original", keys=keys)
+
+    @property
+    def looks_only_back(self) -> bool:
+        return not self.is_ordered
+
+    @property
+    def has_conditions(self) -> bool:
+        return self.mode != "original"
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return self.signature_column, RECORD_HASH, RECORD_POSITION, *self.keys
+
+    def compare(self, round_name: str, group: Group) -> None:
+        getattr(DuplicateSearch(group, self.similarity, self.is_ordered), round_name)()
+
+    def _results(self, columns: Array) -> dict[str, Array]:
+        names = zip(RESULT.names or (), self.columns.names or (), strict=True)
+        return {name: columns[stored_name] for name, stored_name in names}
+
+    def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
+        results = self._results(columns)
+
+        def causes(rows: Array) -> list[str]:
+            return [notes["causes"][number] for number in results["original_slice"][rows].tolist()]
+
+        similarity = results["similarity"]
+        # Its first reason is for exact copies, and its second, if it has one, for near ones.
+        for reason, fails in zip(self.rules, (similarity == 1, similarity > 0), strict=False):
+            yield Condition(reason, fails, causes, similarity, results["original_position"])
+
+    def findings(self, columns: Array, notes: Notes, reached: Array) -> dict[str, int]:
+        """Count the copies by the dataset and split that hold their originals."""
+        results = self._results(columns)
+        slices = results["original_slice"][reached & (results["similarity"] > 0)]
+        copies = Counter[str]()
+        for number, count in zip(*np.unique(slices, return_counts=True), strict=True):
+            cause = json.loads(notes["causes"][number])
+            copies[f"{cause['dataset']}, {cause['split']}"] += int(count)
+        return dict(copies)
+
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+        if any(info.dropped.keys() & self.rules.keys() for info in splits.values()):
+            return Report(originals=tuple(added_up(filter(None, findings)).items()))
+        return Report(notices=(f"no {next(iter(self.rules)).replace('_', ' ')} was found",))
+
+
+class Duplicates(CopySearch, frozen=True, kw_only=True, tag="duplicates"):
     options: ClassVar = (
         Option(
             "dedup",
             list[str],
-            "Drop copies across all of the job's splits and datasets: exact or near ones, and with "
-            "lines, as in near,lines, the lines that repeat. The first of each stays.",
+            "Drop copies across all of the job's splits and datasets: exact or near ones, chats "
+            "with the same prompt, or lines that repeat, as in near,lines. The first stays.",
         ),
         Option(
             "similarity",
@@ -74,15 +153,8 @@ class Duplicates(Compare, frozen=True, kw_only=True, tag="duplicates"):
     version: ClassVar = 2
     rules: ClassVar = {DUPLICATE: DUPLICATE, NEAR_DUPLICATE: NEAR_DUPLICATE}
     not_in_key: ClassVar = ("against",)  # their parts are inputs, as any earlier slice is
-    rounds: ClassVar = ("sort", "match", "verify", "decide")
-    spans_datasets: ClassVar = True
-    megabytes_per_second: ClassVar = 100
 
-    mode: Mode
-    similarity: float | None  # of the whole job. None: it looks only for exact copies
     against: tuple[str, ...]
-    is_ordered: bool = False  # whether any of the job's datasets says which copy it prefers
-    keys: tuple[str, ...] = ()  # its dataset's own: COPY_GROUP, PREFERENCE, both or none
 
     @classmethod
     def check(cls, options: Options) -> None:
@@ -109,34 +181,17 @@ class Duplicates(Compare, frozen=True, kw_only=True, tag="duplicates"):
         near = [other for other in compared if copy_mode(other) == "near"]
         limits = {float(other.get("similarity", DEFAULT_SIMILARITY)) for other in near}
         earlier = {tuple(split_commas(other.get("against"))) for other in compared}
-        keys = {"dedup_within": COPY_GROUP, "prefer": PREFERENCE}
         return cls(
             mode=copy_mode(options) or "against",
             is_ordered=any("prefer" in other for other in compared),
-            keys=tuple(column for name, column in keys.items() if name in options),
+            keys=key_columns(options),
             similarity=_of_whole_job("similarity", limits),
             against=_of_whole_job("against", earlier),
         )
 
-    def for_split(self, split: str, role: Role) -> Self | None:
-        if role == "held_out" and self.mode == "against":
-            return None
-        if role not in ("earlier", "held_out"):
-            return self
-        keys = (COPY_GROUP,) if COPY_GROUP in self.keys and role == "held_out" else ()
-        return replace(self, mode="original", keys=keys)
-
-    @property
-    def looks_only_back(self) -> bool:
-        return not self.is_ordered
-
     def require_fit(self, output: Path, row_length: int | None) -> None:
         if output in (Path(path).expanduser().resolve() for path in self.against):
             raise InputError(f"--against {output} is the output being built. Give another --name.")
-
-    @property
-    def has_conditions(self) -> bool:
-        return self.mode != "original"
 
     @property
     def earlier_outputs(self) -> tuple[str, ...]:
@@ -149,23 +204,3 @@ class Duplicates(Compare, frozen=True, kw_only=True, tag="duplicates"):
     @property
     def columns(self) -> np.dtype[Any]:
         return RESULT
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return SIGNATURE, RECORD_HASH, RECORD_POSITION, *self.keys
-
-    def compare(self, round_name: str, group: Group) -> None:
-        getattr(DuplicateSearch(group, self.similarity, self.is_ordered), round_name)()
-
-    def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
-        def causes(rows: Array) -> list[str]:
-            return [notes["causes"][number] for number in columns["original_slice"][rows].tolist()]
-
-        similarity = columns["similarity"]
-        for reason, fails in ((DUPLICATE, similarity == 1), (NEAR_DUPLICATE, similarity > 0)):
-            yield Condition(reason, fails, causes, similarity, columns["original_position"])
-
-    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
-        if any(info.dropped.keys() & self.rules.keys() for info in splits.values()):
-            return Report()
-        return Report(notices=("no duplicate was found",))

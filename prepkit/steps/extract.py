@@ -1,6 +1,7 @@
 """--extract: a web page's main text, in place of its HTML."""
 
 import re
+from contextlib import suppress
 from typing import ClassVar, Literal, Self
 
 from prepkit.declarations import Option
@@ -40,7 +41,11 @@ def _by_trafilatura(html: str) -> str:
 
 
 def _refuse_markup(sample: list[Fields], column: str, dataset: str, *, is_text_file: bool) -> None:
-    texts = [text for fields in sample if isinstance(text := optional_value(fields, column), str)]
+    texts = []
+    for fields in sample:
+        with suppress(RecordError):  # it is reported with its line when it is read
+            if isinstance(text := optional_value(fields, column), str):
+                texts.append(text)
     if is_text_file:  # which may be one page, read as a document a line
         texts = [text for text in texts if text][:1]
     if 2 * sum(bool(_WARC_START.match(text)) for text in texts) > len(texts):
@@ -99,6 +104,10 @@ class Extract(Rewrite, frozen=True, kw_only=True, tag="extract"):
     text_column: str
     has_wet_records: bool  # which hold text already
     is_html_used: bool
+
+    @classmethod
+    def reads_pages(cls, options: Options) -> bool:
+        return bool(options.get("extract", "none") != "none")
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self | None:

@@ -1,10 +1,11 @@
-"""--validation-fraction: drawing a split. Documents that share a prompt or a passage stay together.
+"""--validation-fraction and --fold: a split that shares no prompt or passage with the other.
 
 A document's side follows from a hash of its content, so it holds in any file, order or form.
 """
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self
@@ -31,6 +32,8 @@ from prepkit.store.manifest import BUILD_VERSION, Description
 from prepkit.store.waiting import still_working
 
 FRACTION = "validation_fraction"
+FOLD = "fold"
+MAX_FOLDS = 1000
 MAX_SCANNED_BYTES = 2 << 30
 _SAMPLED_FOR_TEMPLATES = 2000
 _MIN_RECORDS_TO_JUDGE = 100
@@ -112,7 +115,17 @@ def _first_of_each_group(edges: Array, nodes: int) -> Array:
             groups = groups[groups]
 
 
-def _moved_keys(links: Array, fraction: float) -> bytes:
+def _parse_fold(written: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", written, re.ASCII)
+    if not (match and 1 <= int(match[1]) <= int(match[2]) and 2 <= int(match[2]) <= MAX_FOLDS):
+        raise InputError(
+            f"--fold takes K/N, such as 2/5, with K from 1 to N and N from 2 to {MAX_FOLDS:,}; "
+            f"not {written!r}."
+        )
+    return int(match[1]), int(match[2])
+
+
+def _moved_keys(links: Array, is_in_range: Callable[[int], bool], flag: str) -> bytes:
     """Return the keys that are drawn otherwise than their group.
 
     A group goes by its earliest record, so a file that is added at the end moves no other.
@@ -126,11 +139,11 @@ def _moved_keys(links: Array, fraction: float) -> bytes:
     largest = np.bincount(groups[records]).max(initial=0)
     if len(records) >= _MIN_RECORDS_TO_JUDGE and 2 * largest > len(records):
         raise InputError(
-            f"--validation-fraction: shared queries and passages link {largest:,} of the "
+            f"{flag}: shared queries and passages link {largest:,} of the "
             f"{len(records):,} records, so no fair split keeps them all apart. Name the one column "
             "to keep apart with --split-key."
         )
-    is_drawn = np.array([key < fraction * 2**64 for key in keys.tolist()], bool)
+    is_drawn = np.array(list(map(is_in_range, keys.tolist())), bool)
     deciding = np.unique(records)
     moved = deciding[is_drawn[deciding] != is_drawn[groups[deciding]]]
     return bytes(np.sort(keys[moved]).astype("<u8").tobytes())
@@ -177,10 +190,16 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
             "sides.",
         ),
         Option(
+            FOLD,
+            str,
+            "K/N: for cross-validation, divide train into N folds in that way, and take the Kth "
+            "as the validation split.",
+        ),
+        Option(
             "split_key",
             str,
-            "The column that --validation-fraction goes by: records that share its value stay "
-            "together.",
+            "The column that --validation-fraction or --fold goes by: records that share its "
+            "value stay together.",
         ),
     )
     is_curation: ClassVar = False
@@ -189,6 +208,7 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
 
     fraction: float
     column: str | None  # it decides, in place of the content
+    fold: tuple[int, int] | None = None  # which one of how many, from 1
     common: tuple[int, ...] = ()  # the keys of the data's templates
     moved: bytes = b""  # the keys, eight bytes each, that follow others which they are linked to
     is_validation: bool = False
@@ -196,8 +216,12 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
 
     @classmethod
     def check(cls, options: Options) -> None:
-        if "split_key" in options and FRACTION not in options:
-            raise InputError("--split-key goes with --validation-fraction.")
+        if "split_key" in options and options.keys().isdisjoint((FRACTION, FOLD)):
+            raise InputError("--split-key goes with --validation-fraction or --fold.")
+        if FOLD in options:
+            _parse_fold(options[FOLD])
+            if FRACTION in options:
+                raise InputError("Give --fold or --validation-fraction, and not both.")
         if not 0 < options.get(FRACTION, 0.5) < 1:
             raise InputError(
                 f"--validation-fraction must be between 0 and 1, not {options[FRACTION]}."
@@ -205,15 +229,17 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self | None:
-        if FRACTION not in options:
+        if options.keys().isdisjoint((FRACTION, FOLD)):
             return None
         data = context.data
+        fold = _parse_fold(options[FOLD]) if FOLD in options else None
+        fraction = 1 / fold[1] if fold else options[FRACTION]
+        step = cls(fraction=fraction, column=options.get("split_key"), fold=fold)
         if "validation" in data.splits or "train" not in data.splits:
             raise InputError(
-                "--validation-fraction needs a train split and no validation split, and the data "
+                f"{step._flag} needs a train split and no validation split, and the data "
                 f"has {', '.join(data.splits)}. Leave it out, or choose among them with --splits."
             )
-        step = cls(fraction=options[FRACTION], column=options.get("split_key"))
         files = data.files["train"]
         most = SAMPLED_RECORDS if step.column else _SAMPLED_FOR_TEMPLATES // len(files)
         sample = data.sample(files, max(most, SAMPLED_RECORDS))
@@ -237,7 +263,7 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
         if sum(weight for _, weight in context.data.splits["train"]) > MAX_SCANNED_BYTES:
             if any(len(shared.texts) > 1 for shared in sample):
                 raise InputError(
-                    f"--validation-fraction: the data is over {MAX_SCANNED_BYTES >> 30} GB, too "
+                    f"{self._flag}: the data is over {MAX_SCANNED_BYTES >> 30} GB, too "
                     "much to read here for the queries and passages that its records share. Name "
                     "the one column to keep apart with --split-key."
                 )
@@ -245,7 +271,12 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
         with still_working("reading what the records share"):
             slices = context.data.scanned_slices("train")
             links = [_links(slice_, step.common, context) for slice_ in slices]
-        return replace(step, moved=_moved_keys(np.concatenate(links), self.fraction))
+        moved = _moved_keys(np.concatenate(links), self._is_in_range, self._flag)
+        return replace(step, moved=moved)
+
+    @property
+    def _flag(self) -> str:
+        return "--fold" if self.fold else "--validation-fraction"
 
     def for_split(self, split: str, role: Role) -> Self | None:
         if role == "earlier" or split not in ("train", "validation"):
@@ -274,8 +305,14 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
                 return _hash(str(int(value) if is_whole else value))  # 7, 7.0 and "7" are one
         return None
 
+    def _is_in_range(self, key: int) -> bool:
+        if self.fold:
+            number, folds = self.fold
+            return key * folds >> 64 == number - 1
+        return key < self.fraction * 2**64
+
     def _is_drawn(self, key: int) -> bool:
-        return (key < self.fraction * 2**64) != (key in _keys_in(self.moved))
+        return self._is_in_range(key) != (key in _keys_in(self.moved))
 
     def measure(self, batch: Batch) -> Array:
         keys: dict[int, int | None] = {}  # by record: its documents stay with its first
@@ -308,12 +345,14 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
     def loss(cls, old: Description, new: Description) -> str | None:
         was = old.options
         now = new.options
-        if FRACTION not in was or FRACTION not in now:
+        if any(options.keys().isdisjoint((FRACTION, FOLD)) for options in (was, now)):
             return None
+        if was.get(FOLD) != now.get(FOLD):
+            return "one fold by another. Each fold is an output of its own"
         records = old.draws.keys() & new.draws.keys()
         if (
             (old.build_version != new.build_version and not old.draws)
-            or now[FRACTION] > was[FRACTION]
+            or now.get(FRACTION, 0) > was.get(FRACTION, 0)
             or now.get("split_key") != was.get("split_key")
             or any(_has_moved(old.draws[record], new.draws[record]) for record in records)
         ):

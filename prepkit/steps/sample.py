@@ -16,6 +16,7 @@ from prepkit.store.column_files import Notes
 
 SAMPLE = "sample"
 SAMPLE_HASH = "sample_hash"
+_DRAWING_OPTIONS = (SAMPLE, "sample_records", "token_budget")
 DRAWS = 1 << 62  # a document's draw is a number below this
 
 
@@ -32,7 +33,7 @@ class Sample(Measure, frozen=True, kw_only=True, tag="sample"):
         Option(
             "sample_seed",
             int,
-            "For another draw of --sample and --token-budget. Default: 0.",
+            "For another draw of --sample, --sample-records and --token-budget. Default: 0.",
             least=0,
         ),
     )
@@ -46,8 +47,10 @@ class Sample(Measure, frozen=True, kw_only=True, tag="sample"):
 
     @classmethod
     def check(cls, options: Options) -> None:
-        if "sample_seed" in options and options.keys().isdisjoint((SAMPLE, "token_budget")):
-            raise InputError("--sample-seed goes with --sample or --token-budget.")
+        if "sample_seed" in options and options.keys().isdisjoint(_DRAWING_OPTIONS):
+            raise InputError(
+                "--sample-seed goes with --sample, --sample-records or --token-budget."
+            )
         if not 0 < options.get(SAMPLE, 1) <= 1:
             raise InputError(f"--sample must be above 0 and at most 1, not {options[SAMPLE]}.")
 

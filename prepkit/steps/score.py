@@ -13,10 +13,11 @@ from prepkit.steps.base import Batch, Measure, Options, Report, Resources, StepC
 from prepkit.steps.classifiers import load_classifier, load_fasttext
 from prepkit.steps.model_files import LABEL_PREFIX, Model, pin_model
 from prepkit.store.column_files import Notes
-from prepkit.store.manifest import SplitInfo
+from prepkit.store.manifest import SCORE_BIN, SplitInfo, added_up
 
 RANK_SUFFIX = "_rank"
 _TORCH_MEGABYTES = 3072
+_MAX_SCORE = 100  # that a histogram tells apart
 
 
 class AskedScore(NamedTuple):
@@ -131,7 +132,11 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
 
     def findings(self, columns: Array, notes: Notes, reached: Array) -> dict[str, Any]:
         long = np.count_nonzero(columns[f"{self.name} is of a start"] & reached)
-        return notes | {"scored": int(np.count_nonzero(reached)), "long": int(long)}
+        scores = np.nan_to_num(columns[self.name][reached].astype(float))
+        bins = np.floor(scores.clip(-_MAX_SCORE, _MAX_SCORE) / SCORE_BIN + 1e-6)
+        edges, counts = np.unique(bins * SCORE_BIN, return_counts=True)
+        histogram = {f"{edge:.2f}": int(n) for edge, n in zip(edges, counts, strict=True)}
+        return notes | {"scored": len(scores), "long": int(long), "histogram": histogram}
 
     def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
         scored, long = (sum(of_part[name] for of_part in findings) for name in ("scored", "long"))
@@ -141,4 +146,6 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
         if long:
             limit = max(of_part.get("max_tokens", 0) for of_part in findings)
             notice += f", {long:,} of them by the first {limit:,} tokens, which the model takes"
-        return Report(notices=(notice,))
+        histogram = added_up(of_part.get("histogram", {}) for of_part in findings)
+        ordered = {edge: histogram[edge] for edge in sorted(histogram, key=float)}
+        return Report(notices=(notice,), scores=((self.name, ordered),))

@@ -22,7 +22,7 @@ from prepkit.steps.base import (
     Role,
     StepContext,
 )
-from prepkit.steps.duplicates import LINES, LINES_REMOVED, copy_mode, dedup_modes
+from prepkit.steps.duplicates import LINES, LINES_REMOVED, dedup_modes, drops_copies
 from prepkit.store.column_files import Notes
 
 TOKEN_COUNT = "token_count"
@@ -59,8 +59,8 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self:
         """It is always there, for any step that reads its column."""
-        is_compared = bool(copy_mode(options)) or "against" in options
-        has_originals = is_compared and any(map(copy_mode, context.job_options))
+        is_compared = drops_copies(options) or "against" in options
+        has_originals = is_compared and any(map(drops_copies, context.job_options))
         return cls(
             min_tokens=options.get(MIN_TOKENS),
             max_tokens=options.get(MAX_TOKENS),

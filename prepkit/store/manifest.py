@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 # built again once. What is sealed stays readable, which is the matter of FORMAT_VERSION.
 BUILD_VERSION = 2
 MAX_SEQ_LEN = 1 << 24
+SCORE_BIN = 0.02  # the width of a bin in a score's histogram
 _SHOWN_BEFORE_CHANGE, _SHOWN_AFTER_CHANGE = 50, 130  # characters
 
 Family = Literal["encoder", "causal", "seq2seq"]
@@ -200,9 +201,18 @@ class SplitInfo(Struct, frozen=True, kw_only=True):
     parts: list[PartInfo]
 
     @property
+    def is_for_evaluation(self) -> bool:
+        return self.held_out or self.drawn
+
+    @property
     def files(self) -> dict[str, FileInfo]:
         """Every exported file, by suffix."""
         return self.exports | ({"pt": self.pt} if self.pt else {})
+
+
+def trained_tokens(splits: Iterable[SplitInfo]) -> int:
+    """Count the tokens in an epoch of the splits that are for training."""
+    return sum((info.repeats or info).tokens for info in splits if not info.is_for_evaluation)
 
 
 def added_up(counters: Iterable[dict[str, int]]) -> Counter[str]:
@@ -285,6 +295,9 @@ class Manifest(Description, frozen=True, kw_only=True):
     reading: FieldUsage | None = None  # of a user's own data
     tokenizer_files: dict[str, int] = {}  # in tokenizer/, with their sizes
     benchmarks: dict[str, BenchmarkInfo] = {}
+    command: str = ""  # of the run that sealed it
+    originals: dict[str, int] = {}  # the copies that were dropped, by where their originals are
+    scores: dict[str, dict[str, int]] = {}  # each one's records, by the lower edge of their bin
     cleaning: dict[str, Cleaning] = {}
     passed_over: dict[str, int] = {}  # a crawl's records that are no pages, by what they are
     splits: dict[str, SplitInfo]

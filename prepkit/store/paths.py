@@ -9,6 +9,7 @@ from prepkit.errors import InputError
 
 DEFAULT_SAVE_DIR = "./prepared_benchmark_data"
 TEXT_FOLDER = "text"  # in a tokenizer's place, for the outputs that need none
+README_MARK = "<!-- prepkit writes this file again with each version. -->"  # its first line
 PART_NAME = re.compile(r"[0-9a-f]{64}")
 EXPORT_SUFFIXES = {"pt": ("pt",), "parquet": ("parquet",), "megatron": ("bin", "idx")}
 
@@ -138,6 +139,10 @@ class OutputDir:
     def switching(self) -> Path:
         """Holds the new version during a switch, and after one that was killed."""
         return self.root / ".switching"
+
+    @property
+    def readme(self) -> Path:
+        return self.root / "README.md"
 
     @property
     def dataset_dict(self) -> Path:

@@ -20,7 +20,7 @@ from prepkit.store.index import is_large, keep_version
 from prepkit.store.integrity import find_damage
 from prepkit.store.manifest import Columns, Manifest, read_versioned
 from prepkit.store.parts import map_part
-from prepkit.store.paths import OutputDir, damage_mark
+from prepkit.store.paths import README_MARK, OutputDir, damage_mark
 
 _PATIENCE_SECONDS = 2  # a switch takes milliseconds
 
@@ -139,6 +139,12 @@ def _entry_points(output: OutputDir, versions: list[Manifest]) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
+def _has_users_readme(output: OutputDir) -> bool:
+    with suppress(FileNotFoundError), output.readme.open("rb") as file:
+        return file.read(len(README_MARK)) != README_MARK.encode()
+    return False
+
+
 def _move_in(held: OutputDir, output: OutputDir, new: Manifest, others: list[Manifest]) -> None:
     def take_out(path: Path) -> None:
         with suppress(FileNotFoundError):
@@ -148,6 +154,8 @@ def _move_in(held: OutputDir, output: OutputDir, new: Manifest, others: list[Man
         held.retired_manifest.replace(output.retired_manifest)
     for path in _entry_points(output, [*others, new]):
         take_out(path)
+    if held.readme.exists() and not _has_users_readme(output):
+        held.readme.replace(output.readme)
     for split, info in new.splits.items():
         held.info(split).replace(output.info(split))
         held.state(split).replace(output.state(split))

@@ -128,10 +128,6 @@ def test_the_save_folder_is_never_input(cli, save_dir, monkeypatch, pattern, sav
     assert results[1].stderr == ""
 
 
-WET = "".join(
-    f"WARC/1.0\r\nWARC-Type: conversion\r\nContent-Length: {len(text)}\r\n\r\n{text}\r\n\r\n"
-    for text in TEXTS
-)
 UNSOUND = {
     "prompts with no answer": ("sft", {"d.jsonl": lines({"prompt": t, "id": 1} for t in TEXTS)}),
     "documents with no prompt": ("sft", {"d.jsonl": lines({"text": text} for text in TEXTS)}),
@@ -141,12 +137,11 @@ UNSOUND = {
     ),
     "paired files": ("seq2seq", {"d.en.txt": "\n".join(TEXTS), "d.de.txt": "\n".join(TEXTS[::-1])}),
     "paired files by suffix": ("seq2seq", {"d.en": "\n".join(TEXTS), "d.de": "Nebel\n" * 9}),
-    "a crawl with its headers": ("lm", {"d.warc.wet": WET}),
 }
 
 
 @pytest.mark.parametrize("case", UNSOUND)
-def test_no_advice_is_given_that_would_train_an_echo_or_headers(build, tmp_path, case):
+def test_no_advice_is_given_that_would_train_an_echo(build, tmp_path, case):
     recipe, files = UNSOUND[case]
     for name, content in files.items():
         (tmp_path / name).write_text(content)

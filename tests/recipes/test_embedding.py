@@ -43,3 +43,52 @@ def test_triplets_and_lists(build):
     }
     made = build.following_advice("embed", [{"title": "fog", "body": "mist"}], "bert")
     assert made.columns == {"input_ids": ids("fog"), "positive_input_ids": ids("mist")}
+
+
+QUERIES = [
+    {"query": "tide", "pos": ["At six."], "neg": ["Fog.", "Gulls.", "Rope."]},
+    {"query": "lamp", "pos": ["Paraffin."], "neg": ["Flour."]},
+]
+
+
+def test_a_querys_negatives_stay_in_its_row_with_their_prefixes(build):
+    prefixes = {"query": "query: ", "pos": "passage: "}
+    made = build("embed", QUERIES, "bert", negatives=2, column_prefix=prefixes)
+    texts = [
+        ["query: tide", "passage: At six.", "passage: Fog.", "passage: Gulls."],
+        ["query: lamp", "passage: Paraffin.", "passage: Flour.", "passage: Flour."],
+    ]
+    assert [list(row.values()) for row in made.rows] == [
+        auto_tokenizer("bert")(of_row).input_ids for of_row in texts
+    ]
+    counts = made.manifest.splits["train"].counts
+    assert (counts["unused_negatives"], counts["repeated_negatives"]) == (1, 1)
+    assert "Did you mean" in build.refusal("embed", QUERIES, "bert", column_prefix="qery=q: ")
+    assert "needs a column of negatives" in build.refusal(
+        "embed", [{"query": "a", "pos": "b"}], "bert", negatives=2
+    )
+
+
+def test_sentence_transformers_gets_the_loss_that_it_gets_from_the_texts(build, tmp_path):
+    import datasets
+    import sentence_transformers as library
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+    from support.tiny import saved_model
+
+    folder = str(saved_model(tmp_path / "model", "bert", "MaskedLM", initializer_range=1.0))
+    model = library.SentenceTransformer(folder, device="cpu")
+    settings = library.SentenceTransformerTrainingArguments(
+        str(tmp_path), use_cpu=True, report_to="none"
+    )
+
+    def loss(table, **more):
+        trainer = library.SentenceTransformerTrainer(
+            model, settings, eval_dataset=table, loss=MultipleNegativesRankingLoss(model), **more
+        )
+        return trainer.evaluate()["eval_loss"]
+
+    rows = prepkit.load(build("embed", QUERIES, "bert", negatives=2).path)
+    texts = {"a": ["tide", "lamp"], "p": ["At six.", "Paraffin."]}
+    texts |= {"n": ["Fog.", "Flour."], "m": ["Gulls.", "Flour."]}
+    ours = loss(rows.to_hf(), data_collator=prepkit.SentenceCollator(rows))
+    assert ours == pytest.approx(loss(datasets.Dataset.from_dict(texts)), abs=1e-5)

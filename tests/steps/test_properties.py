@@ -12,7 +12,7 @@ from support.records import RECORDS, WHOLE_TEXTS, numbered_records
 from prepkit.cli import main
 from prepkit.export.documents import FORMATS
 
-NOT_TRAINED = dict.fromkeys(("n", "example_id", "extra", "token_count"))
+NOT_TRAINED = dict.fromkeys(("n", "example_id", "extra", "token_count", "copies", "references"))
 WITH_TEXT = [recipe for recipe in RECORDS if recipe != "pretokenized"]
 PASSAGES = st.builds(
     lambda seed, edits: edited(document(seed, 100), edits, edits),
@@ -41,7 +41,7 @@ def built(build, recipe, pairs, **options):
 def rows_by_record(made):
     found = {}
     for row in made.rows:
-        found.setdefault(row["n"], []).append(json.dumps(row | NOT_TRAINED))
+        found.setdefault(row["n"], []).append(json.dumps(row | NOT_TRAINED, sort_keys=True))
     return found
 
 

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from prepkit.errors import InputError
+import pyarrow as pa
+
+from prepkit.errors import InputError, unknown
 from prepkit.loading.views import blocks, packed, rows
 from prepkit.loading.views.base import Options, View
-from prepkit.store.manifest import MAX_SEQ_LEN, NOISY_LAYOUTS, Layout, Manifest
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, MAX_SEQ_LEN, NOISY_LAYOUTS, Layout, Manifest
 from prepkit.store.paths import OutputDir
 
 __all__ = ["View", "open_view"]
@@ -28,12 +30,49 @@ def _require_infillable(output: OutputDir, manifest: Manifest, options: Options)
         raise InputError(f"fim_rate must be from 0 to 1, not {options.fim_rate}.")
     if manifest.layout != "blocks" or options.pack:
         raise InputError("fim_rate is for the blocks of an lm output, and does not go with pack=.")
+    if manifest.recipe.get("fim_rate"):
+        raise InputError(f"{output.root} was prepared with --fim-rate. Load it without fim_rate.")
     if not (manifest.special_tokens and manifest.special_tokens.fim_ids):
         raise InputError(
             f"fim_rate needs tokens to mark the middle, and {output.root} names none. Prepare it "
             "with --add-tokens '<fim_prefix>,<fim_middle>,<fim_suffix>', or name the tokenizer's "
             "own there."
         )
+
+
+def _require_suited(view: View) -> None:
+    """Refuse the options that a view would not act on."""
+    options, layout = view.options, view.manifest.layout
+    made = f"{view.output.root} was made by the recipe {view.manifest.recipe['name']}"
+    has_token_labels = layout == "rows" and view.padding.named("token_labels")
+    if options.shift and not (layout == "blocks" or has_token_labels):
+        raise InputError(f"shift is for next-token labels, as lm and sft give, and {made}.")
+    if options.positions and not options.pack and (layout != "blocks" or options.fim_rate):
+        raise InputError(f"positions is for an lm output's blocks, without fim_rate, and {made}.")
+    if options.shuffle_documents and (layout not in DOCUMENT_LAYOUTS or options.pack):
+        raise InputError(
+            "shuffle_documents is for the blocks of lm, mlm and span. Other rows, and packed "
+            "ones, hold whole documents, and the loader shuffles them."
+        )
+    if options.columns and (view.joins_rows or options.shift or layout in NOISY_LAYOUTS):
+        raise InputError("columns goes with rows that are loaded as they are stored, one a record.")
+    for name in options.columns:
+        _require_numbers(view, name)
+
+
+def _require_numbers(view: View, name: str) -> None:
+    kept = [other for other, column in view.stored_columns.items() if column.meaning == "kept"]
+    if name not in kept:
+        raise unknown("kept column", name, kept)
+    for batch in view.stored.record_batches():
+        values = batch[name]
+        while pa.types.is_large_list(values.type) and not values.null_count:
+            values = values.flatten()
+        if values.null_count or pa.types.is_large_string(values.type):
+            raise InputError(
+                f"The column {name!r} of {view.output.root} holds text, or lacks some values, so "
+                "it cannot join a batch. Give every record numbers there, with --map if need be."
+            )
 
 
 def open_view(output: OutputDir, manifest: Manifest, split: str, **given: Any) -> View:
@@ -56,8 +95,10 @@ def open_view(output: OutputDir, manifest: Manifest, split: str, **given: Any) -
         )
     if not 0 <= options.mask_rate < 1:
         raise InputError(f"mask_rate must be from 0 to below 1, not {options.mask_rate}.")
+    kind = _VIEWS[manifest.layout] if options.pack is None else packed.PackedView
     if options.fim_rate:
         _require_infillable(output, manifest, options)
-        return blocks.InfillBlockView(output, manifest, split, options)
-    kind = _VIEWS[manifest.layout] if options.pack is None else packed.PackedView
-    return kind(output, manifest, split, options)
+        kind = blocks.InfillBlockView
+    view = kind(output, manifest, split, options)
+    _require_suited(view)
+    return view

@@ -1,16 +1,16 @@
 """What every view is."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import DamagedError, InputError
 from prepkit.kernels import columns
-from prepkit.kernels.columns import IGNORE, Array
+from prepkit.kernels.columns import IGNORE, Array, offsets_of
 from prepkit.loading.noise import DEFAULT_RATE, Masker
 from prepkit.loading.order import draw, key_of
 from prepkit.loading.padding import Batch, Padding
@@ -42,6 +42,30 @@ class Options:
     whole_words: bool = False
     seed: int = 0
     fim_rate: float = 0
+    shift: bool = False
+    positions: bool = False
+    shuffle_documents: bool = False
+    columns: tuple[str, ...] = ()
+
+    def stated(self) -> dict[str, Any]:
+        """Return them as a loader's state has them. Newer ones are left out until they are used."""
+        given = asdict(self) | {"columns": list(self.columns)}
+        return {name: value for name, value in given.items() if value or name not in _NEWER_OPTIONS}
+
+
+_NEWER_OPTIONS = ("shift", "positions", "shuffle_documents", "columns")
+
+
+def counting(lengths: Array) -> Array:
+    """Return 0 to length - 1, for each length in turn."""
+    return np.asarray(np.arange(lengths.sum()) - offsets_of(lengths)[:-1].repeat(lengths))
+
+
+def shifted(labels: Array) -> Array:
+    """Move each label to the token that predicts it."""
+    moved = np.full(labels.shape, IGNORE, np.int32)
+    moved[..., :-1] = labels[..., 1:]
+    return moved
 
 
 def noise_keys(seed: int, passes: Array, loader_seed: int = 0) -> Array:
@@ -62,6 +86,7 @@ class View:
 
     pads_left = False
     joins_rows = False  # whether a training row may hold several stored ones
+    rest_rows = 0  # see `with_rest`
     makes: ClassVar[Columns] = {}  # what its batches hold beside the stored columns
 
     def __init__(self, output: OutputDir, manifest: Manifest, split: str, options: Options) -> None:
@@ -73,7 +98,7 @@ class View:
         batched = {
             name: column
             for name, column in self.stored_columns.items()
-            if column.in_batch
+            if (column.in_batch or name in options.columns)
             and (self.stored.info.labelled or column.meaning not in LABEL_MEANINGS)
         }
         self.names = list(batched)
@@ -81,7 +106,7 @@ class View:
         self.beside = [
             name
             for name, column in self.stored_columns.items()
-            if not column.in_batch and column.meaning in ("ids", "kept")
+            if name not in batched and column.meaning in ("ids", "kept")
         ]
         self.padding = Padding(manifest.tokenizer.pad_id, self.pads_left, batched | self.makes)
         self.special = manifest.special_tokens or SpecialTokens()
@@ -107,6 +132,18 @@ class View:
     def in_segments(self, breaks: tuple[int, ...]) -> "View":
         """A view whose first rows stay as they were when the split ended at each of these rows."""
         return self
+
+    def with_seq_len(self, seq_len: int) -> Self:
+        options = replace(self.options, seq_len=seq_len)
+        return type(self)(self.output, self.manifest, self.split, options)
+
+    def token_runs(self, indices: Array) -> tuple[Array, Array]:
+        """In a view that joins rows: the starts and stops of the tokens that some rows hold."""
+        raise NotImplementedError
+
+    def with_rest(self, starts: Array, stops: Array) -> "View":
+        """Return a view that has `rest_rows` more indices past its end, for just these tokens."""
+        raise NotImplementedError
 
     def require_room(self) -> None:
         if self.options.seq_len < self.manifest.seq_len:
@@ -168,6 +205,34 @@ class View:
                 real = values != IGNORE if name in self.padding.named("target_ids") else mask
                 found[name] = columns.nest(columns.scalars(values[real], np.int32), real.sum(1))
         return found
+
+    def padded(self, flat: Batch, lengths: Array) -> Batch:
+        """Pad rows that are given end to end. Positions take the place of a mask."""
+        batch = {}
+        for name, values in flat.items():
+            batch[name], real = self.padding.spread(name, values, lengths, self.seq_len)
+        if "position_ids" not in batch:
+            return {"input_ids": batch["input_ids"], "attention_mask": real} | batch
+        batch["position_ids"][~real] = counting(self.seq_len - lengths)  # one more document
+        return batch
+
+    def flat_table(self, flat_rows: Callable[[Array], tuple[Batch, Array]]) -> pa.Table:
+        """Write out rows that a function gives end to end, with their lengths."""
+
+        def made(run: range) -> dict[str, pa.Array]:
+            flat, lengths = flat_rows(np.array(run, np.int64))
+            found = {
+                name: columns.nest(columns.scalars(values, np.int32), lengths)
+                for name, values in flat.items()
+            }
+            if "position_ids" in flat:
+                starts = np.flatnonzero(flat["position_ids"] == 0)
+                sizes = columns.scalars(np.diff(starts, append=lengths.sum()), np.int32)
+                counts = np.diff(starts.searchsorted(offsets_of(lengths)))
+                found["seq_lengths"] = columns.nest(sizes, counts)
+            return found
+
+        return self.spooled(made)
 
     def table(self, epoch: int) -> pa.Table:
         """The rows, unpadded. Here they are written out; a subclass may copy nothing."""

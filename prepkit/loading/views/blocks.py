@@ -14,7 +14,8 @@ from prepkit.kernels.columns import IGNORE, Array, offsets_of
 from prepkit.loading.noise import Corrupter
 from prepkit.loading.order import below, draw
 from prepkit.loading.padding import Batch
-from prepkit.loading.views.base import TOKEN_LABELS, View
+from prepkit.loading.token_runs import Run, RunList, ShuffledDocuments
+from prepkit.loading.views.base import TOKEN_LABELS, View, counting, shifted
 from prepkit.store.manifest import ColumnInfo
 
 
@@ -25,6 +26,7 @@ class BlockView(View):
 
     joins_rows = True
     _breaks: tuple[int, ...] = ()  # the tokens at which a block must start
+    _rest: RunList | None = None
 
     def open(self) -> None:
         self.text_len, self.tokens = self.seq_len, self.stored.info.tokens
@@ -57,18 +59,95 @@ class BlockView(View):
         starts = segment_starts[segments] + (indices - first_blocks[segments]) * self.text_len
         return starts, np.minimum(starts + self.text_len, segment_stops[segments])
 
-    def extent(self, index: int) -> tuple[int, int]:
+    def _runs(self, index: int) -> list[Run]:
+        """Return a block's tokens, by their places in the order that blocks are cut from."""
+        if self._rest and index >= len(self):
+            start = (index - len(self)) * self.text_len
+            return self._rest.within(start, start + self.text_len)
         starts, stops = self.extents(np.array([index]))
-        return int(starts[0]), int(stops[0])
+        return [(int(starts[0]), int(stops[0]))]
+
+    def token_runs(self, indices: Array) -> tuple[Array, Array]:
+        is_rest = indices >= len(self)
+        of_rest = [run for index in indices[is_rest].tolist() for run in self._runs(index)]
+        usual = np.stack(self.extents(indices[~is_rest]), axis=1)
+        runs = np.concatenate([usual, np.array(of_rest, np.int64).reshape(-1, 2)])
+        return runs[:, 0], runs[:, 1]
+
+    def with_rest(self, starts: Array, stops: Array) -> "BlockView":
+        other = copy(self)
+        other._rest = RunList.joined(starts, stops)
+        other.rest_rows = -(-other._rest.tokens // self.text_len)
+        return other
+
+    @cached_property
+    def _shuffled(self) -> ShuffledDocuments:
+        return ShuffledDocuments(self.stored, self.options.seed)
+
+    def stored_runs(self, runs: list[Run]) -> list[Run]:
+        if not self.options.shuffle_documents:
+            return runs
+        return [stored for run in runs for stored in self._shuffled.within(*run)]
+
+    def _gather(self, runs: list[Run]) -> Array:
+        return self.stored.gather(*np.array(self.stored_runs(runs), np.int64).reshape(-1, 2).T)
+
+    def _starts_document(self, runs: list[Run]) -> Array:
+        marks = [self.stored.starts_row(*run) for run in self.stored_runs(runs)]
+        return np.concatenate([np.empty(0, bool), *marks])
+
+    @property
+    def _is_as_stored(self) -> bool:
+        return not (self._rest or self.options.shuffle_documents)
 
     def texts(self, indices: Array) -> tuple[Array, Array]:
         """The blocks' tokens, end to end, and their lengths."""
-        starts, stops = self.extents(indices)
-        return self.stored.gather(starts, stops), stops - starts
+        if self._is_as_stored:
+            starts, stops = self.extents(indices)
+            return self.stored.gather(starts, stops), stops - starts
+        blocks = list(map(self._runs, indices.tolist()))
+        lengths = np.array([sum(stop - start for start, stop in runs) for runs in blocks], np.int64)
+        return self._gather([run for runs in blocks for run in runs]), lengths
 
     def stored_rows(self, index: int, key: Array) -> list[int]:
-        start, stop = self.extent(index)
-        return list(range(self.stored.row_at(start), self.stored.row_at(stop - 1) + 1))
+        row_at = self.stored.row_at
+        runs = self.stored_runs(self._runs(index))
+        rows = (row for start, stop in runs for row in range(row_at(start), row_at(stop - 1) + 1))
+        return list(dict.fromkeys(rows))
+
+    def _next_tokens(self, runs: list[Run]) -> Array:
+        """A block's last token is followed by the next block's first, so no label is lost."""
+        following = [(start + 1, min(stop + 1, self.tokens)) for start, stop in runs]
+        has_next = np.ones(sum(stop - start for start, stop in runs), bool)
+        ends = np.cumsum([stop - start for start, stop in runs], dtype=np.int64)
+        has_next[ends[[stop == self.tokens for _, stop in runs]] - 1] = False
+        tokens = self._gather(following).astype(np.int32)
+        if self.options.positions:
+            tokens[self._starts_document(following)] = IGNORE
+        labels = np.full(len(has_next), IGNORE, np.int32)
+        labels[has_next] = tokens
+        return labels
+
+    def _flat(self, indices: Array) -> tuple[Batch, Array]:
+        """Return the blocks' columns end to end, and the blocks' lengths."""
+        ids, lengths = self.texts(indices)
+        runs = [run for index in indices.tolist() for run in self._runs(index)]
+        is_cut_off = counting(np.array([stop - start for start, stop in runs], np.int64)) == 0
+        flat = {"input_ids": ids}
+        if self.options.positions:
+            is_cut_off |= self._starts_document(runs)
+            flat["position_ids"] = counting(np.diff(np.flatnonzero(is_cut_off), append=len(ids)))
+        else:
+            is_cut_off[offsets_of(lengths)[:-1]] = False  # a model leaves that label out itself
+        if self.options.shift:
+            flat["labels"] = self._next_tokens(runs)
+        else:
+            flat["labels"] = np.where(is_cut_off, IGNORE, ids.astype(np.int32))
+        return flat, lengths
+
+    @property
+    def _is_plain(self) -> bool:
+        return self._is_as_stored and not (self.options.shift or self.options.positions)
 
     def with_types(self, batch: Batch) -> Batch:
         if self.manifest.tokenizer.token_types:
@@ -76,6 +155,8 @@ class BlockView(View):
         return batch
 
     def batch(self, indices: Array, keys: Array) -> Batch:
+        if not self._is_plain:
+            return self.with_types(self.padded(*self._flat(indices)))
         tokens, lengths = self.texts(indices)
         if len(tokens) == len(indices) * self.seq_len:
             ids = labels = tokens.reshape(-1, self.seq_len)
@@ -87,6 +168,8 @@ class BlockView(View):
 
     def table(self, epoch: int) -> pa.Table:
         """Only the blocks that span two chunks are copied."""
+        if not self._is_plain:
+            return self.flat_table(self._flat)
         if not self.stored.can_be_mapped_whole:
             return View.table(self, epoch)
         blocks, position = [], 0
@@ -127,7 +210,10 @@ class InfillBlockView(BlockView):
 
     def _documents(self, index: int) -> Iterator[tuple[Array, Array, Array]]:
         """What a block holds of each: its start token if it has one, its text, its end token."""
-        start, stop = self.extent(index)
+        for run in self.stored_runs(self._runs(index)):
+            yield from self._documents_in(*run)
+
+    def _documents_in(self, start: int, stop: int) -> Iterator[tuple[Array, Array, Array]]:
         while start < stop:
             first, last = self.stored.extent_at(start)
             (ids,) = self.stored.tokens(start, min(last, stop))
@@ -155,6 +241,7 @@ class InfillBlockView(BlockView):
         lengths = np.array(list(map(len, blocks)))
         ids, real = self.padding.spread("input_ids", np.concatenate(blocks), lengths, self.seq_len)
         labels = np.where(real, ids, IGNORE)
+        labels = shifted(labels) if self.options.shift else labels
         return self.with_types({"input_ids": ids, "attention_mask": real, "labels": labels})
 
     def table(self, epoch: int) -> pa.Table:

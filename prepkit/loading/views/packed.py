@@ -9,17 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import InputError, unknown
-from prepkit.kernels import columns
 from prepkit.kernels.columns import IGNORE, Array, offsets_of
-from prepkit.loading.packed_rows import Packing
+from prepkit.loading.packed_rows import PackedPieces, Packing
 from prepkit.loading.packing import PACKERS
 from prepkit.loading.padding import Batch
-from prepkit.loading.views.base import TOKEN_LABELS, View
-
-
-def _counting(lengths: Array) -> Array:
-    """0 to length - 1, for each length in turn."""
-    return np.asarray(np.arange(lengths.sum()) - offsets_of(lengths)[:-1].repeat(lengths))
+from prepkit.loading.views.base import TOKEN_LABELS, View, counting, shifted
 
 
 def _token_labels(view: View) -> str | None:
@@ -59,7 +53,9 @@ class PackedView(View):
     def _pack(self, breaks: tuple[int, ...]) -> None:
         shape = str(self.options.pack), self.seq_len, self.output.index, self.manifest.fingerprint
         spans = pairwise((0, *breaks, self.stored.info.rows))
-        self._packings = [Packing(self.stored, range(*span), *shape) for span in spans]
+        self._packings: list[Packing | PackedPieces] = [
+            Packing(self.stored, range(*span), *shape) for span in spans
+        ]
         self._first_rows = list(accumulate(map(len, self._packings), initial=0))
 
     def in_segments(self, breaks: tuple[int, ...]) -> "PackedView":
@@ -69,6 +65,23 @@ class PackedView(View):
 
     def __len__(self) -> int:
         return self._first_rows[-1]
+
+    def token_runs(self, indices: Array) -> tuple[Array, Array]:
+        starts, lengths, _ = self._pieces(indices)
+        order = np.argsort(starts)
+        starts, stops = starts[order], (starts + lengths)[order]
+        # The pieces of a document that was longer than a row are joined again.
+        goes_on = (starts[1:] == stops[:-1]) & (lengths[order][:-1] == self.seq_len)
+        for place in np.flatnonzero(goes_on).tolist():
+            goes_on[place] = self.stored.extent_at(int(stops[place]))[0] < stops[place]
+        return starts[np.append(True, ~goes_on)], stops[np.append(~goes_on, True)]
+
+    def with_rest(self, starts: Array, stops: Array) -> "PackedView":
+        other = copy(self)
+        rest = PackedPieces(starts, stops, str(self.options.pack), self.seq_len)
+        other._packings = [*self._packings, rest]
+        other.rest_rows = len(rest)
+        return other
 
     def _pieces(self, indices: Array) -> tuple[Array, Array, Array]:
         """The starts and lengths of the rows' pieces, in order, and how many each row has."""
@@ -83,30 +96,18 @@ class PackedView(View):
     def _flat(self, indices: Array) -> tuple[Batch, Array]:
         """The rows' columns end to end, and the rows' lengths."""
         starts, lengths, counts = self._pieces(indices)
-        ids, positions = self.stored.gather(starts, starts + lengths), _counting(lengths)
+        ids, positions = self.stored.gather(starts, starts + lengths), counting(lengths)
         labels = self.stored.gather(starts, starts + lengths, self._labels) if self._labels else ids
         # A document's first token would be predicted from the document before it.
         labels = np.where(positions == 0, IGNORE, labels.astype(np.int32))
+        labels = shifted(labels) if self.options.shift else labels
         flat = {"input_ids": ids, "position_ids": positions, "labels": labels}
         if self.options.segment_ids:
-            flat["segment_ids"] = (_counting(counts) + 1).repeat(lengths)
+            flat["segment_ids"] = (counting(counts) + 1).repeat(lengths)
         return flat, np.add.reduceat(lengths, offsets_of(counts)[:-1])
 
     def batch(self, indices: Array, keys: Array) -> Batch:
-        flat, lengths = self._flat(indices)
-        batch = {}
-        for name, values in flat.items():
-            batch[name], real = self.padding.spread(name, values, lengths, self.seq_len)
-        batch["position_ids"][~real] = _counting(self.seq_len - lengths)  # one more document
-        return batch
+        return self.padded(*self._flat(indices))
 
     def table(self, epoch: int) -> pa.Table:
-        def made(run: range) -> dict[str, pa.Array]:
-            indices = np.array(run, np.int64)
-            (flat, lengths), (_, sizes, counts) = self._flat(indices), self._pieces(indices)
-            found = {
-                n: columns.nest(columns.scalars(v, np.int32), lengths) for n, v in flat.items()
-            }
-            return found | {"seq_lengths": columns.nest(columns.scalars(sizes, np.int32), counts)}
-
-        return self.spooled(made)
+        return self.flat_table(self._flat)

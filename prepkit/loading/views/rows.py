@@ -12,7 +12,7 @@ from prepkit.kernels import columns
 from prepkit.kernels.columns import IGNORE, UNLABELLED, Array
 from prepkit.loading.order import below, draw
 from prepkit.loading.padding import Batch
-from prepkit.loading.views.base import TOKEN_LABELS, View
+from prepkit.loading.views.base import TOKEN_LABELS, View, shifted
 from prepkit.store.manifest import ColumnInfo
 
 
@@ -31,6 +31,8 @@ class RowView(View):
         batch = self.padding.batch(self.stored.cells(indices, *self.names))
         for name in self._classes:
             batch[name][batch[name] == UNLABELLED] = IGNORE
+        if self.options.shift:
+            batch["labels"] = shifted(batch["labels"])
         return batch
 
     def no_rows(self) -> Batch:
@@ -45,6 +47,8 @@ class RowView(View):
         return batch | {"attention_mask": batch["input_ids"]}
 
     def table(self, epoch: int) -> pa.Table:
+        if self.options.shift:
+            return View.table(self, epoch)
         table = self.stored.table().select(list(dict.fromkeys(self.names + self.beside)))
         for name in self._classes:
             labels = table[name].to_numpy()
@@ -109,7 +113,7 @@ class PreferenceView(RowView):
 
     def open(self) -> None:
         super().open()
-        self.names = ["prompt_ids", "chosen_ids", "rejected_ids"]
+        self.names = ["prompt_ids", "chosen_ids", "rejected_ids", *self.options.columns]
 
     def _pairs(self, stored: dict[str, list[Any]]) -> Batch:
         cells = {}
@@ -117,7 +121,7 @@ class PreferenceView(RowView):
             rows = list(zip(stored["prompt_ids"], stored[name], strict=True))
             cells[f"{prefix}input_ids"] = list(map(np.concatenate, rows))
             cells[f"{prefix}labels"] = [np.append(np.full(len(p), IGNORE), c) for p, c in rows]
-        return self.padding.batch(cells)
+        return self.padding.batch(cells | {name: stored[name] for name in self.options.columns})
 
     def batch(self, indices: Array, keys: Array) -> Batch:
         return self._pairs(self.stored.cells(indices, *self.names))
@@ -131,7 +135,7 @@ class PreferenceView(RowView):
         return self._pairs({name: [row[name] for row in rows] for name in self.names})
 
 
-def _column(values: list[Any]) -> pa.Array:
+def any_column(values: list[Any]) -> pa.Array:
     """Values of one type as that; any others as JSON, which `datasets` reads back as they were."""
     with suppress(pa.ArrowException, OverflowError, UnicodeEncodeError):
         column = pa.array(values)
@@ -147,7 +151,7 @@ class PromptView(RowView):
     pads_left = True
 
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> Batch:
-        return super().collate([{"input_ids": row["input_ids"]} for row in rows])
+        return super().collate([{name: row[name] for name in self.names} for row in rows])
 
     def table(self, epoch: int) -> pa.Table:
         stored = self.stored.table()
@@ -155,7 +159,7 @@ class PromptView(RowView):
             list(map(json.loads, stored[n].to_pylist())) for n in ("prompt", "extra")
         )
         names = dict.fromkeys(name for extra in extras for name in extra)
-        others = {name: _column([extra.get(name) for extra in extras]) for name in names}
-        others |= {name: stored[name] for name in self.beside}
-        ours = {"prompt": _column(prompts), "input_ids": stored["input_ids"]}
+        others = {name: any_column([extra.get(name) for extra in extras]) for name in names}
+        others |= {name: stored[name] for name in (*self.beside, *self.options.columns)}
+        ours = {"prompt": any_column(prompts), "input_ids": stored["input_ids"]}
         return pa.table(others | ours)

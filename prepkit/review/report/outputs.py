@@ -26,11 +26,12 @@ from prepkit.review.facts import (
     lengths_in,
     main_split,
 )
+from prepkit.review.report.scores import ScoreBar, score_bars
 from prepkit.review.samples import find_tokenizer, samples_of, text_samples, texts_of
 from prepkit.sources.origins import is_cheap_to_read
 from prepkit.steps import RULES
 from prepkit.store.index import brief_manifest
-from prepkit.store.manifest import Manifest, added_up, unknown_share
+from prepkit.store.manifest import Manifest, added_up, trained_tokens, unknown_share
 from prepkit.store.parts import read_receipt
 from prepkit.store.paths import OutputDir
 from prepkit.tokenize.references import Reference, StandIn
@@ -110,13 +111,17 @@ class Output:
         return found
 
     @property
+    def scores(self) -> dict[str, list[ScoreBar]]:
+        return score_bars(self.manifest)
+
+    @property
     def labels(self) -> Bars:
         return largest(self.manifest.splits[self.split].label_counts)
 
 
 class Survey(NamedTuple):
     outputs: list[Output]
-    tokens: dict[str, Bars]  # by tokenizer, then by dataset
+    tokens: dict[str, Bars]  # of the training splits: by tokenizer, then by dataset
     compared: dict[str, list[Compared]]  # by dataset
     bytes_compared: dict[str, int]
 
@@ -282,9 +287,10 @@ def survey(folders: list[OutputDir]) -> Survey:
             log.warning("The report on %s is not whole. %s", output.name, output.problem)
     by_model, by_task = defaultdict[str, Counter[str]](Counter), defaultdict(list)
     for output in (output for output in outputs if output.manifest.layout != "text"):
-        by_model[output.manifest.model][output.manifest.task] += output.total("tokens")
+        if tokens := trained_tokens(output.manifest.splits.values()):
+            by_model[output.manifest.model][output.manifest.task] += tokens
         by_task[output.manifest.task].append(output)
-    compared = {task: _compare(own) for task, own in by_task.items() if own[0].facts}
+    compared = {task: _compare(own) for task, own in by_task.items() if own[1:] and own[0].facts}
     return Survey(
         outputs,
         {model: largest(tokens) for model, tokens in by_model.items()},

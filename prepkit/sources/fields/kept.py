@@ -11,6 +11,11 @@ from prepkit.sources.fields.lookup import is_null, optional_value, require_colum
 from prepkit.sources.records import Fields
 
 _TYPES = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64(), "text": pa.large_string()}
+_KINDS = [*_TYPES, *(f"{kind}s" for kind in _TYPES), "intss", "floatss", "intsss", "floatsss"]
+
+
+def _arrow_type(kind: str) -> pa.DataType:
+    return _TYPES.get(kind) or pa.large_list(_arrow_type(kind[:-1]))
 
 
 def _fits(value: Any, kind: str) -> bool:
@@ -31,14 +36,12 @@ def _as_text(value: Any) -> str:
 
 class Kept(Struct, frozen=True):
     name: str
-    kind: str  # a key of _TYPES, or its plural for a list. Anything can be kept as text.
+    kind: str  # a key of _TYPES, with an s for each level of lists. Anything can be kept as text.
 
     @classmethod
     def of_type(cls, name: str, stored: pa.DataType) -> "Kept":
         """Return a column as an output has stored it."""
-        is_list = pa.types.is_large_list(stored)
-        kind = next(k for k, t in _TYPES.items() if t == (stored.value_type if is_list else stored))
-        return cls(name, f"{kind}s" if is_list else kind)
+        return cls(name, next(kind for kind in _KINDS if _arrow_type(kind) == stored))
 
     def cell(self, fields: Fields) -> Any:
         if is_null(value := optional_value(fields, self.name)):
@@ -55,8 +58,7 @@ class Kept(Struct, frozen=True):
         return value
 
     def column(self, cells: list[Any]) -> pa.Array:
-        kind = _TYPES.get(self.kind) or pa.large_list(_TYPES[self.kind[:-1]])
-        return pa.array(cells, kind, from_pandas=True)
+        return pa.array(cells, _arrow_type(self.kind), from_pandas=True)
 
 
 def kept_columns(written: list[str], sample: list[Fields]) -> tuple[Kept, ...]:
@@ -67,7 +69,7 @@ def kept_columns(written: list[str], sample: list[Fields]) -> tuple[Kept, ...]:
         require_column("--keep-columns", name, sample)
         values = [v for fields in sample if not is_null(v := optional_value(fields, name))]
         is_told = entry == name and any(value != [] for value in values)
-        kinds = [*_TYPES, *(f"{kind}s" for kind in _TYPES)] if is_told else []
+        kinds = _KINDS if is_told else []
         found.append(
             Kept(name, next((k for k in kinds if all(_fits(v, k) for v in values)), "text"))
         )

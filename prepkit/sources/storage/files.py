@@ -124,6 +124,13 @@ def pin_local(path: Path, chosen: Chosen = None) -> File:
     return replace(file, change_time=status.st_ctime_ns)
 
 
+def names_hub_dataset(place: str, folder: Path = Path()) -> bool:
+    """Return whether a place is ORG/NAME[:CONFIG], and no path that starts in a folder."""
+    match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?", place)
+    is_file = re.search(r"\.(jsonl?|[ct]sv|txt|parquet|arrow|gz|zst|bz2|xz)$", place, re.IGNORECASE)
+    return bool(match and not is_file and not (folder / match[1]).exists())
+
+
 def split_places(entries: list[str] | None) -> list[str]:
     """Split A,B into names, paths and URLs. A comma inside a URL is part of it."""
     places = []

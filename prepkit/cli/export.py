@@ -1,0 +1,143 @@
+"""prepkit export"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from prepkit.cli.targets import for_job_file
+from prepkit.cli.terminal import say, warn
+from prepkit.errors import InputError, unknown
+from prepkit.export import Export
+from prepkit.export.destination import Destination, destination
+from prepkit.export.documents import DEFAULT_SHARD_BYTES, FORMATS, DocumentExport
+from prepkit.export.for_trainers import TRAINER_FORMATS
+from prepkit.export.mixtures import times_drawn, write_tables
+from prepkit.job.job_file import MixTable
+from prepkit.job.options import JSON_OBJECT
+from prepkit.loading.model_types import NO_MODEL
+from prepkit.sources.fields.lookup import split_commas
+from prepkit.sources.storage import remote
+from prepkit.steps.budget import parse_tokens
+from prepkit.store.index import brief_manifest
+from prepkit.store.manifest import trained_tokens
+from prepkit.store.paths import OutputDir
+from prepkit.training import JobMixture
+
+_TEXT_FORMATS = ("jsonl", *TRAINER_FORMATS)
+
+
+def _blended(job_file: Path, mixture: JobMixture) -> dict[Path, float]:
+    table = mixture.table
+    if table.schedule is not None:
+        raise InputError(f"{job_file} has a schedule, and a blend holds one set of weights.")
+    if table.passes is not None:
+        raise InputError(
+            f"{job_file} limits the passes over its sources, and a blend holds only weights: the "
+            "trainer would repeat them without end. Remove `passes`, or train with load_mix."
+        )
+    usual = MixTable(weights=table.weights, by=table.by)
+    if others := [n for n in table.__struct_fields__ if getattr(table, n) != getattr(usual, n)]:
+        warn(f"Warning: a blend holds only weights. Give the trainer these: {', '.join(others)}.")
+    weights = table.weights or {
+        name: trained_tokens(brief_manifest(OutputDir(path)).splits.values())
+        for name, path in mixture.outputs.items()
+    }
+    total = sum(weights.values()) or 1
+    return {mixture.outputs[name]: weight / total for name, weight in weights.items()}
+
+
+def _check_document_export(
+    formats: list[str], shard_mb: float | None, of_ids: dict[str, int | None]
+) -> None:
+    choices = [*FORMATS, *TRAINER_FORMATS]
+    if len(formats) != 1 or formats[0] not in choices:
+        raise InputError(
+            f"Documents take one --format, of {', '.join(choices)}; not {','.join(formats)}."
+        )
+    if shard_mb is not None and formats[0] in TRAINER_FORMATS:
+        raise InputError(f"--format {formats[0]} writes one file a split, and takes no --shard-mb.")
+    if shard_mb is not None and not 0 < shard_mb < 2**30:
+        raise InputError(f"--shard-mb must be above 0, not {shard_mb}.")
+    if given := [name for name, value in of_ids.items() if value is not None]:
+        raise InputError(f"{given[0]} goes with an export of ids, and this one is of documents.")
+
+
+def _mixture_tables(
+    mixture: JobMixture, splits: list[str], to: Destination, overwrite: bool
+) -> Iterator[tuple[str, int]]:
+    manifests = [brief_manifest(OutputDir(path)) for path in mixture.outputs.values()]
+    known = dict.fromkeys(s for m in manifests for s, info in m.splits.items() if info.rows)
+    for name in splits:
+        if name not in known:
+            raise unknown("split", name, known)
+    mixtures = {s: mixture.load(s, numpy=True, model_type=NO_MODEL) for s in splits or known}
+    return write_tables(mixtures, to, overwrite=overwrite)
+
+
+def export(
+    output: Path,
+    /,
+    *,
+    format: list[str],
+    to: str,
+    split: list[str] | None = None,
+    seq_len: int | None = None,
+    shard_tokens: str | None = None,
+    seed: int | None = None,
+    documents: bool = False,
+    shard_mb: float | None = None,
+    storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = None,
+    model: str | None = None,
+    save_dir: str | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Write the text or the ids of an output or a mixture, for another tool.
+
+    Example: prepkit export prepared_benchmark_data/gpt2/corpus --format megatron --to corpus/
+
+    Args:
+        output: A sealed output, SAVE_DIR/<model>/<task>; or a job file, for its mixture.
+        format: For ids, any of parquet, pt, megatron, nanotron and olmo, as A,B. For the text,
+            one of jsonl, verl, axolotl and llamafactory.
+        to: A folder or s3:// URL for <split>.<suffix>; or, for one split, a file such as a.parquet.
+        split: The splits, as A,B. Default: all.
+        seq_len: The width of a .pt file's rows. Default: as prepared.
+        shard_tokens: Write files of about this many tokens, such as 10B, with their blend weights.
+        seed: Of the shuffle of nanotron's documents. Default: 0.
+        documents: With parquet: write the kept documents, and not the ids.
+        shard_mb: Write the documents, in files of about this many megabytes of JSON. Default: 256.
+        storage_options: fsspec's options for a URL, as JSON.
+        model: For a job file that has several: the tokenizer's folder, such as gpt2.
+        save_dir: For a job file: where its outputs are, if it does not say so itself.
+        overwrite: Replace files that are there, and remove the other shards of their export.
+    """
+
+    if storage_options and "://" not in to:
+        raise InputError("--storage-options goes with a URL in --to.")
+    tokens = None if shard_tokens is None else parse_tokens(shard_tokens, "--shard-tokens")
+    of_ids = {"--seq-len": seq_len, "--shard-tokens": tokens, "--seed": seed}
+    of_job = for_job_file(output, model=model, save_dir=save_dir)
+    mixture = JobMixture.of(output, **of_job) if output.is_file() else None
+    outputs = mixture.outputs if mixture else {output.name: output}
+    formats, splits = split_commas(format), split_commas(split)
+    first = next(iter(outputs.values()))
+    is_text = first.is_dir() and brief_manifest(OutputDir(first)).layout == "text"
+    wants_text = documents or shard_mb is not None or not set(formats).isdisjoint(_TEXT_FORMATS)
+    with remote.using(remote.Secrets(storage_options or {})), destination(to) as place:
+        if is_text or wants_text:
+            _check_document_export(formats, shard_mb, of_ids)
+            size = DEFAULT_SHARD_BYTES if shard_mb is None else int(shard_mb * 2**20)
+            times = None
+            if mixture and mixture.table.draws_rows and "train" in (splits or ["train"]):
+                times = times_drawn(mixture.load("train", numpy=True, model_type=NO_MODEL))
+            written = DocumentExport(
+                formats[0], place, splits, size, overwrite, mixture is not None, times
+            ).write(outputs)
+        elif mixture and formats == ["parquet"] and set(of_ids.values()) == {None}:
+            written = _mixture_tables(mixture, splits, place, overwrite)
+        else:
+            asked = Export(formats, place, splits, seq_len, tokens, overwrite, seed)
+            weights = _blended(output, mixture) if mixture else {output: 1.0}
+            written = asked.write(weights, is_mixture=mixture is not None)
+        for name, size in written:
+            say(f"Wrote {name} ({size:,} bytes)")

@@ -1,0 +1,74 @@
+"""A mixture that has an end, written out: its ids as one table, or how often each record comes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from prepkit.errors import InputError
+from prepkit.export.destination import Destination
+from prepkit.kernels.columns import Array, offsets_of
+from prepkit.loading.mixture import Mixture
+from prepkit.loading.tables import row_order
+from prepkit.store.commit import new_file
+
+_TOKENS_PER_ROW_GROUP = 1 << 22
+
+
+def _size_of(mixture: Mixture) -> int:
+    if mixture.feed.size is None:
+        raise InputError(
+            "This mixture has no end, so it cannot be written out. Give its [mix] table rows, "
+            "tokens, passes or another stop."
+        )
+    return mixture.feed.size
+
+
+def times_drawn(mixture: Mixture) -> dict[str, Array]:
+    """Return how often the mixture takes each document of each source."""
+    feed = mixture.feed
+    if len(feed.blend.schedule.steps) > 1:
+        raise InputError("A set of documents cannot follow a schedule. Give [mix] weights.")
+    for name, view in zip(feed.names, feed.views, strict=True):
+        if view.joins_rows or len(view) != view.stored.info.kept:
+            raise InputError(
+                f"[mix] draws rows, and those of {name} are not its documents one for one. To "
+                "export its text, choose the amounts with sample_records or token_budget instead."
+            )
+    firsts = offsets_of(feed.sizes)
+    times = np.bincount(row_order(feed, _size_of(mixture), 0), minlength=firsts[-1])
+    return dict(zip(feed.names, np.split(times, firsts[1:-1]), strict=True))
+
+
+def _write_table(mixture: Mixture, target: Path) -> None:
+    rows = mixture.to_hf().with_format("arrow")
+    step = max(_TOKENS_PER_ROW_GROUP // max(view.seq_len for view in mixture.feed.views), 1)
+    with (
+        new_file(target) as path,
+        pq.ParquetWriter(path, rows[:1].schema, compression="zstd") as to,
+    ):
+        for start in range(0, len(rows), step):
+            to.write_table(rows[start : start + step].combine_chunks())
+
+
+def write_tables(
+    mixtures: dict[str, Mixture], to: Destination, *, overwrite: bool
+) -> Iterator[tuple[str, int]]:
+    """Write each split's mixture as Parquet. Yield each file's name and size."""
+    is_file = to.path.suffix == ".parquet" and not to.path.is_dir()
+    if is_file and len(mixtures) > 1:
+        raise InputError(f"{to.name_of(to.path)} can hold one split. Give a folder, or --split.")
+    paths = {split: to.path if is_file else to.path / f"{split}.parquet" for split in mixtures}
+    for split, path in paths.items():
+        _size_of(mixtures[split])
+        to.require_free(path, overwrite=overwrite)
+    for split, path in paths.items():
+        mark = Path(f"{path}.SYNTHETIC")
+        if mixtures[split].synthetic:
+            mark.write_text(f"{path.name} holds made-up rows, not real data.\n", "utf-8")
+            to.finish(mark)
+        _write_table(mixtures[split], path)
+        if not mixtures[split].synthetic:
+            mark.unlink(missing_ok=True)
+        yield to.finish(path)

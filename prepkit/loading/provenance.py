@@ -1,0 +1,45 @@
+"""prepkit.json, by which a checkpoint names the data that it was trained on."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from prepkit.loading.feed import RowSampler
+from prepkit.loading.views import View
+from prepkit.store.commit import write_json
+
+FILE_NAME = "prepkit.json"
+
+
+def _of_view(view: View) -> dict[str, Any]:
+    manifest = view.manifest
+    return {
+        "output": str(view.output.root),
+        "fingerprint": manifest.fingerprint,
+        "split": view.split,
+        "rows": len(view),
+        "tokens": view.stored.info.tokens,
+        "synthetic": manifest.synthetic,
+        "source": manifest.source,
+        "tokenizer": manifest.tokenizer,
+        "recipe": manifest.recipe,
+        "options": manifest.options,
+        "command": manifest.command,
+        "load": view.options.stated(),
+    }
+
+
+def _of_feed(feed: RowSampler) -> dict[str, Any]:
+    named = zip(feed.names, feed.views, strict=True)
+    sources = {name or view.manifest.task: _of_view(view) for name, view in named}
+    return {"fingerprint": feed.fingerprint, "sources": sources, "mix": feed.mix_arguments()}
+
+
+def write_provenance(folder: Path, trained: RowSampler, evaluated: RowSampler | None) -> Path:
+    record = {
+        "prepkit_version": version("prepkit"),
+        "train": _of_feed(trained),
+        "eval": evaluated and _of_feed(evaluated),
+    }
+    write_json(folder / FILE_NAME, record)
+    return folder / FILE_NAME

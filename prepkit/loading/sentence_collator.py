@@ -1,0 +1,39 @@
+"""A collator that gives an embed output's rows the names that sentence-transformers looks for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prepkit.errors import InputError
+from prepkit.loading.dataset import Indexed, Tensors
+
+
+class SentenceCollator:
+    """The `data_collator` of a SentenceTransformerTrainer that trains on `rows.to_hf()`.
+
+    That trainer takes each column that ends in `_input_ids` for a text, in order. It would pass
+    over the anchor's, which is plain `input_ids`.
+    """
+
+    def __init__(self, rows: Indexed) -> None:
+        view = rows.feed.views[0]
+        if view.manifest.recipe["name"] != "embed":
+            raise InputError(
+                f"SentenceCollator takes the rows of --recipe embed, and {view.output.root} was "
+                f"made by {view.manifest.recipe['name']}."
+            )
+        self._rows = rows
+        self._columns = view.names
+        self.valid_label_columns = ["labels"]  # which the trainer's batch samplers ask for
+
+    def __call__(self, features: Sequence[Mapping[str, Any]]) -> Tensors:
+        batch = self._rows.collate(
+            [{name: row[name] for name in self._columns} for row in features]
+        )
+        texts = {}
+        for column in (name for name in self._columns if name.endswith("input_ids")):
+            side = column.removesuffix("input_ids")
+            # The trainer would also count negative_2_input_ids among the columns of negative_.
+            name = {"": "anchor_", "negative_": "negative_1_"}.get(side, side)
+            texts[f"{name}input_ids"] = batch[column]
+            texts[f"{name}attention_mask"] = batch[f"{side}attention_mask"]
+        return texts | ({"label": batch["labels"]} if "labels" in batch else {})
