@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Many tests wait for a job or a server, so it takes three workers to fill two cores.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal --durations 20
+# Many tests wait for a job or a server, so it takes four workers to fill two cores.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal --durations 20
 
-.PHONY: demo test test-all test-new-slurm lint templates docs constraints
+.PHONY: demo test test-all test-new-slurm lint pytest templates docs constraints
 
 # Each target installs what it needs, and no more.
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -27,12 +27,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: lint
+pytest: $(VENV)/.installed-dev
 	$(PYTEST) $(PYTEST_ARGS)
 
+test: $(VENV)/.installed-dev
+	$(MAKE) --jobs 2 lint pytest
+
 # Also the long variants of tests, and every row of the sample data.
-test-all: lint
-	PREPKIT_TEST_ALL=1 $(PYTEST) $(PYTEST_ARGS)
+test-all:
+	PREPKIT_TEST_ALL=1 $(MAKE) test
 
 # As root: every Slurm test on Slurm 24.11. With PREPKIT_TEST_ALL=1, their long variants too.
 test-new-slurm: $(VENV)/.installed-dev

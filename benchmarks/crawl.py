@@ -39,13 +39,9 @@ TURNS = 5
 
 
 def planned(scratch, data, **options):
-    """Every job has a save folder of its own, but they share what is staged."""
-    save_dir = Path(tempfile.mkdtemp(dir=scratch))
-    (save_dir / ".prepkit").mkdir()
-    for name in ("tokenizers", "models"):
-        Path(scratch, name).mkdir(exist_ok=True)
-        (save_dir / ".prepkit" / name).symlink_to(Path(scratch, name))
-    return plan_job(Job(data=[str(data)], save_dir=str(save_dir), **options))
+    """Every job does all its work, but in one save folder, so that a tokenizer is loaded once."""
+    where = {"save_dir": str(Path(scratch, "save")), "name": "crawl"}
+    return plan_job(Job(data=[str(data)], rebuild=True, overwrite=True, **where, **options))
 
 
 def kept_rows(scratch, data, **options):

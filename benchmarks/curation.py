@@ -134,6 +134,7 @@ def datatrove_python(work):
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
         packages = ("datatrove[processing]", "jieba", "orjson", "regex", "spacy", "xxhash<4")
+        packages += ("tokenizers<1",)
         install = (python, "-m", "pip", "install", "--quiet")
         subprocess.run([*install, *packages], check=True)
         subprocess.run([*install, f"trafilatura=={version('trafilatura')}"], check=True)

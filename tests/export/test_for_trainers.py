@@ -124,7 +124,7 @@ result = [
 @pytest.mark.slow
 def test_axolotls_own_strategies(build, export, tmp_path_factory):
     start = """
-without_init("axolotl.prompt_strategies.dpo")
+without_init("axolotl.prompt_strategies.dpo", "axolotl.utils.data")
 from axolotl.utils.dict import DictDefault
 from transformers import AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(given["model"])

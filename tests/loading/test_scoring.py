@@ -122,6 +122,7 @@ def test_squad_is_scored_as_by_transformers_own_pipeline(build, tmp_path_factory
 from transformers import pipeline
 from transformers.data.metrics.squad_metrics import compute_exact, compute_f1
 answer = pipeline("question-answering", given["model"], align_to_words=False, max_answer_len=30)
+answer.tokenizer.model_input_names = ["input_ids", "attention_mask"]
 records = given["records"]
 said = [(r, answer(question=r["question"], context=r["context"])["answer"]) for r in records]
 result = [
