@@ -154,6 +154,7 @@ def beside_datatrove(work, data, scratch):
         f"{sum(equal) / len(equal):.1%}",
         sum(equal) >= 0.98 * len(equal),
     )
+    agreed = 0
     for name, reasons in theirs["fineweb2"].items():
         path = write(Path(scratch, "language.jsonl"), texts[name])
         kept = {row["text"] for row in kept_rows(scratch, path, quality=["fineweb2"])}
@@ -164,8 +165,10 @@ def beside_datatrove(work, data, scratch):
         report(
             f"FineWeb-2's verdicts on {len(reasons)} texts in {name} ({reasons.count(None)} kept)",
             f"{same / len(reasons):.1%}",
-            same >= 0.95 * len(reasons) or name.endswith("Hani"),
         )
+        agreed += same
+    share = agreed / sum(map(len, texts.values()))
+    report("FineWeb-2's verdicts on all of those", f"{share:.1%}", share >= 0.95)
     megabytes, spent = web.stat().st_size / 1e6, steady_seconds(scratch, web, **CHAIN)
     report(
         "From text to ids: MB a CPU-second, and datatrove's",

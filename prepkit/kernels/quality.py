@@ -41,6 +41,7 @@ _MEASURE_COUNT = len(MEASURES.descr)
 _FIRST_NGRAM_MEASURE = _MEASURE_COUNT - _LONGEST_NGRAM + 1
 _BLANK_LINE = re.compile(r"\n[^\S\n]+(?=\n|\Z)")
 _FACTOR = np.uint64(0x9E3779B97F4A7C15)
+_SLASH, _PARENTHESIS = map(ord, "/(")
 _LINE_FEED, _HASH_SIGN, _MINUS, _FULL_STOP, _BULLET, _ELLIPSIS = map(ord, "\n#-.\u2022\u2026")
 
 # A character's class has its kind in the lowest three bits, its script in the next three, and then
@@ -60,7 +61,9 @@ _UNSPACED_SCRIPTS = {
 _WORD_LENGTHS = (0, *_UNSPACED_SCRIPTS.values())
 
 
-def _class_of(char: str, *, splits_unspaced: bool) -> int:
+def _class_of(char: str, *, splits_unspaced: bool, joins_hyphens: bool) -> int:
+    if char == "-" and joins_hyphens:
+        return _JOINER
     if char.isspace():
         return _SPACE
     category = unicodedata.category(char)[0]
@@ -74,8 +77,8 @@ def _class_of(char: str, *, splits_unspaced: bool) -> int:
 
 
 @cache
-def _classes(splits_unspaced: bool) -> CharacterTable:
-    return CharacterTable(lambda char: _class_of(char, splits_unspaced=splits_unspaced))
+def _classes(**rules: bool) -> CharacterTable:
+    return CharacterTable(lambda char: _class_of(char, **rules))
 
 
 @compiled
@@ -85,8 +88,10 @@ def _is_alphanumeric(character_class: int) -> bool:
 
 @compiled
 def _joins(before: int, middle: int, after: int, code: int) -> bool:
-    """Return whether a mark is inside a word, as in 3.5, a@b and 1,000."""
+    """Return whether a mark is inside a word, as in 3.5, a@b, 1,000 and ls(1."""
     kind = middle & _KIND
+    if code == _PARENTHESIS:
+        return _is_alphanumeric(before) and _is_alphanumeric(after)
     if kind == _HYPHEN:
         return before == _DIGIT and after == _DIGIT and code != _MINUS
     return kind in (_DOT, _JOINER) and _is_alphanumeric(before) and _is_alphanumeric(after)
@@ -103,11 +108,15 @@ def _word_goes_on(codes: Array, classes: Array, first: int, at: int) -> bool:
             is_same_script = script == before >> _SCRIPT_SHIFT
             return bool(is_same_script and (script == 0 or at - first < _WORD_LENGTHS[script]))
         is_suffix = before == _APOSTROPHE and _is_alphanumeric(earlier)  # 's is one word
+        starts_as_name = codes[first] in (_MINUS, _SLASH) and classes[first - 1] == _SPACE
+        if starts_as_name and codes[at - 1] == codes[first] and at - first <= 2:  # --help, /etc
+            return True
         return is_suffix or _joins(earlier, before, here, codes[at - 1])
-    if kind <= _MARK:
+    if kind <= _MARK and codes[at] != _PARENTHESIS:
         return False
     is_initial = kind == _DOT and before == _LETTER and earlier & _KIND in (_DOT, _SPACE)
-    is_run = kind <= _HYPHEN and codes[at] == codes[at - 1]  # ... and -- are one word each
+    can_repeat = _DOT <= kind <= _HYPHEN or codes[at] == _MINUS  # ... and -- are one word each
+    is_run = can_repeat and codes[at] == codes[at - 1]
     return bool(is_initial or is_run or _joins(before, here, classes[at + 1], codes[at]))
 
 
@@ -350,7 +359,12 @@ def _with_plain_lines(text: str) -> str:
 
 
 def measure_quality(
-    texts: list[str], stop_words: list[str], *, with_ngrams: bool, splits_unspaced: bool = False
+    texts: list[str],
+    stop_words: list[str],
+    *,
+    with_ngrams: bool,
+    splits_unspaced: bool = False,
+    joins_hyphens: bool = False,
 ) -> Array:
     """Return the MEASURES of each text, or of its first million characters."""
     rows = np.zeros(len(texts), MEASURES)
@@ -361,7 +375,7 @@ def measure_quality(
         group = [" ".join(word for word in stop_words if word.isalnum()), *group]
         codes = codes_of(" ".join(["", "", *group, "", ""]))  # a word is judged by its neighbours
         edges = offsets_of([len(text) + 1 for text in group]) + 2
-        classes = _classes(splits_unspaced)(codes)
+        classes = _classes(splits_unspaced=splits_unspaced, joins_hyphens=joins_hyphens)(codes)
         _measure_texts(codes, classes, edges, with_ngrams, rows[start:stop], numbers[start:stop])
         start = stop
     return rows

@@ -34,7 +34,8 @@ _CITATION = re.compile(r"\[(\d*|edit|citation needed)\]")
 _CLOSERS = "\"'\u2019\u201d)\\]"
 # A sentence's end that more text follows. An initial, as in J. Smith or U.S., is none.
 _NEXT_SENTENCE = re.compile(
-    rf"(?:(?<!\b[A-Za-z])\.(?<!\.\.)|[!?])[{_CLOSERS}]*\s+\S|[{SENTENCE_ENDS[3:]}][{_CLOSERS}]*\s*\w"
+    rf"[{SENTENCE_ENDS}](?<!\b[A-Za-z]\.)(?<!\.\.)"
+    rf"(?:(?<=[.!?])[{_CLOSERS}]*\s+\S|(?<![.!?])[{_CLOSERS}]*\s*\w)"
 )
 
 Span = tuple[int, int]

@@ -50,6 +50,11 @@ _MIN_CHARACTERS_TO_TELL = 200
 _ENGLISH = "eng_Latn"
 _SETTINGS_NAME = "name of settings"
 # Their stop words are not parted by spaces from what they follow.
+# FineWeb-2's limits for these languages were set with a compound such as Ziel-Unit as one word.
+_JOINING_HYPHENS = (
+    *("cat", "dan", "deu", "fin", "hun", "kir", "ltz", "nld"),
+    *("nno", "nob", "ron", "spa", "srp", "swe", "tat"),
+)
 _UNSPACED_SCRIPTS = ("Hani", "Jpan", "Hang", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")
 
 
@@ -267,7 +272,13 @@ class FineWeb2(Measure, frozen=True, kw_only=True, tag=FINEWEB2):
         settings = _all_settings(self.settings_path).get(name)
         stop_words = settings.stopwords if settings else ENGLISH_STOP_WORDS
         is_unspaced = name.endswith(_UNSPACED_SCRIPTS)
-        measures = measure_quality(texts, stop_words, with_ngrams=True, splits_unspaced=is_unspaced)
+        measures = measure_quality(
+            texts,
+            stop_words,
+            with_ngrams=True,
+            splits_unspaced=is_unspaced,
+            joins_hyphens=name.partition("_")[0] in _JOINING_HYPHENS,
+        )
         if is_unspaced:
             measures["stop_words"] = [sum(word in text for word in stop_words) for text in texts]
         return measures
