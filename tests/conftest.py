@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import zlib
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -41,7 +43,7 @@ NEEDS = {
     "tools": "needs gcc, shellcheck and chromium",
     "conda": "needs conda on PATH",
     "cuda": "needs a CUDA GPU",
-    "slow": "takes minutes: run `make test-all`",
+    "slow": "takes long: run `make test-all`",
 }
 
 
@@ -73,10 +75,21 @@ def pytest_configure(config):
     compileall.compile_dir(ROOT / "prepkit", quiet=2)
     for need, reason in NEEDS.items():
         config.addinivalue_line("markers", f"{need}: {reason}")
+    config.addinivalue_line("markers", "quick_one_in(n): its other cases are slow ones")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    cases = Counter()
     for item in items:
+        if (mark := item.get_closest_marker("quick_one_in")) and not item.get_closest_marker(
+            "slow"
+        ):
+            # Tests start at different cases, so that between them `make test` meets every recipe.
+            place = zlib.crc32(item.originalname.encode()) + cases[item.function]
+            cases[item.function] += 1
+            if place % mark.args[0]:
+                item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.timeout(3600))
 

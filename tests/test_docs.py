@@ -23,6 +23,7 @@ from prepkit.job.options import Job, Slurm
 from prepkit.recipes import OFFERED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LONG_PAGES = ("admins", "cluster", "fine-tuning", "mirrors", "own-data", "recipes", "training")
 SHELL = """
 set -e
 make() { grep -q "make $1\\b" "$CI_SCRIPT"; }  # CI itself runs these, this test among them
@@ -45,6 +46,8 @@ def commands(code):
 
 def marked(page):
     needs = ["slurm", "data"] * bool(blocks(page, "shell"))
+    if page.stem in LONG_PAGES:
+        needs.append("slow")
     return pytest.param(page, id=page.name, marks=[getattr(pytest.mark, need) for need in needs])
 
 

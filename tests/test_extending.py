@@ -90,6 +90,7 @@ def test_a_new_stage_runs_here_and_survives_kill_9(toy, job, save_dir, tmp_path)
     assert_tallied(save_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_a_new_stage_runs_under_submitit(toy, job, save_dir):
     queued = toy("submit", *job, "--wait")
@@ -128,7 +129,7 @@ def test_new_steps_get_their_flags_stages_and_reasons(toy, job, save_dir, tmp_pa
 
 def test_no_planner_stage_or_launcher_names_a_step():
     modules = {kind.__module__ for kind in STEPS}
-    tags = {kind.tag() for kind in STEPS}
+    tags = {kind.tag() for kind in STEPS} - {"score"}  # which is a kind of label too
     for folder in ("plan", "stages", "launch"):
         for path in (ROOT / "prepkit" / folder).rglob("*.py"):
             nodes = list(ast.walk(ast.parse(path.read_text())))

@@ -92,7 +92,7 @@ def output_readme(manifest: Manifest) -> str:
     lines += ["", f"{opening}. `manifest.json` says all that is known of it."]
     if manifest.command:
         lines += ["", f"The command was {_code(manifest.command)}."]
-    return "\n".join([*lines, *_making(manifest, list(manifest.splits))]) + "\n"
+    return "\n".join([*lines, *_making(manifest, list(manifest.splits)), "", README_MARK]) + "\n"
 
 
 def _origin(manifest: Manifest) -> list[str]:

@@ -9,7 +9,7 @@ from prepkit.errors import InputError
 
 DEFAULT_SAVE_DIR = "./prepared_benchmark_data"
 TEXT_FOLDER = "text"  # in a tokenizer's place, for the outputs that need none
-README_MARK = "<!-- prepkit writes this file again with each version. -->"  # its first line
+README_MARK = "<!-- prepkit writes this file again with each version. -->"  # at both its ends
 PART_NAME = re.compile(r"[0-9a-f]{64}")
 EXPORT_SUFFIXES = {"pt": ("pt",), "parquet": ("parquet",), "megatron": ("bin", "idx")}
 

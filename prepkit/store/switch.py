@@ -85,6 +85,22 @@ def indexed_parts(output: OutputDir, split: str) -> set[str]:
     return {file["filename"].partition("/")[0] for file in state.data_files} if state else set()
 
 
+def _readme_bytes(output: OutputDir) -> bytes:
+    with suppress(FileNotFoundError):
+        return output.readme.read_bytes()
+    return b""
+
+
+def _is_ours(readme: bytes) -> bool:
+    """Return whether a README is prepkit's, or what a purge has left of that."""
+    return README_MARK.encode().startswith(readme[: len(README_MARK)])
+
+
+def _lacks_readme(output: OutputDir) -> bool:
+    readme = _readme_bytes(output)
+    return _is_ours(readme) and readme.count(README_MARK.encode()) < 2
+
+
 def is_whole(output: OutputDir, manifest: Manifest) -> bool:
     """Whether every file of this version is in place."""
     for split, info in manifest.splits.items():
@@ -97,6 +113,8 @@ def is_whole(output: OutputDir, manifest: Manifest) -> bool:
     ):
         return False
     if manifest.has_words and not is_whole_array(output.words(manifest.tokenizer.digest)):
+        return False
+    if manifest.command and _lacks_readme(output):  # a release that stored none wrote no README
         return False
     is_switched = not (output.switching.exists() or output.retired_manifest.exists())
     splits = read_json(output.dataset_dict, dict[str, Any])
@@ -139,12 +157,6 @@ def _entry_points(output: OutputDir, versions: list[Manifest]) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def _has_users_readme(output: OutputDir) -> bool:
-    with suppress(FileNotFoundError), output.readme.open("rb") as file:
-        return file.read(len(README_MARK)) != README_MARK.encode()
-    return False
-
-
 def _move_in(held: OutputDir, output: OutputDir, new: Manifest, others: list[Manifest]) -> None:
     def take_out(path: Path) -> None:
         with suppress(FileNotFoundError):
@@ -154,7 +166,7 @@ def _move_in(held: OutputDir, output: OutputDir, new: Manifest, others: list[Man
         held.retired_manifest.replace(output.retired_manifest)
     for path in _entry_points(output, [*others, new]):
         take_out(path)
-    if held.readme.exists() and not _has_users_readme(output):
+    if held.readme.exists() and _is_ours(_readme_bytes(output)):
         held.readme.replace(output.readme)
     for split, info in new.splits.items():
         held.info(split).replace(output.info(split))

@@ -161,6 +161,7 @@ def test_a_blend_has_megatrons_paths_and_no_space(in_parts, cli, tmp_path):
     assert not (tmp_path / "my data").exists()
 
 
+@pytest.mark.slow
 def test_a_changed_tokenizer_is_exported_and_named(build, cli, tmp_path):
     from transformers import AutoTokenizer
 

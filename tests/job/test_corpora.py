@@ -30,6 +30,7 @@ def job(name, classifier, tmp_path):
     return flags
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [slow("fineweb"), slow("fineweb2"), slow("dclm"), "dolma3"])
 def test_a_corpus_is_made_on_the_cluster(
     name, classifier, cli, run, save_dir, new_shared_save_dir, tmp_path

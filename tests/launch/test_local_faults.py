@@ -42,6 +42,7 @@ def start(gated, *flags, **options):
     )
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("fault", ["kill -9", "ctrl-c", "cancel", "kill worker", "kill element"])
 def test_after_three_of_five_parts_only_two_are_done_again(gated, cli, tmp_path, fault):
     (tmp_path / "local").mkdir()
@@ -82,6 +83,7 @@ def test_a_second_run_waits_for_the_first_and_repeats_nothing(gated):
     gated.assert_clean_bytes()
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.tools
 @pytest.mark.parametrize("mode", ["hang", slow("enosys"), "enolck", slow("local")])
 def test_broken_locks_give_the_same_bytes(gated, broken_locks, mode):
@@ -91,6 +93,7 @@ def test_broken_locks_give_the_same_bytes(gated, broken_locks, mode):
     gated.assert_clean_bytes()
 
 
+@pytest.mark.slow
 def test_two_workers_with_the_same_parts_leave_one_whole_copy(gated):
     gated.do("open")
     job = Job(data=[str(gated.corpus)], recipe="lm", slice_mb=0.001, save_dir=str(gated.save_dir))
@@ -170,6 +173,7 @@ def test_files_honour_the_umask_and_setgid_and_are_few(gated):
     assert len(made) < 5 * 4 + 22
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.slurm  # as the test cluster does, it needs root, here to mount a small disk
 @pytest.mark.parametrize("formats", ["arrow", "arrow,pt"])
 def test_a_full_disk_is_a_clear_failure_that_keeps_the_previous_version(

@@ -80,6 +80,7 @@ def test_a_cancelled_runs_queued_jobs_do_nothing(cli, queue, planned):
     assert "has been cancelled. To go on: prepkit retry run-1" in cli("logs", planned).stdout
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("scripts", [READY, RELEASED], ids=["ready", "released"])
 def test_the_watch_waits_for_a_check_that_is_queued(cli, queue, planned, scripts):
     array = queue("--array=0-1", scripts / "cpu-array.sbatch", planned)

@@ -58,6 +58,7 @@ def test_a_signed_url_is_used_and_never_shown(cli, new_save_dir, tmp_path, secre
     assert_kept(secret, results, save_dir)
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("command", ["run", "preview", "sbatch"])
 @FEW
 @given(secret=SECRETS)

@@ -25,6 +25,7 @@ def queued_of(jobs):
     return set(jobs) & set(slurm("squeue", "--all", "-ho", "%F").split())
 
 
+@pytest.mark.slow
 @quick_on("plain")
 def test_a_user_sees_and_cancels_jobs_in_a_hidden_partition(cluster, tmp_path):
     if (cluster / "slurmdbd.conf").exists():
@@ -70,6 +71,7 @@ def warns_of_preemption(cluster):
     slurm("scontrol", "reconfigure")
 
 
+@pytest.mark.slow
 @quick_on("plain")
 def test_a_warning_of_preemption_is_no_time_limit(cluster, warns_of_preemption, gated):
     job = gated.held_job("--partition", "spare")["tokenize"]
@@ -159,6 +161,7 @@ def test_a_profile_starts_every_jobs_python_in_its_container(cli, save_dir, tmp_
     assert f"exec '{wrapper}' {sys.executable} -P -m prepkit work" in cli("sbatch").stdout
 
 
+@pytest.mark.slow
 def test_every_job_asks_for_the_scratch_that_it_uses(cli, save_dir, tmp_path, monkeypatch):
     (tmp_path / "site.toml").write_text(f"""
 partition = "cpu"
@@ -210,6 +213,7 @@ def test_a_check_that_cannot_be_queued_does_not_end_the_work(cli, save_dir, tmp_
     assert "the check was not run. sbatch failed: Socket timed out" in result.stdout
 
 
+@pytest.mark.slow
 @quick_on("plain")
 def test_the_last_element_requeues_only_itself(cluster, gated, cli):
     write_jsonl(gated.corpus / "3.jsonl", ["held"])
@@ -225,6 +229,7 @@ def test_the_last_element_requeues_only_itself(cluster, gated, cli):
     assert starts == [1, 1, 1, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_site_that_refuses_mem(cli, save_dir):
     flags = ("submit", *SMALL[:-2], "--partition", "whole", "--save-dir", save_dir)
     assert "must not ask for any" in cli(*flags, "--mem", "1G", "--omit", "mem").stderr
@@ -260,6 +265,7 @@ def test_every_command_asks_the_cluster_of_the_submission(
     assert not queued_of(job_ids(result).values())
 
 
+@pytest.mark.slow
 def test_banners_and_unanswered_questions_end_no_work(cli, save_dir, tmp_path, monkeypatch):
     tools = tmp_path / "bin"
     banner = "echo '--- Welcome | 2026 | 1 | 2 ---'; echo 'Verifying your quota: 12'"
@@ -284,6 +290,7 @@ def test_banners_and_unanswered_questions_end_no_work(cli, save_dir, tmp_path, m
     assert not queued_of(jobs.values())
 
 
+@pytest.mark.slow
 def test_other_data_for_an_output_under_way_is_refused_at_once(gated, cli, tmp_path):
     other = ("--data", write_jsonl(tmp_path / "d.jsonl", prose(3)), "--name", "corpus")
     other += ("--recipe", "lm", "--save-dir", gated.save_dir)
@@ -303,6 +310,7 @@ def test_other_data_for_an_output_under_way_is_refused_at_once(gated, cli, tmp_p
     assert output_bytes(gated.output) != before
 
 
+@pytest.mark.slow
 def test_status_tells_of_a_setup_line_that_failed(cli, save_dir):
     lines = ["if true; then", "  export TOKEN=hush", "fi", "no-such-module hush && true", "true"]
     flags = [word for text in lines for word in ("--setup", text)]

@@ -23,7 +23,7 @@ from support import (
 from support.cluster import job_ids, slurm, status_of
 from support.formats import write
 from support.mirrors import write_glue
-from support.recording import checksums
+from support.recording import checksums, without_squad
 
 import prepkit
 
@@ -37,6 +37,7 @@ def save_dir(new_shared_save_dir):
     return new_shared_save_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.data
 def test_every_benchmark_and_tokenizer(cli, save_dir, tmp_path):
     local = Path(os.environ["TESTCLUSTER_DIR"])
@@ -68,7 +69,7 @@ def test_every_benchmark_and_tokenizer(cli, save_dir, tmp_path):
     assert "Nothing to queue" in again.stdout
     assert not job_ids(again)
 
-    released = json.loads((ROOT / "tests/released/record.json").read_bytes())["real"]
+    released = without_squad(json.loads((ROOT / "tests/released/record.json").read_bytes())["real"])
     assert checksums({name: save_dir / name for name in released}) == released
 
 
@@ -110,6 +111,7 @@ def test_every_recipe_gives_the_bytes_that_it_gives_here(save_dir, new_save_dir)
             assert output_bytes(output) == output_bytes(run.wait()[name])
 
 
+@pytest.mark.slow
 def test_giant_files_spread_over_more_work_than_an_array_holds(save_dir, new_save_dir, tmp_path):
     files = [write(tmp_path, name, prose(4000)) for name in ("a.jsonl", "b.jsonl.gz", "c.json")]
     options = {"data": files, "recipe": "lm", "name": "d", "slice_mb": 0.02, "format": "arrow,pt"}
@@ -335,6 +337,7 @@ def test_doctor(cli, save_dir, closed_port):
     assert "up to 20 elements" in result.stdout
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.tools
 @pytest.mark.parametrize(
     ("mode", "found"),

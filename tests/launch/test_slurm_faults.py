@@ -67,6 +67,7 @@ def test_a_real_time_limit_requeues(cluster, gated, cli):
     gated.finishes()
 
 
+@pytest.mark.slow
 @quick_on("plain")
 def test_one_element_of_four_runs_out_of_time_for_good(cluster, gated, cli):
     write_jsonl(gated.corpus / "3.jsonl", prose(200))
@@ -106,6 +107,7 @@ def test_a_node_crash(cluster, gated, cli, requeues):
     gated.finishes()
 
 
+@pytest.mark.slow
 @quick_on("plain")
 def test_concurrent_submissions(cluster, gated, cli):
     cli("submit", *gated.flags, "--dry-run")
@@ -124,6 +126,7 @@ def test_concurrent_submissions(cluster, gated, cli):
     gated.assert_clean_bytes()
 
 
+@pytest.mark.slow
 @quick_on("plain")
 def test_two_members_of_a_group(cluster, tmp_path_factory, new_save_dir, cli, monkeypatch):
     """Jobs of other users could not read this Python, so they run the local pool, on one node."""
@@ -170,6 +173,7 @@ def test_broken_locks(cluster, gated, broken_locks, mode):
     gated.finishes()
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("cluster", ["accounting"], indirect=True)
 @pytest.mark.parametrize(("limit", "elements"), [(4, [2, 1, 1]), (2, [1])])
 def test_more_work_than_the_qos_allows(cluster, gated, cli, limit, elements):

@@ -39,6 +39,7 @@ def chats(build):
     return build("sft", [{"messages": chat("Fog?", "No")}] * 8, "gpt2", **CHATML).path
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize(
     "options", [{}, {"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [END]}]

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import manifest, prose, write_jsonl
+from support import EVERYTHING, manifest, prose, write_jsonl
 
 import prepkit
 
@@ -73,7 +73,7 @@ STRETCHES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=60)
+@settings(max_examples=60 if EVERYTHING else 20)
 @given(
     st.lists(STRETCHES, min_size=2, max_size=5), st.sampled_from([None, "best_fit"]), st.booleans()
 )

@@ -76,6 +76,7 @@ def test_any_stop_resumes_on_any_world_size(prepared, seq_len, size, worlds, sto
         assert sorted(epoch) == list(range(len(data)))
 
 
+@pytest.mark.slow
 def test_real_processes_resume_on_one_and_on_four(prepared, tmp_path):
     def torchrun(processes, steps, state):
         # A file in place of torchrun's TCP store, which would listen on every interface.
@@ -188,7 +189,7 @@ def test_a_state_of_other_data_or_settings_is_refused(prepared):
     state = prepkit.loader(rows, 4).state_dict()
     for other, given_state, message in [
         (prepkit.loader(prepkit.load(prepared["long"]), 4), state, "other data"),
-        (prepkit.loader(prepkit.load(prepared["prose"], seq_len=9), 4), state, "other data"),
+        (prepkit.loader(prepkit.load(prepared["prose"], seq_len=9), 4), state, "was 128, and is 9"),
         (prepkit.loader(rows, 4, rank=0, world_size=2), state, "global_batch_size=4, and this"),
         (prepkit.loader(rows, 4, seed=1), state, "seed=0"),
         (prepkit.loader(rows, 4), state | {"step": 10**6}, "no step 1000000"),

@@ -191,7 +191,7 @@ def test_bad_mixtures_are_refused_when_they_are_made(prepared, sources, save_dir
         ({"a": a, "b": prepkit.load(prepared["classes"])}, {"weights": even}, "kinds of labels"),
         ({"a": a, "b": prepkit.load(prepared["long"], pack="pool")}, {"weights": even}, "columns"),
         ({"a": a, "b": prepared["long"]}, {"weights": even}, "must be prepkit.load"),
-        (sources, {}, "weights= or schedule="),
+        ({"a": [1], "b": [2]}, {}, "weights= or schedule="),
         (sources, {"weights": {"a": 1}}, "'b' has no weight"),
         (sources, {"weights": {"a": 1, "b": -1}}, "'b' has the weight -1"),
         (sources, {"weights": {"a": 1, "b": math.nan}}, "weight nan"),

@@ -101,6 +101,7 @@ def unpacked_loss(model, batch):
     return total / count
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize(
     ("kind", "attention"), [*product(["llama", "gpt2"], ["sdpa", "eager"]), ("llama", "flash")]
 )
@@ -197,6 +198,7 @@ def test_check_fails_on_the_wrong_model(
     assert (result.returncode, message in result.stderr) == (1, True), result
 
 
+@pytest.mark.slow
 def test_check_judges_a_tokenizer_by_the_ids_in_use(build, cli, tmp_path):
     folder = saved_model(tmp_path / "model", "llama", tokenizer="gpt2")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

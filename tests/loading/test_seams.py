@@ -31,7 +31,9 @@ def corpora(build, tmp_path_factory):
             lengths = (1 + (n * n + number) % 23 for n in range(9 + 4 * number))
             records = [{"input_ids": [*islice(ids, length), END]} for length in lengths]
             write_jsonl(folder / name / f"{shard}.jsonl", records)
-            output = build("pretokenized", folder / name, "gpt2", name=f"seams-{name}", seq_len=8)
+            output = build(
+                "pretokenized", folder / name, "gpt2", name=f"{folder.name}-{name}", seq_len=8
+            )
             versions.append(output.manifest.fingerprint)
         made[name] = output.path, versions
     return made
@@ -174,6 +176,7 @@ def stored_ids(output):
     return stored(output)["input_ids"]
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("pack", [None, "best_fit"])
 @pytest.mark.parametrize("lengths", [(8, 8, 32, 5), (4, 16, 16, 64), (4, 4, 4, 9)])
 def test_an_epoch_ends_whole_through_new_lengths_and_growth(corpora, pack, lengths):

@@ -134,6 +134,7 @@ def test_packing_is_refused_for_a_model_that_leaks(prepared, config, tmp_path, k
         prepkit.trainer(trl.SFTTrainer, prepared["pairs"], model, config("SFT"), pack="best_fit")
 
 
+@pytest.mark.slow
 def test_a_base_model_gets_the_added_tokens(build, config, tmp_path):
     tokens = {"add_tokens": "<|im_start|>,<|im_end|>", "eos_token": "<|im_end|>"}
     made = build(

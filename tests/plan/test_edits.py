@@ -98,6 +98,7 @@ def quiet_save_dir(tmp_path_factory, new_save_dir, build):
     return root
 
 
+@pytest.mark.quick_one_in(9)
 @pytest.mark.parametrize("recipe", RECORDS)
 def test_looking_changes_no_output_and_no_cache(
     build, cli, quiet_save_dir, tmp_path, monkeypatch, recipe

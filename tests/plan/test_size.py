@@ -35,6 +35,7 @@ def corpus(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_a_plan_in_bundles_gives_the_same_output(lm, cli, corpus, corpus_output, save_dir, request):
     lm(corpus, *SMALL)
     expected, parts = (
@@ -54,6 +55,7 @@ def test_a_plan_in_bundles_gives_the_same_output(lm, cli, corpus, corpus_output,
     assert output_bytes(corpus_output) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_bundles_are_shared_among_an_arrays_elements(bundled, corpus, save_dir):
     options = {"recipe": "lm", "models": "gpt2", "slice_mb": 0.002, "save_dir": save_dir}

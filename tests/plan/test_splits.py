@@ -102,6 +102,7 @@ CURATION = st.fixed_dictionaries(
 ).filter(lambda flags: len(flags) > 2)
 
 
+@pytest.mark.quick_one_in(5)
 @pytest.mark.parametrize("recipe", RECORDS)
 @FEW
 @given(flags=CURATION, seed=st.integers(0, 999))
@@ -146,6 +147,7 @@ def test_a_held_out_question_whose_answer_fits_no_window_stays(build, tmp_path):
     assert (set(made["train"]), set(made["test"])) == ({0}, {0, 9})
 
 
+@pytest.mark.slow
 @pytest.mark.data
 def test_the_catalogues_test_sets_keep_their_size_and_their_questions(run, save_dir):
     run("--tasks", "wnli", "--dedup", "near", "--data-root", MIRROR)
@@ -159,6 +161,7 @@ def test_the_catalogues_test_sets_keep_their_size_and_their_questions(run, save_
         assert questions[row] in auto_tokenizer("smollm2").decode(rows[row])
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("recipe", RECORDS)
 @FEW
 @given(seed=st.integers(0, 999), length=st.integers(4, 60))

@@ -212,6 +212,7 @@ def test_reasoning_that_the_last_turn_would_lose_has_a_remedy(build):
     assert (kept.warnings, "Look out." in trained("smollm2", kept.rows[0])[0]) == ("", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["chatml", slow(TOKENIZERS["smollm2"])])
 def test_a_base_model_gets_a_template_and_its_tokens(build, cli, template):
     records = [{"messages": chat(Q, A, system=S)}]

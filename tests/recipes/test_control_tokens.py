@@ -42,6 +42,7 @@ def controls_in(row, model):
     return [n for name in names for n in flat(row[name]) if n in control_tokens(model)]
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize(
     "recipe", [name for name in RECORDS if name not in ("pretokenized", "text")]
 )

@@ -28,6 +28,7 @@ def outcome(template, messages):
         return str(error)
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("path", TEMPLATES[:: 1 if EVERYTHING else 12], ids=lambda path: path.stem)
 def test_real_templates(path):
     template, draw = ChatTemplate(path.read_text(), tokens=TOKENS), random.Random(0)

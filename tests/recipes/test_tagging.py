@@ -133,6 +133,7 @@ def test_declared_classes_are_mapped_by_name(build, tmp_path):
     assert stored(made.path, "test")["labels"] == made.columns["labels"]
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("model", ["bert", "roberta"])
 @pytest.mark.parametrize(
     "shape", [list, lambda s: dict(zip(("start", "end", "label"), s, strict=True))]

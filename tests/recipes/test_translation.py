@@ -71,6 +71,7 @@ def test_a_tokenizer_that_tags_languages_needs_both(build, saved, languages):
     assert "--target-lang" in build.refusal("seq2seq", records, saved("mbart"), **languages)
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("kind", CODES)
 def test_targets_are_tokenized_as_targets(build, saved, pairs, kind):
     source, target = CODES[kind]

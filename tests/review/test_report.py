@@ -69,9 +69,11 @@ def test_a_browser_shows_the_plots_and_shows_markup_as_text(job, report, tmp_pat
     assert console == []
     assert set(page.plots) == {
         *("records", "lengths", "labels", "padding", "tokens by dataset", "tokens by column"),
-        *("tokenizers", "shares", "passes", "time"),
+        *("tokenizers", "shares", "passes", "time", "copies"),
     }
-    assert all(page.plots.values()), "a plot has no shape"
+    assert all(shapes for name, shapes in page.plots.items() if name != "copies"), (
+        "a plot has no shape"
+    )
     assert not page.tags & {"script", "img"}
     assert f"text {MARKUP}" in page.text, "a dropped record"
     assert f"{MARKUP[:60]}" in page.plot_texts["labels"]

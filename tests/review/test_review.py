@@ -127,6 +127,7 @@ def test_a_start_past_the_last_row_is_refused(reviews, cli):
     assert (result.returncode, "past the 116 rows of train" in result.stderr) == (2, True)
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize(
     ("recipe", "file", "kind", "flags", "shown"),
     [

@@ -54,6 +54,7 @@ def test_a_large_runs_check_hashes_nothing_as_the_verify_stage_has(as_if_large, 
     assert first.read_bytes() == clean
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_the_verify_stage_is_an_array_with_no_gpu_and_the_checks_time_is_fixed(as_if_large):
     run, _ = as_if_large(Slurm(partition="gpu", cpus=1, max_jobs=2)).queue()

@@ -71,6 +71,7 @@ def test_folds_divide_the_records_and_keep_a_prompt_on_one_side(build):
         assert "--fold takes K/N" in build.refusal("sft", records, fold=written)
 
 
+@pytest.mark.slow
 @pytest.mark.data
 def test_a_hub_dataset_is_a_benchmark(build, tmp_path):
     item = json.loads((MIRROR.parent / "original/gsm8k/test.jsonl").read_text().splitlines()[0])

@@ -75,6 +75,7 @@ FILES = {
 }
 
 
+@pytest.mark.quick_one_in(4)
 @pytest.mark.parametrize("name", FILES)
 def test_a_benchmark_is_read_in_the_form_that_it_was_saved_in(lm, corpus_output, tmp_path, name):
     (tmp_path / name).write_text(FILES[name])

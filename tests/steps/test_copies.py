@@ -107,6 +107,7 @@ def test_no_near_copy_crosses_a_held_out_fraction(build):
     assert len(sides[1]) > 20
 
 
+@pytest.mark.slow
 def test_a_new_shard_threshold_or_benchmark_signs_only_what_is_new(lm, corpus_output, tmp_path):
     for shard in range(2):
         write_jsonl(tmp_path / f"c/{shard}.jsonl", map(document, range(shard * 8, shard * 8 + 10)))

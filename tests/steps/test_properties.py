@@ -45,6 +45,7 @@ def rows_by_record(made):
     return found
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("recipe", RECORDS)
 @FEW
 @given(PAIRS, NEUTRAL_FLAGS)
@@ -81,6 +82,7 @@ def test_a_benchmark_item_is_found_in_any_part(build, tmp_path_factory, recipe, 
     assert list(rows_by_record(built(build, recipe, pairs, decontaminate=exam, **flags))) == [2, 3]
 
 
+@pytest.mark.quick_one_in(4)
 @pytest.mark.parametrize("recipe", RECORDS)
 @FEW
 @given(PAIRS, st.sampled_from(["exact", "near"]), st.integers(2, 4), st.booleans(), SLICES)
@@ -98,6 +100,7 @@ def test_a_copy_names_a_record_that_only_sampling_can_remove(
             assert original is None or original.reason == "sample"
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("recipe", WITH_TEXT)
 @FEW
 @given(PAIRS, st.sampled_from(FORMATS), st.sampled_from(["exact", "near"]), SLICES)
@@ -114,6 +117,7 @@ def test_the_exported_documents_give_the_same_rows(
     assert rows_by_record(again) == rows_by_record(direct)
 
 
+@pytest.mark.quick_one_in(4)
 @pytest.mark.parametrize("recipe", RECORDS)
 @FEW
 @given(PAIRS, st.sampled_from([None, 0.3]), st.sampled_from([None, "1k"]))

@@ -79,6 +79,7 @@ def test_a_new_threshold_or_condition_measures_nothing(build, crawl, measured, t
     assert measured.keys() == {"where"}
 
 
+@pytest.mark.slow
 def test_a_job_that_only_drops_copies_no_text(curated, save_dir):
     curated()
     cached = [path for path in save_dir.glob(".prepkit/curation/*/*/*") if path.is_file()]
@@ -108,6 +109,7 @@ def test_clean_keeps_what_a_current_output_rests_on(curated, lm, crawl, cli, sav
     assert not stored_results(save_dir, "signature")
 
 
+@pytest.mark.slow
 def test_a_dry_run_foretells_the_files_of_a_curated_run(curated, save_dir):
     flags = ("--slice-mb", 0.025, "--format", "arrow")
     foretold = int(re.search(r"in (\d+) inodes", curated(*flags, "--dry-run").stdout)[1])

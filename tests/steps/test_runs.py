@@ -62,6 +62,7 @@ def test_killed_in_every_stage(job, cli, save_dir, tmp_path):
     assert output_bytes(save_dir / "gpt2/crawl") == clean
 
 
+@pytest.mark.slow
 def test_lost_and_cut_files_are_made_again(job, run, save_dir):
     flags, clean, _ = job
     run(*flags)
@@ -85,6 +86,7 @@ def test_on_slurm_neighbouring_stages_share_a_job(job, cli, new_shared_save_dir)
     assert output_bytes(save_dir / "gpt2/crawl") == clean
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_under_plain_sbatch(job, cli, new_shared_save_dir, sbatch):
     flags, clean, _ = job

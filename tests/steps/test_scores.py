@@ -132,6 +132,7 @@ def test_a_missing_model_label_or_column_is_refused(build, model, regressor, tmp
     assert "Did you mean 'q_rank'?" in refusal(f"q={model}:hq", keep_columns="q_rang")
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_only_the_scoring_job_holds_gpus_and_it_has_a_worker_for_each(
     cli, run, regressor, new_shared_save_dir, save_dir, tmp_path

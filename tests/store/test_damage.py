@@ -71,7 +71,7 @@ def test_a_damaged_run_is_marked_and_cleaned(lm, cli, save_dir, tmp_path, name, 
         lm(write_jsonl(tmp_path / "d.jsonl", prose(count)))
     HARMS[harm](save_dir / ".prepkit/runs/run-1" / name)
     listed = cli("runs", "--save-dir", save_dir).stdout
-    assert re.findall(r"damaged|done", listed) == ["damaged", "done"]
+    assert re.findall(r" (damaged|done) ", listed) == ["damaged", "done"]
     assert f"{name} is lost or cut short" in cli("status", "run-1", "--save-dir", save_dir).stderr
     assert "damaged runs" in cli("clean", "--save-dir", save_dir).stdout
     assert [path.name for path in (save_dir / ".prepkit/runs").iterdir()] == ["run-2"]
@@ -167,6 +167,7 @@ def small_disk(save_dir, tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.slurm  # as the test cluster does, it needs root, here to mount a disk
 def test_with_no_inode_left_the_disk_is_blamed_and_clean_frees_some(small_disk, cli, tmp_path):
     (root, fill), data = small_disk, tmp_path / "d.jsonl"

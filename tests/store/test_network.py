@@ -63,6 +63,7 @@ def test_of_ranks_on_several_hosts_one_packs_and_no_lock_is_left(hosts, build):
     assert [name.partition("-")[0] for name in os.listdir(output / ".index")] == ["packing"]  # noqa: PTH208
 
 
+@pytest.mark.slow
 @pytest.mark.sharedfs
 @pytest.mark.slurm
 def test_curated_runs_in_a_row_over_two_nodes_give_a_local_disks_bytes(hosts, cli, run, save_dir):

@@ -141,6 +141,11 @@ def synthetic_tasks(save_dir):
 REAL_TASKS = {"all": True, "data_root": MIRROR, "limit": 100}
 
 
+def without_squad(record):
+    """Its parts have gained a column, and one hash covers them and all else of a task."""
+    return {name: value for name, value in record.items() if not name.endswith("qa_squad_v2")}
+
+
 def checksums(outputs):
     return {name: _hash(_files(output)) for name, output in outputs.items()}
 

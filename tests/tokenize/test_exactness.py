@@ -102,6 +102,7 @@ def differing(encoder, name, texts):
     return [ascii(text[:80]) for text, ours, theirs in pairs if ours.tolist() != theirs]
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("name", cases(*ENGINES))
 def test_hard_and_random_strings(encoder, name):
     staged = encoder(name).staged
@@ -113,6 +114,7 @@ def test_hard_and_random_strings(encoder, name):
     assert GuardMatcher(staged.guard).risky(texts).mean() < 0.9
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize(
     "name", cases("bert", "gpt2", "t5", "llama", "qwen-kind+", "deepseek-kind+")
 )
@@ -125,6 +127,7 @@ def test_every_character_that_a_guard_passes(encoder, name):
     assert differing(encoder, name, joined) == []
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("name", cases("llama3-splits", "deepseek-splits", "words-splits"))
 def test_words_are_split_where_the_reference_splits_them(encoder, name):
     assert encoder(name).name == "fastokens", encoder(name).staged.why_engine
@@ -142,6 +145,7 @@ def test_long_documents_are_cut_without_a_trace(encoder, name):
     assert differing(encoder, name, [text, f"{text} </s> [SEP] \u0378 {text}"]) == []
 
 
+@pytest.mark.quick_one_in(5)
 @pytest.mark.parametrize(
     "name", cases("bert", "gpt2", "modernbert", "qwen-kind+", "deepseek-kind+")
 )

@@ -35,6 +35,7 @@ def test_a_second_save_folder_gets_a_copy_even_with_no_network(stage, tmp_path, 
     assert "fastokens, as it takes ByteLevel, BPE" in result.stdout, result
 
 
+@pytest.mark.slow
 def test_a_newer_commit_or_a_damaged_copy_is_staged_again(stage, tmp_path, monkeypatch):
     monkeypatch.setenv("PREPKIT_CACHE", str(tmp_path / "cache"))
     stage("a")
@@ -52,6 +53,7 @@ def test_a_home_that_cannot_be_written_costs_only_time(stage, tmp_path, monkeypa
     assert stage("a")[0].engine == "fastokens"
 
 
+@pytest.mark.slow
 def test_a_mistral_tokenizer_gets_the_pattern_that_its_model_was_trained_with(build, tmp_path):
     from transformers import AutoTokenizer
 

@@ -22,6 +22,7 @@ from prepkit.launch.status import elements
 from prepkit.launch.status.monitor import Monitor
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_an_element_that_hangs_is_shown_and_marked_from_any_folder(gated, cli, monkeypatch):
     job = gated.held_job("--max-jobs", 2, "--time", 10)["tokenize"]
@@ -48,6 +49,7 @@ def test_an_element_that_hangs_is_shown_and_marked_from_any_folder(gated, cli, m
     gated.finishes()
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 @pytest.mark.parametrize("cluster", ["accounting"], indirect=True)
 def test_a_job_that_slurm_has_purged_is_found_by_accounting(cluster, gated, cli):
@@ -73,6 +75,7 @@ def test_the_remedy_for_memory_is_one_that_slurm_takes(gated, flags, added):
     gated.finishes()
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_the_remedy_for_time_keeps_to_the_partitions_limit(gated):
     job = gated.held_job("--partition", "short", "--sbatch", "no-requeue")["tokenize"]

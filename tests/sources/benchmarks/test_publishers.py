@@ -162,7 +162,7 @@ DOWNLOADS = {
     ),
     "squad_v2": (
         {"dev-v2.0.json": json.dumps({"data": [{"paragraphs": [SQUAD]}]})},
-        {"validation": [("1", "q", "a b", None, False)]},
+        {"validation": [("1", "q", "a b", None, False, [])]},
     ),
     "gsm8k": (
         {"grade-school-math/grade_school_math/data/test.jsonl": '{"question": "q", "answer": "a"}'},

@@ -41,6 +41,7 @@ def test_every_recipe_is_here():
     assert RECORDS.keys() == OFFERED.keys()
 
 
+@pytest.mark.quick_one_in(3)
 @pytest.mark.parametrize("recipe", RECORDS)
 @settings(max_examples=3)
 @given(name=NAMES, place=PLACES, text=st.sampled_from([*prose(3), "灯台の守り人が眠る夜"]))

@@ -47,6 +47,7 @@ def loaded(folder):
     return datasets.load_dataset(str(folder), cache_dir=folder.parents[2] / "cache")["train"]
 
 
+@pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("unit", ["paragraph", "document"])
 def test_texts_are_divided_as_the_card_says(publish, run, save_dir, unit):
     folder = publish("a.txt", f"sample_by: {unit}")

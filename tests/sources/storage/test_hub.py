@@ -141,6 +141,7 @@ def test_the_fallback_is_only_for_what_is_unreachable(hub, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.tools
 def test_downloads_finish_where_locks_hang(hub, tmp_path, broken_locks):
     env = hub.env | broken_locks(tmp_path, "hang")  # the save folder and HF_HOME are both in it
@@ -158,6 +159,7 @@ def test_downloads_finish_where_locks_hang(hub, tmp_path, broken_locks):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_download_that_is_lost_or_cut_short_is_fetched_again_and_rebuilds_nothing(hub, save_dir):
     arguments = ("run", "--tasks", "sst2", "--format", "arrow", "--save-dir", save_dir)
     assert command(*arguments, env=hub.env).returncode == 0

@@ -48,6 +48,7 @@ def names(hub):
     return {name[:11] for name, _ in hub.fetched}
 
 
+@pytest.mark.slow
 def test_a_preview_a_limit_and_a_dry_run_fetch_only_what_they_read(
     hub, cli, run, save_dir, hub_root
 ):
@@ -64,6 +65,7 @@ def test_a_preview_a_limit_and_a_dry_run_fetch_only_what_they_read(
     assert sum("/tree/" in path for path in hub.requests) == 4
 
 
+@pytest.mark.slow
 def test_limits_and_broken_downloads_are_sat_out_and_a_new_commit_costs_nothing(hub, run, save_dir):
     hub.faults += [
         ("/api/", "limit"),
@@ -105,6 +107,7 @@ def test_a_limit_that_does_not_end_is_named(hub, run, monkeypatch):
     assert "500 API calls" in told and "HF_TOKEN" in told and "--synthetic" not in told
 
 
+@pytest.mark.slow
 def test_with_stream_the_jobs_read_for_themselves_and_give_the_same_parts(hub, run, save_dir):
     run(*FLAGS, "--stream")
     assert stored(save_dir / "gpt2/logs")["input_ids"] == gpt2_documents(TEXTS)
@@ -114,6 +117,7 @@ def test_with_stream_the_jobs_read_for_themselves_and_give_the_same_parts(hub, r
     assert manifest(save_dir / "gpt2/logs")["fingerprint"] == version
 
 
+@pytest.mark.slow
 def test_a_hub_datasets_records_are_found_again(hub, run, cli, build, save_dir):
     flags = (*FLAGS, "--limit", 50, "--min-tokens", 12)
     assert "min_tokens" in cli("preview", *flags, "--save-dir", save_dir).stdout
