@@ -8,9 +8,12 @@ from prepkit.declarations import flag
 from prepkit.job.job_file import read_job_file
 from prepkit.job.options import Job, given_options
 
+# One may be secret, outputs may leave their save folder, and a check changes nothing in them.
+_LEFT_OUT = ("storage_options", "save_dir", "test")
+
 
 def _options(job: Any) -> dict[str, Any]:
-    return {name: v for name, v in given_options(job).items() if name != "storage_options"}
+    return {name: value for name, value in given_options(job).items() if name not in _LEFT_OUT}
 
 
 def flags_of(job: Job, already_given: Job | None = None) -> list[str]:

@@ -41,7 +41,7 @@ def test_an_output_tells_its_versions_and_its_command_makes_it_again(
     assert cli("inspect", corpus_output).returncode == 0 and len(prepkit.load(corpus_output))
 
     (corpus_output / "README.md").write_text("Mine.")
-    assert cli(*shlex.split(made["command"])[1:]).returncode == 0
+    assert cli(*shlex.split(made["command"])[1:], "--save-dir", save_dir).returncode == 0
     assert output_bytes(corpus_output) == before
     assert (corpus_output / "README.md").read_text() == "Mine."
 
