@@ -76,7 +76,7 @@ def dataset_card(
 
 
 def output_readme(manifest: Manifest) -> str:
-    lines = [README_MARK, "", *_origin(manifest)]
+    lines = [README_MARK, "", *_origin(manifest, is_dated=False)]
     if manifest.layout != "text":
         lines.append(f"Its ids are those of {_code(_without_folders(manifest.tokenizer.name))}.")
     lines += _table(
@@ -90,12 +90,12 @@ def output_readme(manifest: Manifest) -> str:
     if manifest.layout != "text":
         opening += ", and `prepkit.load(FOLDER)` gives its rows for training"
     lines += ["", f"{opening}. `manifest.json` says all that is known of it."]
-    if manifest.command:
-        lines += ["", f"The command was {_code(manifest.command)}."]
+    lines.append("`prepkit inspect FOLDER --versions` gives the command that made it.")
     return "\n".join([*lines, *_making(manifest, list(manifest.splits)), "", README_MARK]) + "\n"
 
 
-def _origin(manifest: Manifest) -> list[str]:
+def _origin(manifest: Manifest, *, is_dated: bool = True) -> list[str]:
+    date = f" on {manifest.created[:10]}" if is_dated else ""
     source = manifest.source
     origin = _without_folders(source.paths[:10]) if source.paths else source.name
     if source.revision:
@@ -104,7 +104,7 @@ def _origin(manifest: Manifest) -> list[str]:
     if manifest.synthetic:
         lines += ["**These rows are SYNTHETIC. They are made up, and are no real data.**", ""]
     lines.append(
-        f"prepkit {manifest.prepkit_version} made this dataset on {manifest.created[:10]} from "
+        f"prepkit {manifest.prepkit_version} made this dataset{date} from "
         f"{_code(origin)}, with the recipe {_code(manifest.recipe['name'])}. Its fingerprint is "
         f"{_code(manifest.fingerprint[:16])}."
     )

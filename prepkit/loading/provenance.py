@@ -7,6 +7,7 @@ from typing import Any
 from prepkit.loading.feed import RowSampler
 from prepkit.loading.views import View
 from prepkit.store.commit import write_json
+from prepkit.store.index import stored_command
 
 FILE_NAME = "prepkit.json"
 
@@ -24,7 +25,7 @@ def _of_view(view: View) -> dict[str, Any]:
         "tokenizer": manifest.tokenizer,
         "recipe": manifest.recipe,
         "options": manifest.options,
-        "command": manifest.command,
+        "command": stored_command(view.output, manifest.fingerprint),
         "load": view.options.stated(),
     }
 

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from prepkit.kernels.columns import Array
 from prepkit.loading.order import permute
 from prepkit.loading.stored import Column, StoredSplit
+from prepkit.store.index import stored_command
 from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     BenchmarkInfo,
@@ -216,6 +217,7 @@ def facts_of(
         **{name: value for name, value in asdict(manifest).items() if name in copied},
         formats=["arrow", *sorted(manifest.formats)],
         damage=damage,
+        command=stored_command(output, manifest.fingerprint),
         engine=", ".join(manifest.engines),
         splits={s: _split(output, manifest, s, 0 if damage else parts) for s in manifest.splits},
         python=_python(output, manifest, split),

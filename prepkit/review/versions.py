@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from prepkit.store.index import brief_manifest, earlier_versions, kept_version
+from prepkit.store.index import brief_manifest, earlier_versions, kept_version, stored_command
 from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir
 
@@ -67,7 +67,7 @@ def versions_of(output: OutputDir) -> list[Version]:
             fingerprint=manifest.fingerprint,
             created=manifest.created,
             is_current=manifest is current,
-            command=manifest.command,
+            command=stored_command(output, manifest.fingerprint),
             rows={split: info.rows for split, info in manifest.splits.items()},
             changes=_changes(manifests[place - 1], manifest) if place else [],
         )

@@ -20,7 +20,7 @@ from prepkit.steps import RULES
 from prepkit.steps.base import Resources
 from prepkit.store.commit import copy_files, lock, new_file, read_json, temporary_folder, write_json
 from prepkit.store.digest import checksum, digest, sizes_in
-from prepkit.store.index import MANY_PARTS, kept_version, sealed_version
+from prepkit.store.index import MANY_PARTS, keep_command, kept_version, sealed_version
 from prepkit.store.manifest import FileInfo, Manifest
 from prepkit.store.network import names_in, refresh
 from prepkit.store.parts import Receipt, read_receipt
@@ -126,6 +126,7 @@ def _try_to_seal(plan: Plan, output: OutputPlan, manifest: Manifest) -> Manifest
         write_index(draft, folder, manifest)
         _add_readme(manifest, draft)
         write_json(draft.manifest, manifest)
+        keep_command(folder, manifest.fingerprint, plan.command)
         return manifest if switch(draft, folder, manifest, old) else None
 
 
@@ -135,7 +136,6 @@ def seal_output(
     """`known` holds receipts that need not be read from the parts."""
     folder = plan.output_dir(output)
     manifest = summarise(output, _receipts(folder, output, known or {}))
-    manifest = replace(manifest, command=plan.command)
     with lock(plan.save_dir.locks, str(folder.root)):
         for path in (folder.manifest, *map(folder.state, output.splits)):
             refresh(path)  # another host may have sealed a version since this one last looked

@@ -1,6 +1,5 @@
 """Writing beside others: commits that appear whole or not at all, and locks that only save work."""
 
-import errno
 import os
 import secrets
 import shutil
@@ -13,7 +12,7 @@ import msgspec
 
 from prepkit.errors import InputError, is_disk_full
 from prepkit.store.digest import digest
-from prepkit.store.network import make_folder, refresh
+from prepkit.store.network import is_name_taken, make_folder, refresh
 
 T = TypeVar("T")
 
@@ -126,7 +125,7 @@ def commit_draft(
         refresh(target)
         if is_whole():
             return
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR) or not replaces:
+        if not (replaces and is_name_taken(error, target)):
             raise
         discard(target)  # it has lost a file
         commit_draft(draft, target, is_whole, replaces=False)

@@ -64,6 +64,16 @@ def keep_version(output: OutputDir, manifest: Manifest) -> None:
     write_json(output.index / f"{manifest.fingerprint}.json", replace(manifest, splits=splits))
 
 
+def keep_command(output: OutputDir, version: str, command: str) -> None:
+    """It is no part of the manifest, which is the same whichever command made it."""
+    if command and not stored_command(output, version):
+        write_json(output.index / f"{version}.command", command)
+
+
+def stored_command(output: OutputDir, version: str) -> str:
+    return read_json(output.index / f"{version}.command", str) or ""
+
+
 def is_large(manifest: Manifest) -> bool:
     return any(len(info.parts) >= MANY_PARTS for info in manifest.splits.values())
 

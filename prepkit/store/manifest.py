@@ -295,7 +295,6 @@ class Manifest(Description, frozen=True, kw_only=True):
     reading: FieldUsage | None = None  # of a user's own data
     tokenizer_files: dict[str, int] = {}  # in tokenizer/, with their sizes
     benchmarks: dict[str, BenchmarkInfo] = {}
-    command: str = ""  # of the run that sealed it
     originals: dict[str, int] = {}  # the copies that were dropped, by where their originals are
     scores: dict[str, dict[str, int]] = {}  # each one's records, by the lower edge of their bin
     cleaning: dict[str, Cleaning] = {}

@@ -55,6 +55,13 @@ def make_folder(folder: Path) -> None:
                     raise
 
 
+def is_name_taken(error: OSError, target: Path) -> bool:
+    """Return whether a folder could not be renamed because its new name stands for something."""
+    if error.errno == errno.EPERM:  # all that sshfs can say of a failure
+        return refresh(target)
+    return error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR)
+
+
 def is_outage(error: BaseException | None) -> bool:
     """Return whether an error says that the file server failed, and nothing about the files."""
     return isinstance(error, OSError) and error.errno in _OUTAGE_ERRORS

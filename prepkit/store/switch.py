@@ -1,6 +1,5 @@
 """An output's entry points, for `datasets` too, and switching them from one version to the next."""
 
-import errno
 import os
 import secrets
 import shutil
@@ -19,6 +18,7 @@ from prepkit.store.digest import has_size, is_whole_array
 from prepkit.store.index import is_large, keep_version
 from prepkit.store.integrity import find_damage
 from prepkit.store.manifest import Columns, Manifest, read_versioned
+from prepkit.store.network import is_name_taken
 from prepkit.store.parts import map_part
 from prepkit.store.paths import README_MARK, OutputDir, damage_mark
 
@@ -114,7 +114,7 @@ def is_whole(output: OutputDir, manifest: Manifest) -> bool:
         return False
     if manifest.has_words and not is_whole_array(output.words(manifest.tokenizer.digest)):
         return False
-    if manifest.command and _lacks_readme(output):  # a release that stored none wrote no README
+    if manifest.build_version > 1 and _lacks_readme(output):  # the first builds have none
         return False
     is_switched = not (output.switching.exists() or output.retired_manifest.exists())
     splits = read_json(output.dataset_dict, dict[str, Any])
@@ -138,7 +138,7 @@ def _take_turn(turn: Path, output: OutputDir) -> list[Manifest]:
             except OSError as error:
                 if not turn.exists():  # NFS can report a failure after a success
                     return ousted
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                if not is_name_taken(error, output.switching):
                     raise
             if time.monotonic() >= deadline:
                 break

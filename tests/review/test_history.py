@@ -1,5 +1,6 @@
 """What an output, a run and a report tell of how the data was made; and freeing its disk."""
 
+import json
 import shlex
 
 from support import manifest, output_bytes, prose, write_jsonl
@@ -25,7 +26,8 @@ def test_an_output_tells_its_versions_and_its_command_makes_it_again(
     history = cli("inspect", corpus_output, "--versions").stdout
     assert history.index(first) < history.index(made["fingerprint"][:16])
     assert "dedup: none -> exact" in history and "train rows: 18 -> 9" in history
-    assert made["command"] in cli("runs", "--save-dir", save_dir).stdout
+    command = json.loads(cli("inspect", corpus_output, "--json").stdout)["command"]
+    assert command in history and command in cli("runs", "--save-dir", save_dir).stdout
     readme = (corpus_output / "README.md").read_text()
     assert made["fingerprint"][:16] in readme and "duplicate" in readme and "<b>" not in readme
 
@@ -41,7 +43,7 @@ def test_an_output_tells_its_versions_and_its_command_makes_it_again(
     assert cli("inspect", corpus_output).returncode == 0 and len(prepkit.load(corpus_output))
 
     (corpus_output / "README.md").write_text("Mine.")
-    assert cli(*shlex.split(made["command"])[1:], "--save-dir", save_dir).returncode == 0
+    assert cli(*shlex.split(command)[1:], "--save-dir", save_dir).returncode == 0
     assert output_bytes(corpus_output) == before
     assert (corpus_output / "README.md").read_text() == "Mine."
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import EVERYTHING, command, gpt2_documents, output_bytes, prose, stored, write_jsonl
@@ -17,7 +18,7 @@ from prepkit.launch.status.monitor import Monitor
 from prepkit.launch.worker import Worker
 from prepkit.stages.tokenize import Tokenize
 from prepkit.store import network
-from prepkit.store.commit import write_json
+from prepkit.store.commit import commit_draft, write_json
 from prepkit.store.paths import SaveDir
 
 
@@ -60,7 +61,8 @@ def test_of_ranks_on_several_hosts_one_packs_and_no_lock_is_left(hosts, build):
     printed = b"".join(rank.communicate()[0] for rank in ranks).split()
     assert [rank.returncode for rank in ranks] == [0] * 6
     assert (printed.count(b"packs"), len(set(printed))) == (1, 2)
-    assert [name.partition("-")[0] for name in os.listdir(output / ".index")] == ["packing"]  # noqa: PTH208
+    names = [path.name for path in (output / ".index").iterdir() if path.suffix != ".command"]
+    assert [name.partition("-")[0] for name in names] == ["packing"]
 
 
 @pytest.mark.slow
@@ -125,3 +127,20 @@ def test_an_outage_that_does_not_end_is_an_error(monkeypatch):
 
     with pytest.raises(OSError, match="Input/output"):
         network.through_outages(fail)
+
+
+def test_a_damaged_part_is_replaced_where_a_taken_name_is_only_not_permitted(tmp_path, monkeypatch):
+    """As on sshfs."""
+    for name in ("draft", "part"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / name).touch()
+    rename = Path.rename
+
+    def as_on_sshfs(path, target):
+        if target.exists():
+            raise PermissionError(errno.EPERM, "Operation not permitted")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", as_on_sshfs)
+    commit_draft(tmp_path / "draft", tmp_path / "part", lambda: False)
+    assert [path.name for path in (tmp_path / "part").iterdir()] == ["draft"]

@@ -41,8 +41,10 @@ def kind_of(path, root):
 
 
 def content(root):
-    """Every file of every output, but for the time at which it was sealed."""
-    files = (path for path in root.glob("[!.]*/**/*") if path.is_file())
+    """Every file of every output, but for the time and the command that sealed it."""
+    files = (
+        path for path in root.glob("[!.]*/**/*") if path.is_file() and path.suffix != ".command"
+    )
     found = {str(p.relative_to(root)): p.read_bytes() for p in files if "/.tmp-" not in str(p)}
     for name in (name for name in found if name.endswith("manifest.json")):
         found[name] = json.loads(found[name]) | {"created": None}
