@@ -210,13 +210,14 @@ def test_random_faults_never_change_the_bytes(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "faults"), [("stale", {"frozen client", "server crash"}), ("sshfs", {"frozen client"})]
 )
-def test_random_faults_on_a_network_file_system_never_change_the_bytes(tmp_path, kind, faults):
+def test_random_faults_on_a_network_file_system_never_change_the_bytes(
+    tmp_path, monkeypatch, kind, faults
+):
     """The file system is the test's own, as other tests could not stand its faults."""
     tool, top = ROOT / "tests/tools/sharedfs", tmp_path / "fs"
     try:
-        subprocess.run(
-            [tool, "up", kind, top], env=os.environ | {"SHAREDFS_CACHE": "3"}, check=True
-        )
+        monkeypatch.setenv("SHAREDFS_CACHE", "3")
+        subprocess.run([tool, "up", kind, top], check=True)
         assert {"kill", *faults} <= random_faults(tmp_path, 60, top, *faults)
     finally:
         subprocess.run([tool, "down", top], check=True)

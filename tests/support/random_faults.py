@@ -120,6 +120,8 @@ while seen.total() < faults:
         if fault in HARMS:
             HARMS[fault](draw.choice(sorted(path for path in root.rglob("*") if path.is_file())))
             seen[fault] += 1
+            if sharedfs:  # no client can know of a purge while it remembers the file
+                time.sleep(float(os.environ["SHAREDFS_CACHE"]) + 0.5)
             continue
         if fault in DISTURBANCES:
             lose_the_outputs()
