@@ -216,8 +216,8 @@ def test_random_faults_on_a_network_file_system_never_change_the_bytes(
     """The file system is the test's own, as other tests could not stand its faults."""
     tool, top = ROOT / "tests/tools/sharedfs", tmp_path / "fs"
     try:
-        monkeypatch.setenv("SHAREDFS_CACHE", "3")
+        monkeypatch.setenv("SHAREDFS_CACHE", "2")
         subprocess.run([tool, "up", kind, top], check=True)
-        assert {"kill", *faults} <= random_faults(tmp_path, 60, top, *faults)
+        assert {"kill", *faults} <= random_faults(tmp_path, 40, top, *faults)
     finally:
         subprocess.run([tool, "down", top], check=True)

@@ -101,6 +101,12 @@ def attempt(work, sent=None, after=0.0, disturb=None):
     return is_running, time.monotonic() - started
 
 
+def let_caches_expire():
+    """No client can know of a purge while it remembers the file."""
+    if sharedfs:
+        time.sleep(float(os.environ["SHAREDFS_CACHE"]) + 0.3)
+
+
 def lose_the_outputs():
     shutil.rmtree(root / "bert", ignore_errors=True)
 
@@ -118,10 +124,10 @@ while seen.total() < faults:
     for fault in draw.choices(list(kinds), kinds.values(), k=FAULTS_PER_ROUND):
         root = draw.choice(roots)
         if fault in HARMS:
+            let_caches_expire()
             HARMS[fault](draw.choice(sorted(path for path in root.rglob("*") if path.is_file())))
             seen[fault] += 1
-            if sharedfs:  # no client can know of a purge while it remembers the file
-                time.sleep(float(os.environ["SHAREDFS_CACHE"]) + 0.5)
+            let_caches_expire()
             continue
         if fault in DISTURBANCES:
             lose_the_outputs()
