@@ -12,7 +12,7 @@ import msgspec
 
 from prepkit.errors import InputError, is_disk_full
 from prepkit.store.digest import digest
-from prepkit.store.network import is_name_taken, make_folder, refresh
+from prepkit.store.network import is_name_taken, is_race_for_name, make_folder, refresh
 
 T = TypeVar("T")
 
@@ -197,5 +197,5 @@ def lock(folder: Path, name: str, *, waits: bool = True) -> Iterator[bool]:
             held.enter_context(soft.write_lock(blocking=waits))
             is_taken = False
         except OSError as error:  # with no hard links, go on: a lock only saves work
-            is_taken = isinstance(error, Timeout)
+            is_taken = isinstance(error, Timeout) or (not waits and is_race_for_name(error))
         yield not is_taken

@@ -55,6 +55,11 @@ def make_folder(folder: Path) -> None:
                     raise
 
 
+def is_race_for_name(error: OSError) -> bool:
+    """Return whether making a name failed because another host was making or removing it."""
+    return error.errno in (errno.EEXIST, errno.ENOENT)
+
+
 def is_name_taken(error: OSError, target: Path) -> bool:
     """Return whether a folder could not be renamed because its new name stands for something."""
     if error.errno == errno.EPERM:  # all that sshfs can say of a failure

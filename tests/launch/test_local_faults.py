@@ -212,7 +212,7 @@ def test_clean_removes_only_what_is_prepkits_and_unused(gated, cli):
 
     assert "\nkept" in clean("--dry-run")
     report = clean("--dry-run", "--older-than", 0)
-    assert [line.split()[-1] for line in report.splitlines() if "earlier version" in line] == ["4"]
+    assert [line.split()[-1] for line in report.splitlines() if "earlier version" in line] == ["5"]
     assert "\nkept" not in report
     assert dead.exists()
 

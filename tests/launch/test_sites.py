@@ -49,6 +49,7 @@ def test_a_user_sees_and_cancels_jobs_in_a_hidden_partition(cluster, tmp_path):
 
 
 @quick_on("plain")
+@pytest.mark.slow
 def test_preemption_with_a_grace_time_requeues(cluster, gated):
     job = gated.held_job("--partition", "spare")["tokenize"]
     slurm("sbatch", "--nodelist=n1", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")

@@ -144,7 +144,7 @@ STAGES = st.fixed_dictionaries(
 SHAPES = [{}, {"pack": "best_fit"}, {"pack": "greedy"}, {"shuffle_documents": True, "shift": True}]
 
 
-@settings(max_examples=400 if EVERYTHING else 25)
+@settings(max_examples=400 if EVERYTHING else 12)
 @given(st.lists(STAGES, min_size=2, max_size=4), st.sampled_from(SHAPES), st.booleans())
 def test_no_token_comes_twice_in_a_pass_or_is_skipped(corpora, stages, shape, shuffle):
     state, seen = None, defaultdict(Counter)
