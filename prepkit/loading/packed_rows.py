@@ -133,6 +133,10 @@ class Packing:
         def is_stored() -> bool:
             return refresh(path) and is_whole_array(path)
 
+        def needs_packing() -> bool:
+            """A file that is listed and cannot be opened yet is only hidden by a stale name."""
+            return not refresh(path) or (path.exists() and not is_whole_array(path))
+
         locks = path.with_name(f".locks-{path.stem}-{os.getuid()}")
         next_try = 0.0
         while not is_stored():
@@ -141,7 +145,7 @@ class Packing:
                 continue
             try:
                 with lock(locks, path.name, waits=False) as is_held:
-                    if is_held and not is_stored():
+                    if is_held and needs_packing():
                         self._pack_into(path)
             except OSError:
                 if not is_stored():  # else another rank has cleared the lock away

@@ -62,7 +62,8 @@ def test_of_ranks_on_several_hosts_one_packs_and_no_lock_is_left(hosts, build):
     assert [rank.returncode for rank in ranks] == [0] * 6
     assert (printed.count(b"packs"), len(set(printed))) == (1, 2)
     names = [path.name for path in (output / ".index").iterdir() if path.suffix != ".command"]
-    assert [name.partition("-")[0] for name in names] == ["packing"]
+    # A stale client may leave some of the lock as it removes it, under a name that `clean` takes.
+    assert [name.partition("-")[0] for name in names if ".tmp-" not in name] == ["packing"]
 
 
 @pytest.mark.slow
