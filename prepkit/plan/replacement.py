@@ -4,6 +4,7 @@ from prepkit.errors import LossError
 from prepkit.plan.plan import OutputPlan
 from prepkit.steps import STEPS
 from prepkit.store.manifest import Description, Manifest
+from prepkit.store.network import names_in
 from prepkit.store.paths import EXPORT_SUFFIXES, PART_NAME, OutputDir
 from prepkit.store.switch import indexed_parts, last_manifest
 
@@ -45,7 +46,8 @@ def _loss_unlisted(folder: OutputDir, output: OutputPlan) -> str | None:
     suffixes = {suffix for name in {"pt", *output.formats} for suffix in EXPORT_SUFFIXES[name]}
     exports = (folder.export(split, suffix) for split in output.splits for suffix in suffixes)
     ours = (folder.manifest, folder.dataset_dict, *[folder.tokenizer] * output.changes_tokenizer)
-    is_taken = any(path.exists() for path in (*ours, *exports))
+    present = names_in(folder.root)  # this host may remember files that another has removed
+    is_taken = any(path.name in present for path in (*ours, *exports))
     if not is_taken or folder.switching.exists():
         return None
     splits = [path.parent.name for path in folder.root.glob("*/state.json")]

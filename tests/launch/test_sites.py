@@ -174,7 +174,7 @@ setup = ['! scontrol show job $SLURM_JOB_ID | grep lscratch:20 || export LSCRATC
     monkeypatch.setenv("PREPKIT_PROFILE", str(tmp_path / "site.toml"))
     result = cli("submit", *SMALL, "--wait", "--save-dir", save_dir)
     assert (result.returncode, "Warning: --" in result.stdout) == (0, False), result
-    assert "gres:gpu:1" in shown(job_ids(result)["check"])
+    assert "gpu:1" in shown(job_ids(result)["check"])
 
     doctor = command("doctor", "--save-dir", save_dir, env={"HF_HUB_OFFLINE": "1"})
     in_job, _, in_check = doctor.stdout.partition("In a job in the check's partition")
@@ -192,7 +192,7 @@ def test_the_check_waits_for_a_drained_node_and_the_work_does_not(cluster, cli, 
         wait_until(
             lambda: status_of(cli, save_dir)["jobs"][-1]["reason"] not in (None, "Dependency")
         )
-        assert "gres:gpu:1" in shown(jobs["check"])
+        assert "gpu:1" in shown(jobs["check"])
         assert "prepkit-trial" not in slurm("squeue", "-ho", "%j")
     finally:
         slurm("scontrol", "update", "nodename=g1", "state=resume")

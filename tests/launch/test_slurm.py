@@ -57,7 +57,7 @@ def test_every_benchmark_and_tokenizer(cli, save_dir, tmp_path):
     jobs = {step: slurm("scontrol", "show", "job", job) for step, job in job_ids(result).items()}
     assert jobs["tokenize"].count("ArrayTaskId=") > 1
     assert all("NodeList=g1" in shown for shown in jobs.values())
-    assert [step for step, shown in jobs.items() if "gres:gpu:1" in shown] == ["check"]
+    assert [step for step, shown in jobs.items() if "gpu:1" in shown] == ["check"]
     logs = "".join(path.read_text() for path in save_dir.glob(".prepkit/runs/*/logs/*.out"))
     folders = re.findall(r"temporary files are in (\S+)", logs)
     assert len(set(folders)) == len(folders) == jobs["tokenize"].count("ArrayTaskId=") + 2

@@ -31,6 +31,7 @@ from support.purge import HARMS, content, varied_job
 FAULTS_PER_ROUND = 5
 folder, faults = Path(sys.argv[1]), int(sys.argv[2])
 sharedfs = Path(sys.argv[3]) if sys.argv[3:] else None
+remembers_listings = sharedfs and not (sharedfs / "pid/master").exists()  # sshfs does
 network_faults = sorted(sys.argv[4:])
 roots = (
     [path / "save" for path in sorted(sharedfs.glob("mnt/*"))] if sharedfs else [folder / "save"]
@@ -108,7 +109,11 @@ def let_caches_expire():
 
 
 def lose_the_outputs():
+    if remembers_listings:
+        let_caches_expire()
     shutil.rmtree(root / "bert", ignore_errors=True)
+    if remembers_listings:
+        let_caches_expire()
 
 
 attempt(here)
