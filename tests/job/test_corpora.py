@@ -53,7 +53,8 @@ def test_a_corpus_is_killed_in_each_stage(
     run(*flags)
     stages = [stage.name for stage in Run.all(SaveDir(save_dir))[-1].stages if stage.items]
     for stage in stages[: stages.index("seal") + 1]:
-        env = killed_in(stage, 1, tmp_path)
+        # A new run numbers only the measuring stages that are left.
+        env = killed_in("measure" if stage.startswith("measure") else stage, 1, tmp_path)
         result = command("run", *flags, "--workers", 1, "--save-dir", killed, env=env)
         assert result.returncode == -signal.SIGKILL, (stage, result)
         assert json.loads(cli("status", "--json", "--save-dir", killed).stdout)["state"] == "failed"
