@@ -12,7 +12,7 @@ import msgspec
 
 from prepkit.errors import InputError, is_disk_full
 from prepkit.store.digest import digest
-from prepkit.store.network import is_name_taken, is_race_for_name, make_folder, refresh
+from prepkit.store.network import create, is_name_taken, is_race_for_name, make_folder, refresh
 
 T = TypeVar("T")
 
@@ -26,18 +26,9 @@ def _temporary_beside(target: Path) -> Path:
     return target.with_name(_temporary_name())
 
 
-def _create(path: Path, make: Callable[[Path], object]) -> None:
-    """Make a file or folder. Its parent is nearly always there, so that is tried first."""
-    try:
-        make(path)
-    except (FileNotFoundError, NotADirectoryError):
-        make_folder(path.parent)
-        make(path)
-
-
 def leave_mark(path: Path) -> None:
     """Make an empty file, whose name is all that it says."""
-    _create(path, lambda new: new.open("ab").close())
+    create(path, lambda new: new.open("ab").close())
 
 
 def flush_to_disk(file: IO[bytes]) -> None:
@@ -81,7 +72,7 @@ def new_file(target: Path, mode: int | None = None) -> Iterator[Path]:
 def temporary_folder(beside: Path) -> Iterator[Path]:
     """Yield an empty folder on the file system of `beside`, and remove what is left of it."""
     folder = _temporary_beside(beside)
-    _create(folder, Path.mkdir)
+    create(folder, Path.mkdir)
     try:
         yield folder
     finally:

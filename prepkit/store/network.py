@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 OUTAGE_SECONDS = 600  # for which a poll goes on trying
 RETRY_SECONDS = 2
+REMEMBERED_SECONDS = 65  # a little longer than a client remembers a missing name
 _OUTAGE_ERRORS = (errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
 
 
@@ -53,6 +54,25 @@ def make_folder(folder: Path) -> None:
             except FileExistsError:
                 if not (refresh(folder) and folder.is_dir()):
                     raise
+
+
+def create(path: Path, make: Callable[[Path], object]) -> None:
+    """Make a file or folder. Its parent is nearly always there, so that is tried first."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        make(path)
+        return
+    deadline = time.monotonic() + REMEMBERED_SECONDS
+    while True:
+        make_folder(path.parent)
+        try:
+            make(path)
+        except FileNotFoundError:  # this host may still remember the new folder as missing
+            if time.monotonic() > deadline:
+                raise
+            refresh(path.parent)
+            time.sleep(RETRY_SECONDS)
+        else:
+            return
 
 
 def is_race_for_name(error: OSError) -> bool:
