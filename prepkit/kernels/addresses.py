@@ -22,8 +22,10 @@ _IPV6 = re.compile(r"(?<![0-9A-Za-z])[23][0-9A-Fa-f]{3}(?:::?[0-9A-Fa-f]{1,4}){2
 
 
 def email_addresses(text: str) -> Iterator[Span]:
+    if "@" not in text:
+        return
     end_of_last = 0
-    for domain in _DOMAIN.finditer(text) if "@" in text else ():
+    for domain in _DOMAIN.finditer(text):
         at = domain.start()
         mailbox = _REVERSED_MAILBOX.match(
             text[max(at - _MAILBOX_CHARACTERS, end_of_last) : at][::-1]

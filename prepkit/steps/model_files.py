@@ -55,9 +55,10 @@ def _matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
 
 def _needed_files(names: list[str], model: str) -> list[str]:
     """Choose among the files of a repository or a folder."""
-    for pattern in _WEIGHTS if _CONFIG in names else ():
-        if weights := _matching(names, (pattern,)):
-            return sorted([*weights, *_matching(names, _SMALL_FILES)])
+    if _CONFIG in names:
+        for pattern in _WEIGHTS:
+            if weights := _matching(names, (pattern,)):
+                return sorted([*weights, *_matching(names, _SMALL_FILES)])
     candidates = _matching(names, _FASTTEXT_FILES)
     if "model.bin" in candidates:  # GlotLID keeps its earlier versions beside it
         return ["model.bin"]

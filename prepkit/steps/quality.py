@@ -313,9 +313,10 @@ class FineWeb2(Measure, frozen=True, kw_only=True, tag=FINEWEB2):
             for name in names
         ]
         yield Condition(NO_SETTINGS, has_none[name_of_row], saying(causes))
-        of_names = [settings[name].limits() if name in settings else {} for name in names]
+        defaults = [settings[name].limits() if name in settings else {} for name in names]
+        limits_by_language = [default | self.limits for default in defaults]  # the user's win
         for rule in self._RULES:
-            limits = [(own | self.limits).get(rule.name, rule.limit) for own in of_names]
+            limits = [own.get(rule.name, rule.limit) for own in limits_by_language]
             values = columns[rule.column]
             fails = _fails(rule, values, np.array(limits)[name_of_row])
             if rule == MIN_LANGUAGE_SCORE and rule.name not in self.limits:

@@ -74,14 +74,16 @@ def _starts_record(raw: IO[bytes], file: File, offset: int) -> bool:
 
 def _boundary(raw: IO[bytes], file: File, position: int) -> int:
     """Return the offset of the first record that starts at or after a position."""
+    if position == 0:
+        return 0
     mark = _GZIP_START if file.compression else WARC_START
-    for start in range(position, file.size, _SEARCH_BYTES) if position else ():
+    for start in range(position, file.size, _SEARCH_BYTES):
         raw.seek(start)
         block = raw.read(_SEARCH_BYTES + len(mark) - 1)
         for match in re.finditer(re.escape(mark), block):
             if _starts_record(raw, file, start + match.start()):
                 return start + match.start()
-    return file.size if position else 0
+    return file.size
 
 
 def decoded_page(body: bytes, charset: str | None = None) -> str:
