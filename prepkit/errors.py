@@ -165,3 +165,14 @@ def explain(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Escape what could drive a terminal. Line breaks stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Return a number with its noun, such as "1 output" or "2,500 outputs".
+
+    Give `plural` where adding an s is wrong: `counted(n, "copy", "copies")`, or with a verb,
+    `counted(n, "file is", "files are")`.
+    """
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {plural or noun + 's'}"
