@@ -102,6 +102,10 @@ def _no_column(column: str, known: list[str], option: str) -> InputError:
     )
 
 
+def _are_known(types: tuple[SqlType, ...]) -> bool:
+    return all(kind.is_known for kind in types)
+
+
 def is_number_type(kind: str) -> bool:
     return kind.endswith(("INT", "INTEGER", "DOUBLE", "FLOAT")) or kind.startswith("DECIMAL")
 
@@ -216,7 +220,7 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
     def _require_sound(self, sample: Batch, *, is_strict: bool) -> None:
         """Raise InputError if the expression is at fault, and not some record."""
         groups = self._by_types(sample, {})
-        complete = [(types, rows) for types, rows in groups.items() if NULL not in types]
+        complete = [(types, rows) for types, rows in groups.items() if _are_known(types)]
         for types, rows in complete[:1] or list(groups.items())[:1]:
             columns = self._columns(types, [values for _, values in rows])
             try:
@@ -224,10 +228,10 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
                 if is_strict or all(isinstance(r, RecordError) for r in self._results(types, rows)):
                     sql.evaluate(self.template, columns, len(rows))
             except sql.EvaluationError as error:
-                if NULL in types:  # a value may yet settle which function is meant
+                if not _are_known(types):  # a value may yet settle which function is meant
                     return
                 raise InputError(f"{self.shown} cannot be worked out: {error}.") from None
-            if NULL not in types:
+            if _are_known(types):
                 self.require_type(kind)
 
     @property
@@ -300,7 +304,7 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
         try:
             sql.result_type(self.template, columns, len(rows))
         except sql.EvaluationError:  # such types fail whatever their values
-            return [None if NULL in types else failure] * len(rows)
+            return [failure if _are_known(types) else None] * len(rows)
         if len(rows) == 1:
             return [failure]
         middle = len(rows) // 2

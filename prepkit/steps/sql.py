@@ -18,7 +18,7 @@ from prepkit.store.digest import digest
 
 Node = dict[str, Any]
 # What a column's place in the expression suggests that it holds.
-Hint = Literal["number", "text", "flag", "unchanged"] | None
+Hint = Literal["number", "text", "flag", "unchanged", "indexed"] | None
 
 MAX_CHARACTERS = 100_000
 _SHOWN_CHARACTERS = 200
@@ -113,6 +113,8 @@ def _hint_for_children(node: Node, children: list[Node]) -> Hint:
     if node["type"].startswith("COMPARE") or node.get("is_operator"):
         constants = (child["literal"]["kind"] for child in children if child["class"] == "CONSTANT")
         return next(filter(None, map(_HINTS.get, constants)), None)
+    if node["type"] in ("ARRAY_EXTRACT", "STRUCT_EXTRACT"):
+        return "indexed"
     if node["class"] == "CAST":
         return "unchanged"
     is_function = node["class"] == "FUNCTION" and node["function_name"] not in _OF_NUMBERS
@@ -168,19 +170,30 @@ def parse_expression(written: str, flag: str, example: str, wanted: Hint) -> Exp
     return Expression(query.removeprefix("SELECT "), list(columns))
 
 
+def _holds_only_nulls(kind: pa.DataType, depth: int) -> bool:
+    """Return whether values of this type can have only nulls so many lists deep."""
+    if depth and pa.types.is_list(kind):
+        return _holds_only_nulls(kind.value_type, depth - 1)
+    return bool(pa.types.is_null(kind))
+
+
 def _filled(template: str, columns: list[Column], rows: int) -> str:
     def reference(match: re.Match[str]) -> str:
         column = columns[int(match[1])]
-        if pa.types.is_null(column.values.type):
+        indexes = match[2]
+        # An item of an empty list is a null of no type. DuckDB would take it for a text.
+        if _holds_only_nulls(column.values.type, depth=indexes.count("[")):
             return f"CAST(NULL AS {column.cast})" if column.cast else "NULL"
-        return f"CAST(c{match[1]} AS {column.cast})" if column.cast else f"c{match[1]}"
+        if column.cast:
+            return f"CAST(c{match[1]} AS {column.cast}){indexes}"
+        return f"c{match[1]}{indexes}"
 
     cells = {f"c{number}": column.values for number, column in enumerate(columns)}
     with _explained():
         _database().register(
             "records", pa.table(cells | {"row": pa.array(range(rows), pa.int32())})
         )
-    return re.sub(rf"{_PLACEHOLDER}(\d+)", reference, template)
+    return re.sub(rf"{_PLACEHOLDER}(\d+)((?:\[[-\d()]+\])*)", reference, template)
 
 
 def evaluate(template: str, columns: list[Column], rows: int) -> list[Any]:

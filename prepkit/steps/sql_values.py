@@ -17,7 +17,8 @@ from prepkit.steps.sql import Hint
 
 # With `own`, each value keeps its JSON type.
 # A `decimal` column's whole numbers are doubles too, as some of its first values have a fraction.
-TextReading = Literal["own", "text", "number", "decimal", "flag", "time"]
+# With `nested`, lists and objects keep their structure too, at any depth.
+TextReading = Literal["own", "nested", "text", "number", "decimal", "flag", "time"]
 
 _FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 _TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?)?")
@@ -26,6 +27,19 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?
 class SqlType(NamedTuple):
     arrow: pa.DataType
     cast: str = ""
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the value shows all of its type, which a null or an empty list does not."""
+        return _is_known(self.arrow)
+
+
+def _is_known(kind: pa.DataType) -> bool:
+    if pa.types.is_list(kind):
+        return _is_known(kind.value_type)
+    if pa.types.is_struct(kind):
+        return kind.num_fields > 0 and all(_is_known(field.type) for field in kind)
+    return not pa.types.is_null(kind)
 
 
 NULL = SqlType(pa.null())
@@ -81,8 +95,21 @@ def _as_list(items: list[Any], reading: TextReading) -> tuple[Any, SqlType]:
     return [item for item, _ in typed], SqlType(pa.list_(next(iter(kinds), NULL).arrow))
 
 
+def _as_nested(value: Any) -> tuple[Any, SqlType]:
+    if not isinstance(value, list | dict):
+        return as_sql(value, "own")
+    if value == {}:  # SQL has no struct without fields
+        return None, NULL
+    try:
+        return value, SqlType(pa.scalar(value).type)
+    except (ValueError, TypeError, OverflowError):  # a list mixes types, as [0, 13, "en"] does
+        return as_sql(value, "text")
+
+
 def as_sql(value: Any, reading: TextReading) -> tuple[Any, SqlType]:
     """Return a value that has no declared type, with its type. Raises ValueError."""
+    if reading == "nested":
+        return _as_nested(value)
     if is_null(value) or (value == "" and reading not in ("own", "text")):
         return None, NULL
     if isinstance(value, list):
@@ -112,6 +139,10 @@ def reading_of(sample: list[Any], hint: Hint) -> TextReading:
     values = [item for value in sample for item in (value if isinstance(value, list) else [value])]
     values = [value for value in values if not is_null(value) and value != ""]
     texts = [value for value in values if isinstance(value, str)]
+    if any(isinstance(value, list) for value in values):
+        return "nested"
+    if hint == "indexed" and all(isinstance(value, dict) for value in values):
+        return "nested"
     if hint == "flag":
         return "flag"
     if texts and hint != "number" and all(map(_TIME.fullmatch, texts)):

@@ -85,6 +85,34 @@ def test_any_condition_keeps_what_duckdb_keeps(build, typed, where, slice_mb):
     assert_as_duckdb(build, typed, where, slice_mb=slice_mb)
 
 
+@pytest.mark.parametrize(
+    "where",
+    [
+        "spans[1][3] > 0.5",
+        "spans[-1][2] - spans[-1][1] >= 8",
+        "list_max(flatten(spans)) > 9",
+        "guesses[1].score > 0.5",
+        "guesses[1]['code'] = 'en'",
+        "meta['stars'] >= 2",
+    ],
+)
+def test_nested_json_values_are_compared_as_their_types(build, tmp_path, where):
+    spans = [[], [[0, 4, 1]], [[0, 9, 0.25], [9, 20, 1]], None, [[2, 12, 0.75], []]]
+    guesses = [[], [{"code": "en", "score": 1}], [{"code": "de", "score": 0.25}], None]
+    records = [
+        {"n": n, "text": "x", "spans": spans[n % 5], "guesses": guesses[n % 4]}
+        | {"meta": {"stars": n % 4} if n % 3 else {}}
+        for n in range(20)
+    ]
+    assert_as_duckdb(build, write_jsonl(tmp_path / "nested.jsonl", records), where)
+
+
+def test_a_list_that_mixes_numbers_and_texts_holds_texts(build):
+    records = [{"text": code, "spans": [[0, 2, code]]} for code in ("en", "de")]
+    where = "spans[1][3] = 'en' and spans[1][2]::int = 2"
+    assert build("text", records, None, where=where).columns["text"] == ["en"]
+
+
 def test_a_column_may_first_appear_deep_in_a_file(build):
     records = [{"n": n, "text": "x"} | ({"stars": n % 5} if n > 150 else {}) for n in range(200)]
     made = build("text", records, None, where="stars = 4", keep_columns="n")
