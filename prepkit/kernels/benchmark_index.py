@@ -2,7 +2,7 @@
 
 A long question is found where a text holds most of its runs of five words. A short one is found
 whole, with its choices or its answer close behind. Where it is little but numbers, its signs must
-be there too.
+be there too. An instruction that many items share is no part of their questions.
 """
 
 import re
@@ -14,6 +14,7 @@ import numpy as np
 from msgspec import Struct
 
 from prepkit.kernels.columns import Array
+from prepkit.kernels.instructions import MAX_SHARING_ITEMS
 from prepkit.kernels.ragged import Ragged, spread
 from prepkit.kernels.words import longer_ngrams, ngram_hashes, words_of
 
@@ -24,7 +25,6 @@ _MIN_WORDS_WITH_ANSWER = 6
 _MIN_LETTERS = 12  # in a question that its words alone can tell
 _DOCUMENT_WORDS = 400  # a longer item is looked for in passages
 _PASSAGE_WORDS = 100
-_MAX_OWNERS = 20  # an n-gram that more items have is boilerplate, and says nothing
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
 _NOT_COMPARED = re.compile(r"[\s$?:\\]+|[.,](?!\d)")
 _SIGNS = str.maketrans("\u2212\u2013\u2014\u00d7\u00b7\u00f7", "---**/")
@@ -37,6 +37,7 @@ class Item(Struct, frozen=True, array_like=True):
     question: str
     answers: list[str]
     others: list[str]  # wrong choices, or further texts
+    with_instruction: str = ""  # the question as it was written, if an instruction was taken off
 
 
 def _with_signs(text: str) -> str:
@@ -143,18 +144,30 @@ class Index:
 
     def _index_short(self, parts: list[list[Array]], long_items: set[int]) -> None:
         by_question = defaultdict[bytes, list[_ShortItem]](list)
+        written = words_of([item.with_instruction for item in self.items]).rows()
+        times_written = Counter(words.tobytes() for words in written)
         for number, (item, (question, *rest)) in enumerate(zip(self.items, parts, strict=True)):
             if number in long_items:
                 continue
             answers = [words.tobytes() for words in rest[: len(item.answers)] if len(words)]
             choices = [words.tobytes() for words in rest if len(words)]
-            total = len(question) + sum(map(len, rest))
-            if total < (_MIN_WORDS_WITH_ANSWER if choices else _MIN_WORDS) or not len(question):
-                self.too_short[item.benchmark] += 1
-                continue
             has_words = sum(map(str.isalpha, item.question)) >= _MIN_LETTERS
             signs = "" if has_words else _with_signs(item.question)
-            by_question[question.tobytes()].append(_ShortItem(number, answers, choices, signs))
+            min_words = _MIN_WORDS_WITH_ANSWER if choices else _MIN_WORDS
+            forms = [
+                words
+                for words in (question, written[number])
+                if len(words) and len(words) + sum(map(len, rest)) >= min_words
+            ]
+            if not forms:
+                self.too_short[item.benchmark] += 1
+            for words in forms:
+                # What was taken for an instruction may be a story that two questions share.
+                is_unique = times_written[words.tobytes()] == 1
+                if len(words) >= LONG_WORDS and is_unique and not item.others:
+                    by_question[words.tobytes()].append(_ShortItem(number, [], [], signs))
+                else:
+                    by_question[words.tobytes()].append(_ShortItem(number, answers, choices, signs))
         self._questions = [_ShortQuestion(words, items) for words, items in by_question.items()]
 
         # A question is looked for where a text has the n-gram that the fewest questions share.
@@ -184,7 +197,7 @@ class Index:
         runs = Ragged.of([own for *_, own in probes], np.uint64)
         owners = np.arange(len(probes)).repeat(runs.lengths)
         _, kind, counts = np.unique(runs.values, return_inverse=True, return_counts=True)
-        is_telling = counts[kind] <= _MAX_OWNERS
+        is_telling = counts[kind] <= MAX_SHARING_ITEMS
         sizes = np.bincount(owners[is_telling], minlength=len(probes))
         is_usable = sizes > LONG_WORDS - NGRAM
         is_telling &= is_usable[owners]

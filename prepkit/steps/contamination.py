@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Self
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from prepkit.declarations import Option
 from prepkit.errors import InputError, NotReadyError
 from prepkit.kernels.benchmark_index import Index, Item
 from prepkit.kernels.columns import Array
+from prepkit.kernels.instructions import without_instructions
 from prepkit.sources.storage.files import split_places
 from prepkit.steps.base import (
     Batch,
@@ -45,6 +47,20 @@ def _items_at(path: str) -> list[Item]:
 @lru_cache(maxsize=1)
 def _index_at(path: str) -> Index:
     return Index(_items_at(path))
+
+
+def _with_bare_questions(items: list[Item]) -> list[Item]:
+    """Return one benchmark's items, with any instruction taken off their questions."""
+    bare_items = []
+    questions = without_instructions([item.question for item in items])
+    for item, question in zip(items, questions, strict=True):
+        if question.strip() == item.question.strip():
+            bare_items.append(item)
+        else:
+            bare_items.append(
+                replace(item, question=question.strip(), with_instruction=item.question)
+            )
+    return bare_items
 
 
 class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
@@ -94,6 +110,7 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
                     )
             if not any(item.question for item in items[before:]):
                 raise InputError(f"--decontaminate {name}: it has no held-out item with any text.")
+            items[before:] = _with_bare_questions(items[before:])
         items_digest = digest(items)
         path = context.data.save_dir.pinned / f"{items_digest[:32]}.json"
         context.pinned_files[path] = msgspec.json.encode(items)

@@ -92,6 +92,29 @@ def test_a_benchmark_whose_questions_cannot_be_told_is_refused(build, tmp_path):
     assert "left, right" in message and "`question`" in message
 
 
+@pytest.mark.parametrize("count", [3, 60])
+@pytest.mark.parametrize("form", ["{rules}\n\n{question}", "Task: {question} {rules}"])
+def test_an_instruction_neither_hides_a_question_nor_marks_another(build, tmp_path, count, form):
+    def prompt(question):
+        return form.format(rules=document(900, 150), question=question)
+
+    questions = [document(n, (14, 7)[n % 2]) for n in range(count)]
+    items = [{"question": prompt(question), "answer": "Six"} for question in questions]
+    exam = write_jsonl(tmp_path / "exam.jsonl", items)
+    leaks = [questions[0], f"{questions[1]} Six", prompt(questions[1]), prompt(questions[2])]
+    clean = [prompt(document(901, 14)), f"{questions[1]} Ten"]
+    made = build("text", leaks + clean, None, decontaminate=exam)
+    assert made.columns["text"] == clean
+    assert drops(made)[0].because.endswith(f"line 1: {questions[0]}")
+
+
+def test_two_questions_on_one_story_are_each_found_whole(build, tmp_path):
+    questions = [f"{document(1, 30)} {ending}" for ending in ("How many?", "Who wins?")]
+    exam = write_jsonl(tmp_path / "exam.jsonl", [{"question": q, "answer": "7"} for q in questions])
+    made = build("text", [*questions, "How many? 7"], None, decontaminate=exam)
+    assert made.columns["text"] == ["How many? 7"]
+
+
 def test_items_that_share_a_stem_are_each_found_by_their_own_choices(build, tmp_path):
     stem = "Which of the following is true?"
     choices = [[document(4 * n + k, 3) for k in range(4)] for n in range(2000)]
