@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,8 +20,21 @@ from prepkit.recipes.chat import column_names, forms, probes
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord, Form
 from prepkit.recipes.chat.marks import TemplateError
-from prepkit.recipes.chat.messages import REASONING_KEYS, Chat, Message
-from prepkit.recipes.chat.template import ChatTemplate, Passage, Tokens, find_templates, tokenize
+from prepkit.recipes.chat.messages import (
+    REASONING_KEYS,
+    Chat,
+    Message,
+    has_reasoning,
+    simple_messages,
+)
+from prepkit.recipes.chat.passages import (
+    Passage,
+    TokenizedPassages,
+    keeps_typed_tokens_as_text,
+    tokenize,
+)
+from prepkit.recipes.chat.simple_forms import SimpleForm, simple_form_of
+from prepkit.recipes.chat.template import ChatTemplate, find_templates
 from prepkit.recipes.options import POLICIES, TEXT_COLUMN
 from prepkit.recipes.reader import FittedRecipe
 from prepkit.recipes.unused_fields import joining_flag
@@ -91,6 +105,7 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     keeps_whole_questions: ClassVar = True
     families: ClassVar[tuple[str, ...]] = ("causal",)
     trains_answers: ClassVar = True
+    simple_forms: ClassVar[tuple[SimpleForm, ...]] = ()  # those that `parse_simple` takes
     counted: ClassVar = {
         "rows_with_omitted_reasoning": (
             False,
@@ -193,6 +208,10 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         """What a record says, whatever the tokenizer; None if it has no text."""
         raise NotImplementedError
 
+    def parse_simple(self, columns: list[list[Message]]) -> Any:
+        """Parse the columns of a simple form, or return None to leave the record to `parse`."""
+        raise NotImplementedError
+
     def passage(self, chat: Chat) -> Passage:
         return self.template.answered(chat)
 
@@ -207,7 +226,7 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
             )
         return passage
 
-    def tokenized(self, passages: list[Passage], encoder: Encoder) -> list[Tokens]:
+    def tokenized(self, passages: list[Passage], encoder: Encoder) -> TokenizedPassages:
         return tokenize(passages, encoder, self.control_tokens or None)
 
     def render(self, parsed: Any) -> Any:
@@ -217,6 +236,9 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
     def _example(self, record: ChatRecord) -> Any:
         parsed = self.parse(record)
         record.refuse_media(self.text_column)
+        return self._rendered(parsed)
+
+    def _rendered(self, parsed: Any) -> Any:
         try:
             return self.render(parsed) if parsed and self.seq_len else parsed
         except TemplateError as error:
@@ -262,7 +284,32 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         return read
 
     def read_all(self, records: list[Fields], ledger: FieldTracker | None) -> list[Any]:
-        return list(map(self.accounted(ledger) if ledger else self.read, records))
+        read = self.accounted(ledger) if ledger else self.read
+        form = simple_form_of(records, self.simple_forms) if self.reads_usual_columns else None
+        if form is None:
+            return list(map(read, records))
+        names = [name for name, _ in form.roles]
+        examples = []
+        simple_records = 0
+        for fields in records:
+            columns: list[Any] = [simple_messages(fields[name]) for name in names]
+            parsed = self.parse_simple(columns) if all(columns) else None
+            if parsed is None:
+                examples.append(read(fields))
+                continue
+            examples.append(self._rendered(parsed))
+            simple_records += 1
+            # With no further columns, a record has nothing to add to what the first one showed.
+            if ledger and (simple_records == 1 or len(fields) > len(names)):
+                ledger.account(fields, form.roles, partial(forms.only_repeats, columns))
+        if ledger and simple_records:
+            ledger.forms[names[0]] += simple_records
+        return examples
+
+    @property
+    def reads_usual_columns(self) -> bool:
+        """Whether chats are taken from their usual columns, and no option names others."""
+        return self.form != "plain" and not self.text_column
 
     def without_shortcuts(self) -> Self:
         return replace(self, template=replace(self.template, shortcuts=False))
@@ -306,10 +353,18 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
             template = template.absorbing(staged)
         recipe = replace(self, seq_len=seq_len, template=template, sample=())
         careful = recipe.without_shortcuts()
+        supported: list[Chat] = []
         for number, record in self._parsed(list(self.sample)):
             for chat in record.chats:
-                careful._require_support(chat, number, name)
-            careful._require_reasoning(record, number, name)
+                probe = probes.like(chat)
+                if probe not in supported:
+                    try:
+                        careful.passage(probe)
+                        supported.append(probe)
+                    except TemplateError:
+                        careful._require_support(chat, number, name)
+            if any(has_reasoning(message) for chat in record.chats for message in chat.messages):
+                careful._require_reasoning(record, number, name)
         if self.form == "plain":
             end_token(staged)
             return recipe
@@ -339,9 +394,6 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         try:
             self.passage(chat)
         except TemplateError as error:
-            with suppress(TemplateError):
-                self.passage(probes.like(chat))
-                return
             lacks_one = "Or name one: --chat-template chatml." * (self.template.source is None)
             raise InputError(
                 f"With {tokenizer}, record {number} and all like it cannot be prepared: the chat "
@@ -356,13 +408,27 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         except RecordError:  # it is reported with its line, or skipped, when it is read
             pass
 
-    def count(self, encoder: Encoder, ids: list[Array], typed: int, *passages: Passage) -> None:
-        """Count what is odd about a row that is kept."""
-        counts, unknown = encoder.tally.counts, encoder.staged.unk_id
-        as_text = self.control_tokens == "text" or not (self.control_tokens or passages[0].is_plain)
-        counts["control_tokens_as_text" if as_text else "control_tokens"] += typed
-        counts["absorbed_end_tokens"] += sum(passage.absorbed for passage in passages)
-        counts["rows_with_omitted_reasoning"] += any(p.omits_reasoning for p in passages)
-        counts["rows_without_last_reasoning"] += any(p.omits_last_reasoning for p in passages)
-        if unknown is not None:
-            counts["unknown_tokens"] += sum(int(np.count_nonzero(row == unknown)) for row in ids)
+    def count_row(self, encoder: Encoder, typed_tokens: int, passages: list[Passage]) -> None:
+        """Count what was changed in the text of a row that is kept."""
+        counts = encoder.tally.counts
+        if typed_tokens:
+            as_text = keeps_typed_tokens_as_text(passages[0], self.control_tokens or None)
+            counts["control_tokens_as_text" if as_text else "control_tokens"] += typed_tokens
+        omits_earlier_reasoning = omits_last_reasoning = False
+        for passage in passages:
+            omits_earlier_reasoning |= passage.omits_earlier_reasoning
+            omits_last_reasoning |= passage.omits_last_reasoning
+            if passage.removed_end_tokens:
+                counts["absorbed_end_tokens"] += passage.removed_end_tokens
+        if omits_earlier_reasoning:
+            counts["rows_with_omitted_reasoning"] += 1
+        if omits_last_reasoning:
+            counts["rows_without_last_reasoning"] += 1
+
+
+def count_unknown_tokens(encoder: Encoder, pieces: list[Array]) -> None:
+    """Count the unknown tokens in all the pieces of a batch's rows."""
+    unknown_id = encoder.staged.unk_id
+    if pieces and unknown_id is not None:
+        unknown = np.count_nonzero(np.concatenate(pieces) == unknown_id)
+        encoder.tally.counts["unknown_tokens"] += int(unknown)

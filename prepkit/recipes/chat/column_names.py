@@ -49,6 +49,12 @@ KNOWN_COLUMNS = dict.fromkeys(
 )
 
 
+def is_known_column(name: str) -> bool:
+    """Return whether a chat recipe may act on a column of this name, however it is spelled."""
+    folded = fold(name)
+    return folded in KNOWN_COLUMNS or folded in _SYNONYMS
+
+
 def usual_names(fields: Fields) -> dict[str, str]:
     """For each usual name that a record lacks, the name under which it has that column."""
     usual = {name: fold(name) for name in fields if name not in KNOWN_COLUMNS}

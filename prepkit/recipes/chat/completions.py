@@ -19,8 +19,8 @@ from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, is_answer
 from prepkit.recipes.chat.pairs import Pair, Turns, as_messages
+from prepkit.recipes.chat.passages import Passage, TokenizedPassage
 from prepkit.recipes.chat.shortening import shorter_prompt
-from prepkit.recipes.chat.template import Passage, Tokens
 from prepkit.recipes.prompted import shared_length
 from prepkit.sources.fields.lookup import is_null
 from prepkit.tokenize.encoder import Encoder
@@ -51,7 +51,7 @@ class Fitted(NamedTuple):
     completions: list[Array]
     lost: int  # tokens
     passages: list[Passage]
-    tokens: list[Tokens]
+    tokens: list[TokenizedPassage]
 
 
 class Completions(ChatRecipe, frozen=True, kw_only=True):
@@ -139,12 +139,16 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
             return Side(side, None)
         return Side(self.answered(*side), side)
 
-    def seam(self, tokens: list[Tokens]) -> int:
+    def seam(self, tokens: list[TokenizedPassage]) -> int:
         """Return the length of the prompt. A token that joins it to an answer is the answer's."""
-        shared = min((shared_length(tokens[0].ids, other.ids) for other in tokens), default=0)
-        return min(shared, *(side.answers[0][0] for side in tokens))
+        length = min([side.answers[0][0] for side in tokens])
+        for other in tokens[1:]:
+            prompt = tokens[0].ids[:length]
+            if prompt.tobytes() != other.ids[:length].tobytes():
+                length = shared_length(prompt, other.ids)
+        return length
 
-    def _prompt_room(self, tokens: list[Tokens], seam: int) -> int:
+    def _prompt_room(self, tokens: list[TokenizedPassage], seam: int) -> int:
         """If the prompt and a completion are both too long, they get half of the row each."""
         width = self.seq_len
         longest = min(max(len(side.ids) for side in tokens) - seam, self.completion_len or width)
@@ -166,7 +170,9 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
         except RecordError:
             return None
 
-    def fitted(self, sides: list[Side], tokens: list[Tokens], encoder: Encoder) -> Fitted | None:
+    def fitted(
+        self, sides: list[Side], tokens: list[TokenizedPassage], encoder: Encoder
+    ) -> Fitted | None:
         """Cut the sides to their limits. None if the template alone is over them."""
         seam = self.seam(tokens)
         whole = seam + sum(len(side.ids) - seam for side in tokens)
@@ -174,7 +180,7 @@ class Completions(ChatRecipe, frozen=True, kw_only=True):
             if (shorter := self._with_shorter_prompt(sides, seam - room, room, encoder)) is None:
                 break
             sides = shorter
-            tokens = self.tokenized([side.passage for side in sides], encoder)
+            tokens = self.tokenized([side.passage for side in sides], encoder).rows()
             seam = self.seam(tokens)
         prompt = tokens[0].ids[:seam]
         if seam > room:

@@ -9,7 +9,8 @@ from typing import Any, Self
 from prepkit.recipes.chat.column_names import VARIABLES
 from prepkit.recipes.chat.messages import REASONING_KEYS, Chat, Message, content_text, from_json
 from prepkit.recipes.chat.pairs import Turns
-from prepkit.recipes.chat.template import ChatTemplate, Passage
+from prepkit.recipes.chat.passages import Passage
+from prepkit.recipes.chat.template import ChatTemplate
 from prepkit.sources.fields.lookup import strings_in
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields

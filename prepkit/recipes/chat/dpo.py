@@ -8,12 +8,14 @@ import pyarrow as pa
 from prepkit.kernels.columns import Array, tokens_per_row
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
-from prepkit.recipes.chat.base import OMIT_REASONING
+from prepkit.recipes.chat.base import OMIT_REASONING, count_unknown_tokens
 from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions, Side
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.marks import TemplateError
-from prepkit.recipes.chat.template import Passage
+from prepkit.recipes.chat.messages import Chat, Message, is_answer
+from prepkit.recipes.chat.passages import Passage
+from prepkit.recipes.chat.simple_forms import SimpleForm
 from prepkit.recipes.encoded import Encoded
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
@@ -25,6 +27,9 @@ class Dpo(Completions, frozen=True, kw_only=True, tag="dpo"):
     layout: ClassVar[Layout] = "preferences"
     summary: ClassVar = "A prompt with a chosen and a rejected answer"
     options: ClassVar = (*Completions.options, OMIT_REASONING)
+    simple_forms: ClassVar = (
+        SimpleForm(roles=(("prompt", "chat"), ("chosen", "chosen"), ("rejected", "rejected"))),
+    )
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         return INPUT_IDS | dict.fromkeys(_PIECES, ColumnInfo("ids", in_batch=False))
@@ -34,6 +39,13 @@ class Dpo(Completions, frozen=True, kw_only=True, tag="dpo"):
             return None
         sides = zip(column_names.PAIR_COLUMNS, pair[1:], strict=True)
         return [self.completed(record, pair.prompt, name, side) for name, side in sides]
+
+    def parse_simple(self, columns: list[list[Message]]) -> list[Answered] | None:
+        prompt, chosen, rejected = columns
+        are_answers = all(map(is_answer, chosen + rejected))
+        if is_answer(prompt[-1]) or not are_answers or chosen == rejected:
+            return None
+        return [Answered(Chat(prompt + side), len(prompt)) for side in (chosen, rejected)]
 
     def document(self, parsed: list[Answered | Passage]) -> ChatDocument:
         return self.document_of(dict(zip(column_names.PAIR_COLUMNS, parsed, strict=True)))
@@ -54,7 +66,9 @@ class Dpo(Completions, frozen=True, kw_only=True, tag="dpo"):
         return sides
 
     def encode(self, examples: list[list[Side]], encoder: Encoder) -> Encoded:
-        tokenized = self.tokenized([side.passage for sides in examples for side in sides], encoder)
+        passages = [side.passage for sides in examples for side in sides]
+        tokenized = self.tokenized(passages, encoder).rows()
+        stored_ids = []
         result = Encoded()
         for index, sides in enumerate(examples):
             fitted = self.fitted(sides, tokenized[2 * index : 2 * index + 2], encoder)
@@ -68,9 +82,19 @@ class Dpo(Completions, frozen=True, kw_only=True, tag="dpo"):
             encoder.tally.shorten(fitted.lost)
             chosen, rejected = fitted.tokens
             answer = fitted.passages[1].answers[0][0]  # the prompt is counted with the chosen side
-            typed = len(chosen.typed) + sum(at >= answer for at, _ in rejected.typed)
-            ids = [fitted.prompt, *fitted.completions]
-            self.count(encoder, ids, typed, *fitted.passages)
-            pieces = {name: [piece] for name, piece in zip(_PIECES, ids, strict=True)}
-            result.add(index, ids[:2], **pieces)
+            typed_tokens = chosen.typed_tokens + [
+                s for s in rejected.typed_tokens if s[0] >= answer
+            ]
+            self.count_row(encoder, len(typed_tokens), fitted.passages)
+            prompt_ids = fitted.prompt
+            chosen_ids, rejected_ids = fitted.completions
+            stored_ids += [prompt_ids, chosen_ids, rejected_ids]
+            result.add(
+                index,
+                [prompt_ids, chosen_ids],
+                prompt_ids=[prompt_ids],
+                chosen_ids=[chosen_ids],
+                rejected_ids=[rejected_ids],
+            )
+        count_unknown_tokens(encoder, stored_ids)
         return result

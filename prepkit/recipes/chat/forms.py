@@ -92,6 +92,21 @@ def _is_texts(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(i, str) and i[:1] != "{" for i in value)
 
 
+def only_repeats(used_turns: list[Turns], value: Any) -> bool:
+    """Return whether a field says only what is used already, as UltraFeedback's `prompt` does."""
+    used_texts = list(map(as_text, used_turns))
+    if isinstance(value, str):
+        if used_texts and all(text.strip() in value for text in used_texts):
+            return True  # all of it in a template of its own, as Alpaca's `text` is
+        texts = [value]
+    else:
+        try:
+            texts = list(map(content_text, messages_of(value, "")))
+        except RecordError:
+            return False
+    return all(any(text.strip() in used for used in used_texts) for text in texts)
+
+
 def _history(value: Any) -> list[Message]:
     """Alpaca's earlier exchanges."""
     pairs = from_json(value, "'history'")
@@ -148,7 +163,11 @@ class ChatRecord:
 
     def first(self, names: Iterable[str]) -> str | None:
         """The first of some columns that holds anything."""
-        return next((name for name in names if not is_absent(self.fields.get(name))), None)
+        fields = self.fields
+        for name in names:
+            if name in fields and not is_absent(fields[name]):
+                return name
+        return None
 
     def require_any(self, names: tuple[str, ...], flag: str) -> None:
         if not any(name in self.fields for name in names):
@@ -206,14 +225,7 @@ class ChatRecord:
 
     def repeats(self, value: Any) -> bool:
         """Whether a field says only what has been used already, as UltraFeedback's `prompt`."""
-        used = list(map(as_text, self._texts))
-        try:
-            texts = [value] if isinstance(value, str) else map(content_text, messages_of(value, ""))
-            if isinstance(value, str) and used and all(text.strip() in value for text in used):
-                return True  # all of it in a template of its own, as Alpaca's `text` is
-            return all(any(text.strip() in other for other in used) for text in texts)
-        except RecordError:
-            return False
+        return only_repeats(self._texts, value)
 
     def turns(self, column: str, role: str) -> Turns:
         fields = self.fields if column in self.fields else self.raw

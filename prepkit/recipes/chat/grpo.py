@@ -17,12 +17,12 @@ from msgspec.structs import replace
 from prepkit.errors import InputError, RecordError
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names, forms
-from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe
+from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe, count_unknown_tokens
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import SYSTEM_ROLES, Chat, content_text, half_a_pair, is_answer
-from prepkit.recipes.chat.template import Passage, Tokens, tokenize
+from prepkit.recipes.chat.passages import Passage, TokenizedPassage, tokenize
 from prepkit.recipes.encoded import Encoded
 from prepkit.sources.fields.lookup import fold
 from prepkit.sources.records import Fields
@@ -168,14 +168,14 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
         def fitting(start: int) -> Example | None:
             with suppress(TemplateError):
                 example = self.render(question._replace(prompt=_ending(prompt, start)))
-                if len(self.tokenized([example.passage], encoder)[0].ids) <= limit:
+                if len(self.tokenized([example.passage], encoder).ids.values) <= limit:
                     return example
             return None
 
         first = bisect_left(starts, True, key=lambda start: fitting(start) is not None)
         return fitting(starts[first]) if first < len(starts) else None
 
-    def _stored(self, example: Example, tokens: Tokens, encoder: Encoder) -> Any:
+    def _stored(self, example: Example, tokens: TokenizedPassage, encoder: Encoder) -> Any:
         """What a trainer turns into these ids, or None."""
         prompt = example.question.prompt
         if isinstance(prompt, str):
@@ -185,21 +185,25 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
         text = example.passage.text
         if len(encoder.staged.single.prefix):  # the trainer's tokenizer will add it again
             text = text.removeprefix(encoder.staged.named_tokens.get("bos_token", ""))
-        if tokens.typed and self.control_tokens != "keep":  # only `prepkit.trainer` honours that
+        if (
+            tokens.typed_tokens and self.control_tokens != "keep"
+        ):  # only `prepkit.trainer` honours that
             return text
-        (again,) = tokenize([Passage.plain(text)], encoder, "keep")
+        (again,) = tokenize([Passage.plain(text)], encoder, "keep").rows()
         return text if np.array_equal(again.ids, tokens.ids) or self.is_held_out else None
 
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
         result, limit = Encoded(), self.prompt_len or self.seq_len
-        for index, tokens in enumerate(self.tokenized([e.passage for e in examples], encoder)):
+        for index, tokens in enumerate(
+            self.tokenized([e.passage for e in examples], encoder).rows()
+        ):
             example, length = examples[index], len(tokens.ids)
             if length > limit:
                 shorter = self.overlong != "drop" and self._shortened(
                     example.question, encoder, limit
                 )
                 if shorter:
-                    example, (tokens,) = shorter, self.tokenized([shorter.passage], encoder)
+                    example, (tokens,) = shorter, self.tokenized([shorter.passage], encoder).rows()
                 elif not self.is_held_out:
                     result.dropped[index] = TOO_LONG
                     continue
@@ -207,6 +211,7 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
                 result.dropped[index] = NOT_AS_TEXT
                 continue
             encoder.tally.shorten(length - len(tokens.ids))
-            self.count(encoder, [tokens.ids], len(tokens.typed), example.passage)
+            self.count_row(encoder, len(tokens.typed_tokens), [example.passage])
+            count_unknown_tokens(encoder, [tokens.ids])
             result.add(index, [tokens.ids], prompt=_json(prompt), extra=example.question.extra)
         return result

@@ -8,13 +8,13 @@ from prepkit.errors import RecordError
 from prepkit.kernels.columns import IGNORE
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
-from prepkit.recipes.chat.base import OMIT_REASONING
+from prepkit.recipes.chat.base import OMIT_REASONING, count_unknown_tokens
 from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions, Side
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import is_answer, truth_of
 from prepkit.recipes.chat.pairs import Turns, last_turn
-from prepkit.recipes.chat.template import Passage
+from prepkit.recipes.chat.passages import Passage
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABEL_COLUMN, TARGET_COLUMN
 from prepkit.sources.fields.lookup import has_column, value_of
@@ -79,7 +79,8 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
 
     def encode(self, examples: list[list[tuple[Side, bool]]], encoder: Encoder) -> Encoded:
         passages = [side.passage for sides in examples for side, _ in sides]
-        tokenized = iter(self.tokenized(passages, encoder))
+        tokenized = iter(self.tokenized(passages, encoder).rows())
+        stored_ids = []
         result = Encoded()
         for index, sides in enumerate(examples):
             fitted = [self.fitted([side], [next(tokenized)], encoder) for side, _ in sides]
@@ -91,9 +92,11 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
             elif self.keeps(result, index, sum(row.lost for row in rows), encoder):
                 for row, (_, is_good) in zip(rows, sides, strict=True):
                     prompt, rest = row.prompt, row.completions[0]
-                    self.count(encoder, [prompt, rest], len(row.tokens[0].typed), *row.passages)
+                    self.count_row(encoder, len(row.tokens[0].typed_tokens), row.passages)
+                    stored_ids += [prompt, rest]
                     encoder.tally.labels[str(is_good).lower()] += 1
                     pieces = {"prompt_ids": [prompt], "completion_ids": [rest]}
                     labels = [np.full(len(prompt), IGNORE), rest]
                     result.add(index, [prompt, rest], labels=labels, **pieces, label=is_good)
+        count_unknown_tokens(encoder, stored_ids)
         return result

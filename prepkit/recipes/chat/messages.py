@@ -26,6 +26,7 @@ _ROLES = {role: role for role in (*SYSTEM_ROLES, "user", "assistant", "tool")} |
     "ipython": "tool",
 }
 _CALLING_ROLES = ("function_call", "tool_call")
+_SPEAKING_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALLING_ROLES}
 _TEXT_PARTS, _TEXT_KEYS = ("text", "input_text", "output_text"), ("text", "value", "content")
 _NULLABLE_IN_SCHEMAS = ("default", "const")
 
@@ -47,6 +48,11 @@ def is_answer(message: Message) -> bool:
 def content_text(message: Message) -> str:
     content = message.get("content", "")
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def has_reasoning(message: Message) -> bool:
+    has_key = any(key in message for key in REASONING_KEYS)
+    return has_key or "</think>" in content_text(message)
 
 
 def is_absent(value: object) -> bool:
@@ -194,8 +200,26 @@ def _turns(raw: dict[str, Any]) -> list[dict[str, Any]]:
     return [*turns[:-1], {key: raw[key] for key in raw if key not in roles} | turns[-1]]
 
 
+def simple_messages(value: Any) -> list[Message] | None:
+    """Return a list's messages if each is only a role and a text, as most are. Else None."""
+    if type(value) is not list or not value:
+        return None
+    try:
+        role_key, text_key = ("role", "content") if "role" in value[0] else ("from", "value")
+        messages = [
+            {"role": _SPEAKING_ROLES[raw[role_key]], "content": raw[text_key]}
+            for raw in value
+            if len(raw) == 2 and type(raw[text_key]) is str
+        ]
+    except (KeyError, TypeError):
+        return None
+    return messages if len(messages) == len(value) else None
+
+
 def messages_of(value: Any, column: str) -> list[Message]:
     """A column's message or messages."""
+    if simple := simple_messages(value):
+        return simple
     raws = [
         turn
         for raw in _as_list(from_json(value, repr(column)), repr(column))

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from prepkit.errors import RecordError
 from prepkit.kernels.columns import Array
 from prepkit.recipes.base import TOO_LONG, require_room
+from prepkit.recipes.chat.base import count_unknown_tokens
 from prepkit.recipes.chat.column_names import PAIR_COLUMNS
 from prepkit.recipes.chat.completions import Answered, Completions, Side
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, content_text, truth_of
 from prepkit.recipes.chat.pairs import Turns, as_messages
-from prepkit.recipes.chat.template import Passage, Tokens
+from prepkit.recipes.chat.passages import Passage, TokenizedPassage
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs
 from prepkit.recipes.prompted import shared_length
 from prepkit.sources.records import Fields
@@ -118,17 +119,17 @@ class Reward(Completions, frozen=True, kw_only=True, tag="reward"):
             return parsed
         return parsed._replace(sides=list(map(self.rendered, parsed.sides)))
 
-    def seam(self, tokens: list[Tokens]) -> int:
+    def seam(self, tokens: list[TokenizedPassage]) -> int:
         chosen, rejected = (side.ids for side in tokens)
         return min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
 
     def _whole_chats(self, example: Comparison, encoder: Encoder) -> tuple[list[Row], int]:
         """Return each side's row, or none if they cannot fit; and the tokens that they lost."""
-        tokens = self.tokenized([side.passage for side in example.sides], encoder)
+        tokens = self.tokenized([side.passage for side in example.sides], encoder).rows()
         if (fitted := self.fitted(example.sides, tokens, encoder)) is None:
             return [], 0
-        ids = [fitted.prompt, *fitted.completions]
-        self.count(encoder, ids, len(fitted.tokens[0].typed), *fitted.passages)
+        self.count_row(encoder, len(fitted.tokens[0].typed_tokens), fitted.passages)
+        count_unknown_tokens(encoder, [fitted.prompt, *fitted.completions])
         return [[fitted.prompt, side] for side in fitted.completions], fitted.lost
 
     def _pairs(self, example: Comparison, encoder: Encoder) -> tuple[list[Row], int]:

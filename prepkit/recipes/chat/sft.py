@@ -6,7 +6,7 @@ A long chat keeps its start. Nothing is added where it is cut, so it never teach
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate, pairwise, permutations
+from itertools import accumulate, compress, pairwise, permutations
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -15,16 +15,18 @@ from msgspec.structs import replace
 
 from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError
-from prepkit.kernels.columns import IGNORE
+from prepkit.kernels.columns import IGNORE, Array
+from prepkit.kernels.ragged import Ragged
 from prepkit.recipes.answer_marks import require_known_start
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import column_names
-from prepkit.recipes.chat.base import CHAT_OPTIONS, OMIT_REASONING, ChatRecipe
+from prepkit.recipes.chat.base import CHAT_OPTIONS, OMIT_REASONING, ChatRecipe, count_unknown_tokens
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
 from prepkit.recipes.chat.messages import Chat, Message, content_text, is_answer, truth_of
 from prepkit.recipes.chat.pairs import as_messages, last_turn
-from prepkit.recipes.chat.template import Passage
+from prepkit.recipes.chat.passages import Passage, TokenizedPassages
+from prepkit.recipes.chat.simple_forms import SimpleForm
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABELS, TARGET_COLUMN
 from prepkit.sources.fields.lookup import fold, optional_value, split_commas, strings_in, text_of
@@ -109,10 +111,30 @@ def _segments(record: ChatRecord) -> Passage:
     return Passage("".join(texts), [s for s, piece in spans if truth_of(piece["label"])], [], False)
 
 
+def _labels(tokens: TokenizedPassages, seq_len: int) -> tuple[Ragged, Array]:
+    """Return the labels of whole chats, and a mask of those with a token to learn in `seq_len`."""
+    ids = tokens.ids.values
+    labels = np.full(len(ids), IGNORE, np.int32)
+    teaches = np.zeros(len(tokens.ids), bool)
+    row_starts = tokens.ids.offsets.tolist()
+    for row, answers in enumerate(tokens.answers):
+        row_start = row_starts[row]
+        for start, stop in answers:
+            answer = slice(row_start + start, row_start + stop)
+            labels[answer] = ids[answer]
+            if max(start, 1) < min(stop, seq_len):  # nothing predicts a row's first token
+                teaches[row] = True
+    return Ragged(labels, tokens.ids.offsets), teaches
+
+
 class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
     summary: ClassVar = "Chats or instructions, with the loss on the answers"
     options: ClassVar = (*CHAT_OPTIONS, TARGET_COLUMN, TRAIN_ON, LABELS, OMIT_REASONING)
     heeds_verdicts: ClassVar = True
+    simple_forms: ClassVar = tuple(
+        SimpleForm(roles=((column, "chat"),), ignored=("prompt",))
+        for column in column_names.CHAT_COLUMNS
+    )
     counted: ClassVar = ChatRecipe.counted | {
         "odd_weights": (
             False,
@@ -223,6 +245,17 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
         odd = sum(weight not in (0, 1) for weight in weights.values())
         return AnsweredChat(record.chat(messages), first, muted, odd)
 
+    @property
+    def reads_usual_columns(self) -> bool:
+        return super().reads_usual_columns and not self.target_column
+
+    def parse_simple(self, columns: list[list[Message]]) -> AnsweredChat | None:
+        (messages,) = columns
+        if not (is_answer(messages[-1]) and messages[-1]["content"].strip()):
+            return None
+        first = last_turn(messages) if self.train_on else 0
+        return AnsweredChat(Chat(messages), first, set(), 0)
+
     def document(self, parsed: AnsweredChat | Passage) -> ChatDocument:
         if isinstance(parsed, Passage):
             return ChatDocument.of_passage(parsed)
@@ -239,23 +272,29 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
         return Example(self.answered(*parsed[:3]), parsed.odd_weights)
 
     def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
-        result, passages = Encoded(), [example.passage for example in examples]
         encoder.tally.counts["odd_weights"] += sum(example.odd_weights for example in examples)
-        tokenized = self.tokenized(passages, encoder)
-        for index, (whole, answers, typed) in enumerate(tokenized):
-            ids = whole[: self.seq_len]
-            labels = np.full(len(ids), IGNORE, np.int32)
-            for start, stop in answers:
-                labels[start:stop] = ids[start:stop]
-            if not (answers or self.is_held_out):
-                result.dropped[index] = NOT_TO_BE_TRAINED
-            elif len(ids) < len(whole) and self.overlong == "drop":
-                result.dropped[index] = TOO_LONG
-            # Nothing predicts a row's first token.
-            elif not ((labels[1:] != IGNORE).any() or self.is_held_out):
-                result.dropped[index] = NOTHING_TO_LEARN
-            else:
-                encoder.tally.shorten(len(whole) - len(ids))
-                self.count(encoder, [ids], len(typed), passages[index])
-                result.add(index, [ids], labels=[labels])
+        passages = [example.passage for example in examples]
+        tokens = self.tokenized(passages, encoder)
+        labels, teaches = _labels(tokens, self.seq_len)
+        lengths = np.minimum(tokens.ids.lengths, self.seq_len)
+        cut_tokens = tokens.ids.lengths - lengths
+
+        # Where a chat has several reasons to be dropped, the last one here is recorded.
+        result = Encoded()
+        if not self.is_held_out:
+            result.drop(~teaches, NOTHING_TO_LEARN)
+        if self.overlong == "drop":
+            result.drop(cut_tokens > 0, TOO_LONG)
+        if not self.is_held_out:
+            result.drop(np.array([not spans for spans in tokens.answers]), NOT_TO_BE_TRAINED)
+        is_kept = np.ones(len(examples), bool)
+        is_kept[list(result.dropped)] = False
+
+        ids = tokens.ids.shortened(lengths).take(is_kept)
+        result.add_all(is_kept, input_ids=ids, labels=labels.shortened(lengths).take(is_kept))
+        rows = zip(passages, tokens.typed_tokens, cut_tokens.tolist(), strict=True)
+        for passage, typed_tokens, cut in compress(rows, is_kept.tolist()):
+            encoder.tally.shorten(cut)
+            self.count_row(encoder, len(typed_tokens), [passage])
+        count_unknown_tokens(encoder, [ids.values])
         return result

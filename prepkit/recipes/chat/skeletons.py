@@ -25,6 +25,7 @@ _NAMES = {
     *("role", "content", "system", "developer", "user", "assistant", "model", "tool", "ipython"),
     *("function", "type", "text", "string", "name", "image", "video", "audio", "thinking"),
 }
+_RARE_CHARACTERS = "<>[|~"
 _HOSTILE = ("Say", "UP", '"so"', "it's", "<b>", "&", "\\n", "{{a}}", "%s", "\n\n\n", "\r\n", "\t")
 _HOSTILE_SCRIPTS = ("\u00c9\u00df", "\u706f", "\U0001f30a", "   ", "1.", "# h", "`c`", "/", ":")
 
@@ -46,6 +47,11 @@ def _mentioned(node: Any, is_printed: bool = False, is_joined: bool = False) -> 
         if not (kind == "Getitem" and child is node.arg and type(child).__name__ == "Const"):
             prints = kind == "Output" or (is_printed and is_value)
             yield from _mentioned(child, prints, is_value and (is_joined or kind != "CondExpr"))
+
+
+def _telltale(text: str) -> str:
+    """Return a text's rare character, which is far quicker to look for, or else all of it."""
+    return next((character for character in _RARE_CHARACTERS if character in text), text)
 
 
 class _Skeleton(NamedTuple):
@@ -88,6 +94,7 @@ class Skeletons:
         texts = {*_mentioned(tree), *(v for v in values if isinstance(v, str)), *_ALWAYS_WATCHED}
         self._ignores_case = "lower" in source or "upper" in source
         self._watched = sorted(filter(None, map(self._cased, texts - _NAMES)))
+        self._telltales = set(map(_telltale, self._watched))
         self._render, self._filled = render, 0
         self._known: dict[object, _Skeleton | None] = {}
 
@@ -95,7 +102,8 @@ class Skeletons:
         return text.casefold() if self._ignores_case else text
 
     def _is_watched(self, text: str) -> bool:
-        return any(map(self._cased(text).__contains__, self._watched))
+        holds = self._cased(text).__contains__
+        return any(map(holds, self._telltales)) and any(map(holds, self._watched))
 
     def _learn(self, chat: Chat, cores: list[str]) -> _Skeleton | None:
         hostile = "".join(w for w in _HOSTILE + _HOSTILE_SCRIPTS if not self._is_watched(w)).strip()
@@ -117,7 +125,9 @@ class Skeletons:
         return skeleton
 
     def _by_skeleton(self, chat: Chat) -> tuple[Marked, Turns] | None:
-        shape, contents, cores = list[object](), list[str](), list[str]()
+        shape: list[object] = []
+        contents = []
+        cores = []
         for message in chat.messages:
             content = message.get("content")
             if len(message) != 2 or type(content) is not str or not (core := content.strip()):

@@ -4,22 +4,17 @@ import difflib
 import json
 import re
 import shlex
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from importlib import resources
-from itertools import compress, islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.kernels.columns import Array, offsets_of
-from prepkit.kernels.ragged import Ragged
-from prepkit.recipes.base import end_token
 from prepkit.recipes.chat import probes
 from prepkit.recipes.chat.marks import (
     Marked,
@@ -28,99 +23,19 @@ from prepkit.recipes.chat.marks import (
     compile_template,
     render_marked,
 )
-from prepkit.recipes.chat.messages import Chat, Message, content_text, is_answer, tool_name
+from prepkit.recipes.chat.messages import Chat, Message, content_text, tool_name
+from prepkit.recipes.chat.passages import Passage
 from prepkit.recipes.chat.probes import Dialect
 from prepkit.recipes.chat.skeletons import Skeletons, Turns
 from prepkit.recipes.chat.turns import TAG, TurnFinder
 from prepkit.recipes.options import TEMPLATE_SUFFIXES
 from prepkit.sources.sampling import SlicedData
 from prepkit.tokenize.aliases import parse_model
-from prepkit.tokenize.encoder import Encoder
-from prepkit.tokenize.literals import Span
 from prepkit.tokenize.references import load_reference
 from prepkit.tokenize.staged import StagedTokenizer
 from prepkit.tokenize.staging import stage_tokenizers
 
 _MODEL_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-
-
-class Passage(NamedTuple):
-    text: str
-    answers: list[Span]
-    written: list[Span]  # what came from the record, and not from the template
-    is_plain: bool  # no template has framed it
-    omits_reasoning: bool = False
-    omits_last_reasoning: bool = False
-    absorbed: int = 0  # end tokens that were typed at the end of an answer, and taken off
-
-    @classmethod
-    def plain(cls, prompt: str, answer: str | None = None) -> Self:
-        text = prompt + (answer or "")
-        return cls(
-            text, [] if answer is None else [(len(prompt), len(text))], [(0, len(text))], True
-        )
-
-
-class Tokens(NamedTuple):
-    ids: Array
-    answers: list[Span]  # each token that holds any of an answer's characters
-    typed: list[Span]  # the characters of the special tokens in the record's own text
-
-
-def _framed(ids: Array, answers: list[Span], encoder: Encoder) -> tuple[Array, list[Span]]:
-    """Plain text with one BOS and one EOS, even if it brings its own."""
-    staged = encoder.staged
-    start = staged.single.prefix
-    if not answers:  # a prompt, as the tokenizer frames it
-        suffix = np.array(staged.special_tokens().suffix, np.int32)
-        return np.concatenate([start, ids, suffix]), []
-    ((seam, _),), end = answers, end_token(staged)
-    if np.array_equal(ids[: len(start)], start):
-        start = start[:0]
-    if np.array_equal(ids[seam:][-1:], end):
-        end = end[:0]
-    ids = np.concatenate([start, ids, end])
-    return ids, [(len(start) + seam, len(ids))]
-
-
-def _answer_tokens(passages: list[Passage], offsets: Ragged) -> Iterator[list[Span]]:
-    """For each passage's answers, the tokens that hold any of their characters."""
-    bases = offsets_of([len(passage.text) + 1 for passage in passages])[:-1]
-    counts = [len(passage.answers) for passage in passages]
-    spans = np.array([span for p in passages for span in p.answers], np.int64).reshape(-1, 2)
-    spans += bases.repeat(counts)[:, None]
-    shift = bases.repeat(offsets.lengths)
-    firsts = (offsets.values[:, 1] + shift).searchsorted(spans[:, 0], "right")
-    lasts = (offsets.values[:, 0] + shift).searchsorted(spans[:, 1])
-    earlier = offsets.offsets[:-1].repeat(counts)
-    found = zip((firsts - earlier).tolist(), (lasts - earlier).tolist(), strict=True)
-    return (list(islice(found, count)) for count in counts)
-
-
-def tokenize(passages: list[Passage], encoder: Encoder, policy: str | None) -> list[Tokens]:
-    """Encode passages. `policy` is that of --control-tokens.
-
-    With none, the special tokens that were typed in a message stay ordinary text. Those in plain
-    text stay tokens, as nothing else could put them there.
-    """
-    if not passages:
-        return []
-    ids, offsets = encoder.locate([p.text for p in passages], exactly=False, count=False)
-    rows, literals = ids.rows(), encoder.literals
-    typed = [literals.within(passage.text, passage.written) for passage in passages]
-    as_text = [policy == "text" or not (policy or passage.is_plain) for passage in passages]
-    if changed := [at for at in compress(range(len(typed)), typed) if as_text[at]]:
-        spans = offsets.rows()
-        for at in changed:
-            rows[at], spans[at] = literals.locate_as_text(passages[at].text, typed[at])
-        offsets = Ragged.of(spans, np.int32)
-    tokens = []
-    for at, answers in enumerate(_answer_tokens(passages, offsets)):
-        row = rows[at]
-        if passages[at].is_plain:
-            row, answers = _framed(row, answers, encoder)
-        tokens.append(Tokens(row, answers, typed[at]))
-    return tokens
 
 
 def _borrowed(name: str, data: SlicedData) -> dict[str, str]:
@@ -265,18 +180,18 @@ class ChatTemplate(Struct, frozen=True, omit_defaults=True):
 
     def without_typed_ends(self, chat: Chat) -> tuple[Chat, int]:
         """Take a typed end token off each answer, as the template adds one. Count them."""
-        absorbed = 0
-        for at, message in enumerate(chat.messages if self.end_tokens else ()):
-            if is_answer(message) and (text := content_text(message).rstrip()).endswith(
-                self.end_tokens
-            ):
-                end = max((end for end in self.end_tokens if text.endswith(end)), key=len)
-                shorter = message | {"content": text.removesuffix(end)}
-                chat = chat._replace(
-                    messages=[*chat.messages[:at], shorter, *chat.messages[at + 1 :]]
-                )
-                absorbed += 1
-        return chat, absorbed
+        removed = 0
+        for index, message in enumerate(chat.messages):
+            if message["role"] != "assistant":
+                continue
+            text = content_text(message).rstrip()
+            if text.endswith(self.end_tokens):
+                end = max(filter(text.endswith, self.end_tokens), key=len)
+                messages = chat.messages.copy()
+                messages[index] = message | {"content": text.removesuffix(end)}
+                chat = chat._replace(messages=messages)
+                removed += 1
+        return chat, removed
 
     def adapt(self, chat: Chat) -> Chat:
         return self._renderer(chat).dialect.adapt(self.without_typed_ends(chat)[0])
@@ -298,7 +213,7 @@ class ChatTemplate(Struct, frozen=True, omit_defaults=True):
         chat, absorbed = self.without_typed_ends(chat)
         marked, _ = self._renderer(chat).render(way, chat, self.shortcuts)
         is_omitted = bool(marked.omitted_reasoning)
-        return Passage(marked.text, [], marked.written, False, is_omitted, absorbed=absorbed)
+        return Passage(marked.text, [], marked.written, False, is_omitted, False, absorbed)
 
     def shows(self, chat: Chat, index: int, key: str) -> bool:
         """Whether a message's key makes any difference to the text."""
