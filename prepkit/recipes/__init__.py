@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from prepkit.recipes.base import Recipe
 
-_LISTED = [
+_RECIPE_CLASSES = [
     "lm:LanguageModel",
     "lm:CausalLanguageModel",
     "lm:MaskedLanguageModel",
@@ -34,7 +34,8 @@ _LISTED = [
     "pretokenized:PretokenizedRows",
 ]
 
-RECIPES: list[type[Recipe]] = [resolve_name(f"{__name__}.{name}") for name in _LISTED]
+RECIPES: list[type[Recipe]] = [resolve_name(f"{__name__}.{name}") for name in _RECIPE_CLASSES]
+# The recipes that --recipe takes, by name. The others are chosen by an option or by the catalogue.
 OFFERED = {str(kind.__struct_config__.tag): kind for kind in RECIPES if kind.summary}
 OPTIONS = {option.name: option for kind in OFFERED.values() for option in kind.options}
 
@@ -44,14 +45,14 @@ else:  # msgspec tells a stored recipe by its tag
     AnyRecipe = reduce(or_, RECIPES)
 
 
-def recipe_named(name: str, given: dict[str, Any]) -> Recipe:
+def recipe_named(name: str, options: dict[str, Any]) -> Recipe:
     """Return an offered recipe with its options, or the subclass that one of them chooses."""
-    chosen = (
-        kind for kind in RECIPES if issubclass(kind, OFFERED[name]) and given.get(kind.chosen_by)
-    )
-    return next(chosen, OFFERED[name]).of(given)
+    for kind in RECIPES:
+        if issubclass(kind, OFFERED[name]) and options.get(kind.chosen_by):
+            return kind.of(options)
+    return OFFERED[name].of(options)
 
 
 def takers(option: str) -> list[str]:
-    """The recipes that take an option."""
+    """Return the names of the recipes that take an option."""
     return [name for name, kind in OFFERED.items() if OPTIONS[option] in kind.options]

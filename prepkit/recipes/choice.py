@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, RecordError
+from prepkit.errors import InputError, RecordError, counted
 from prepkit.recipes.answer_marks import place_of_answer, require_known_start
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded, framed_inputs, written_labels
@@ -21,14 +21,13 @@ from prepkit.recipes.options import (
     TARGET_COLUMN,
     TEXT_COLUMN,
     column_names,
+    passage_in,
     present,
 )
 from prepkit.recipes.prompted import Prompting, paired_rows
 from prepkit.sources.fields.lookup import (
     has_column,
-    optional_value,
     split_commas,
-    strings_in,
     text_of,
     value_of,
 )
@@ -39,14 +38,25 @@ from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, FieldUs
 from prepkit.tokenize.encoder import Encoder
 
 
-class Example(NamedTuple):
+class ChoiceExample(NamedTuple):
+    """A question, after any passage, with its choices and the index of the right one."""
+
     question: str
     choices: list[str]
     answer: int
     subject: str
 
 
+def _choice_columns(sample: list[Fields]) -> tuple[str, ...]:
+    """Return the column `choices`, or the columns A, B and so on if the data has only those."""
+    letters = present(sample, ascii_uppercase)
+    lettered = tuple(takewhile(lambda letter: letter in letters, ascii_uppercase))
+    return lettered if len(lettered) > 1 and not present(sample, ["choices"]) else ("choices",)
+
+
 class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
+    """The `choice` recipe."""
+
     summary: ClassVar = "The right one of a question's choices"
     options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, LABELS, *POLICIES)
     keeps_whole_questions: ClassVar = True
@@ -61,38 +71,38 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
     passage_column: str | UnsetType = UNSET  # it goes before a usual question
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        names = column_names(given, "question", tuple(range(1, len(ascii_uppercase) + 2)))
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        names = column_names(options, "question", tuple(range(1, len(ascii_uppercase) + 2)))
         return cls(
             text_columns=names,
-            target_column=given.get("target_column", UNSET),
-            marks=tuple(split_commas(given.get("labels"))),
-            has_usual_question="text_column" not in given,
+            target_column=options.get("target_column", UNSET),
+            marks=tuple(split_commas(options.get("labels"))),
+            has_usual_question="text_column" not in options,
         )
 
     def with_sample(self, sample: list[Fields]) -> Self:
-        names, recipe = self.text_columns or (), self
-        if len(names) == 1:
-            found = present(sample, ascii_uppercase)
-            lettered = tuple(takewhile(found.__contains__, ascii_uppercase))
-            rest = lettered if lettered[1:] and not present(sample, ["choices"]) else ("choices",)
-            recipe = replace(self, text_columns=(*names, *rest))
+        recipe = self
+        if self.text_columns and len(self.text_columns) == 1:
+            recipe = replace(self, text_columns=(*self.text_columns, *_choice_columns(sample)))
         if self.has_usual_question and (passages := present(sample, PASSAGE_COLUMNS)):
             recipe = replace(recipe, passage_column=passages[0])
-        counts = Counter[int]()
+        choice_counts = Counter[int]()
         answers = []
         for fields in sample:
             with suppress(RecordError):  # reading it will name its line
                 choices, marks = recipe._choices(fields)
-                counts[len(choices)] += 1
+                choice_counts[len(choices)] += 1
                 answer = value_of(fields, self.target_column or "answer")
                 if not marks and label_key(answer):
                     answers.append((answer, choices))
-        count = min(max(counts, key=counts.__getitem__, default=4), len(ascii_uppercase))
+        commonest = choice_counts.most_common(1)[0][0] if choice_counts else 4
+        count = min(commonest, len(ascii_uppercase))
         if not self.marks:
             require_known_start(answers)
         elif len(self.marks) != count:
-            raise InputError(f"--labels names {len(self.marks)} choices, and the data has {count}.")
+            raise InputError(
+                f"--labels names {counted(len(self.marks), 'choice')}, and the data has {count}."
+            )
         return replace(recipe, letters=tuple(ascii_uppercase[: max(count, 2)]))
 
     @property
@@ -101,35 +111,35 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
 
     @property
     def text_fields(self) -> list[str]:
-        return [*filter(None, [self.passage_column or ""]), *self._columns]
+        return [self.passage_column, *self._columns] if self.passage_column else [*self._columns]
 
     @property
     def roles(self) -> Roles:
         question, *choices = self._columns
         answer = (self.target_column or "answer", "answer")
         passage = [(self.passage_column, "passage")] if self.passage_column else []
-        listed = ((name, "choices") for name in choices)
-        return *passage, (question, "question"), *listed, answer, ("subject", KEPT)
+        choice_roles = ((name, "choices") for name in choices)
+        return *passage, (question, "question"), *choice_roles, answer, ("subject", KEPT)
 
     def _passage(self, fields: Fields) -> str:
-        value = optional_value(fields, self.passage_column) if self.passage_column else None
-        return "\n\n".join(text_of({"passage": t}, "passage") or "" for t in strings_in(value))
+        return passage_in(fields, self.passage_column) if self.passage_column else ""
 
     def parts(self, fields: Fields) -> list[Part]:
-        if (example := self.read(fields)) is None:
+        example = self.read(fields)
+        if example is None:
             return []
         question = text_of(fields, self._columns[0]) or ""
         if passage := self._passage(fields):
-            asked = [Part("passage", passage, ties="passage"), Part("question", question)]
+            prompt = [Part("passage", passage, ties="passage"), Part("question", question)]
         else:
-            asked = [Part("question", question, ties="prompt")]
+            prompt = [Part("question", question, ties="prompt")]
         choices = [Part("choice", choice) for choice in example.choices]
-        return [*asked, *choices, exact_part("answer", example.answer)]
+        return [*prompt, *choices, exact_part("answer", example.answer)]
 
-    def chose_its_prompt(self, reading: FieldUsage) -> bool:
+    def chose_its_prompt(self, usage: FieldUsage) -> bool:
         return self.has_usual_question
 
-    def flag_for(self, name: str, reading: FieldUsage) -> str:
+    def flag_for(self, name: str, usage: FieldUsage) -> str:
         return f"a --map function that puts it into {self._columns[0]!r}"
 
     @property
@@ -144,21 +154,26 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         return INPUT_IDS | written_labels(tokenizer) | answer
 
     def _choices(self, fields: Fields) -> tuple[list[Any], list[Any]]:
-        """The choices, and the marks that the record gives them, as ARC does."""
+        """Return a record's choices, and the marks that it gives them, if any, as ARC does."""
         if len(self._columns) > 2:
             return [value_of(fields, column) for column in self._columns[1:]], []
-        given = value_of(fields, self._columns[1])
-        table = given if isinstance(given, dict) else {"text": given}
-        choices, marks = table.get("text"), table.get("label")
+        choices = value_of(fields, self._columns[1])
+        marks = None
+        if isinstance(choices, dict):
+            marks = choices.get("label")
+            choices = choices.get("text")
         if not isinstance(choices, list):
             raise RecordError(f"its {self._columns[1]!r} is not a list of texts")
         return choices, marks if isinstance(marks, list) else []
 
-    def read(self, fields: Fields) -> Example | None:
-        question, (given, marks) = text_of(fields, self._columns[0]), self._choices(fields)
-        if len(given) != len(self.letters):
-            raise RecordError(f"it has {len(given)} choices, and the others {len(self.letters)}")
-        choices = [text_of({"choice": choice}, "choice") for choice in given]
+    def read(self, fields: Fields) -> ChoiceExample | None:
+        question = text_of(fields, self._columns[0])
+        values, marks = self._choices(fields)
+        if len(values) != len(self.letters):
+            raise RecordError(
+                f"it has {counted(len(values), 'choice')}, and the others {len(self.letters)}"
+            )
+        choices = [text_of({"choice": value}, "choice") for value in values]
         texts = [choice for choice in choices if choice is not None]
         if len(texts) < len(choices):
             raise RecordError("one of its choices is null")
@@ -167,25 +182,28 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         if question is not None and (passage := self._passage(fields)):
             question = f"{passage}\n\n{question}"
         subject = text_of(fields, "subject") if has_column(fields, "subject") else None
-        return None if question is None else Example(question, texts, answer, subject or "")
+        return None if question is None else ChoiceExample(question, texts, answer, subject or "")
 
-    def _prompt(self, example: Example) -> str:
+    def _prompt(self, example: ChoiceExample) -> str:
         options = map("{}. {}".format, self.letters, example.choices)
         return "\n".join([example.question, *options, "Answer:"])
 
-    def _pairs(self, examples: list[Example], encoder: Encoder) -> Encoded:
-        framer, count = self.framer(encoder.staged), len(self.letters)
-        choices = encoder.encode([choice for example in examples for choice in example.choices])
-        result = Encoded(framer)
-        for index, question in enumerate(encoder.encode([e.question for e in examples])):
-            own = choices[index * count : (index + 1) * count]
-            if paired := paired_rows(self, result, index, question, own, encoder):
+    def _paired_rows(self, examples: list[ChoiceExample], encoder: Encoder) -> Encoded:
+        """Encode for an encoder: each row holds the question beside each of its choices."""
+        count = len(self.letters)
+        result = Encoded(self.framer(encoder.staged))
+        all_choices = encoder.encode([choice for example in examples for choice in example.choices])
+        questions = encoder.encode([example.question for example in examples])
+        for index, question in enumerate(questions):
+            choices = all_choices[index * count : (index + 1) * count]
+            if paired := paired_rows(self, result, index, question, choices, encoder):
                 result.add(index, paired)
         return result
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
+    def encode(self, examples: list[ChoiceExample], encoder: Encoder) -> Encoded:
         if encoder.staged.info.family == "encoder":
-            result, answer_column = self._pairs(examples, encoder), "labels"
+            result = self._paired_rows(examples, encoder)
+            answer_column = "labels"
         else:
             letters = [self.letters[example.answer] for example in examples]
             prompts = list(map(self._prompt, examples))

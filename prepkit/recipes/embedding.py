@@ -3,7 +3,9 @@
 import json
 import math
 import shlex
+from collections import Counter
 from collections.abc import Iterator
+from itertools import cycle, islice
 from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec.structs import replace
@@ -41,12 +43,20 @@ from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer
 
 _USUAL_PAIRS = (
-    *(("anchor", "positive"), ("query", "positive"), ("query", "pos"), ("query", "passage")),
-    *(("query", "document"), ("query", "response"), ("query", "answer"), ("question", "answer")),
-    *(("sentence1", "sentence2"), ("question1", "question2"), ("text1", "text2")),
+    ("anchor", "positive"),
+    ("query", "positive"),
+    ("query", "pos"),
+    ("query", "passage"),
+    ("query", "document"),
+    ("query", "response"),
+    ("query", "answer"),
+    ("question", "answer"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("text1", "text2"),
 )
-_NEGATIVES = ("negative", "neg", "negatives", "hard_negative", "rejected_response")
-_SCORES = (
+_NEGATIVE_COLUMNS = ("negative", "neg", "negatives", "hard_negative", "rejected_response")
+_SCORE_COLUMNS = (
     *("score", "label", "similarity", "similarity_score", "relatedness_score", "relevance"),
     *("is_duplicate", "is_paraphrase", "is_similar", "is_relevant"),
 )
@@ -64,15 +74,19 @@ COLUMN_PREFIX = Option(
 )
 
 
-class Example(NamedTuple):
+class EmbeddingExample(NamedTuple):
+    """A record's rows, each a list of an anchor, a positive and any negatives."""
+
     rows: list[list[str]]
     score: float | None
-    spare_negatives: int = 0  # over --negatives, or below 0 if it has too few
+    spare_negatives: int = 0  # how many it has over --negatives; below 0 if it has too few
 
 
-def _prefixes(written: list[str]) -> dict[str, str]:
+def _parse_prefixes(entries: list[str]) -> dict[str, str]:
+    """Return the prefixes of --column-prefix, by the folded names of their columns."""
     prefixes = {}
-    for column, equals, text in (entry.partition("=") for entry in written):
+    for entry in entries:
+        column, equals, text = entry.partition("=")
         if not equals:
             raise InputError(f"--column-prefix takes COLUMN=TEXT, not {column!r}.")
         is_quoted = len(text) > 1 and text[0] == text[-1] == '"'  # as a job file's table gives it
@@ -83,15 +97,30 @@ def _prefixes(written: list[str]) -> dict[str, str]:
     return prefixes
 
 
-def _texts(fields: Fields, column: str) -> list[str]:
+def _texts_in(fields: Fields, column: str) -> list[str]:
+    """Return a column's text, or those of its list, without the blank ones."""
     value = value_of(fields, column)
-    found = (
-        text_of({column: item}, column) for item in (value if isinstance(value, list) else [value])
-    )
-    return [text for text in found if text and text.strip()]
+    items = value if isinstance(value, list) else [value]
+    texts = (text_of({column: item}, column) for item in items)
+    return [text for text in texts if text and text.strip()]
+
+
+def _usual_columns(sample: list[Fields]) -> tuple[str, ...]:
+    """Return the first usual pair of columns that the data has, and then those of negatives."""
+    pair = next((pair for pair in _USUAL_PAIRS if len(present(sample, pair)) == 2), None)
+    names = dict.fromkeys(name for fields in sample for name in names_in(fields))
+    if pair is None and sample:
+        raise InputError(
+            "The data has no columns anchor and positive. Name yours, as --text-column A,B or "
+            f"A,B,NEGATIVE: {', '.join(list(names)[:20])}."
+        )
+    negatives = (name for name in names if fold(name).rstrip("_0123456789") in _NEGATIVE_COLUMNS)
+    return *(pair or _USUAL_PAIRS[0]), *negatives
 
 
 class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
+    """The `embed` recipe."""
+
     summary: ClassVar = "Pairs, triplets or scored pairs, for an embedding model"
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, NEGATIVES, COLUMN_PREFIX, *POLICIES)
     counted: ClassVar = {
@@ -103,23 +132,23 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
     head: ClassVar = ""
 
     text_columns: tuple[str, ...] = ()
-    label_column: str = ""  # none: the pairs have no score
+    label_column: str = ""  # empty if the pairs have no score
     has_usual_columns: bool = False
-    negatives: int = 0  # in a row. None given: one of each column
+    negatives: int = 0  # how many a row has; with 0, it has one from each column of negatives
     prefixes: tuple[tuple[str, str], ...] = ()  # by the folded name of a column
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        names = column_names(given, "", tuple(range(_MAX_TEXTS + 1)))
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        names = column_names(options, "", tuple(range(_MAX_TEXTS + 1)))
         if len(names) == 1:
             raise InputError("Here --text-column takes two columns or more: A,B or A,B,NEGATIVE.")
-        if given.get("negatives", 0) > _MAX_TEXTS - 2:
+        if options.get("negatives", 0) > _MAX_TEXTS - 2:
             raise InputError(f"--negatives must be at most {_MAX_TEXTS - 2}.")
         return cls(
             text_columns=names,
-            label_column=given.get("label_column", ""),
-            negatives=given.get("negatives", 0),
-            prefixes=tuple(sorted(_prefixes(given.get("column_prefix", [])).items())),
+            label_column=options.get("label_column", ""),
+            negatives=options.get("negatives", 0),
+            prefixes=tuple(sorted(_parse_prefixes(options.get("column_prefix", [])).items())),
         )
 
     @classmethod
@@ -127,24 +156,14 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         prose = [column for column in texts if holds_prose(optional_value(record, column))]
         yield {"text_column": ",".join(prose if len(prose) > 1 else texts)}
 
-    def _usual_columns(self, sample: list[Fields]) -> tuple[str, ...]:
-        pair = next((pair for pair in _USUAL_PAIRS if len(present(sample, pair)) == 2), None)
-        names = dict.fromkeys(name for fields in sample for name in names_in(fields))
-        if pair is None and sample:
-            raise InputError(
-                "The data has no columns anchor and positive. Name yours, as --text-column A,B or "
-                f"A,B,NEGATIVE: {', '.join(list(names)[:20])}."
-            )
-        negatives = (name for name in names if fold(name).rstrip("_0123456789") in _NEGATIVES)
-        return *(pair or _USUAL_PAIRS[0]), *negatives
-
     def learn(self, data: SlicedData) -> FittedRecipe:
         sample = data.first_records(everywhere=True)
-        columns, label = self.text_columns or self._usual_columns(sample), self.label_column
+        columns = self.text_columns or _usual_columns(sample)
+        label = self.label_column
         if label:
             require_column("--label-column", label, sample)
         elif len(columns) == 2:
-            label = next(iter(present(sample, _SCORES)), "")
+            label = next(iter(present(sample, _SCORE_COLUMNS)), "")
         if self.negatives and len(columns) < 3:
             raise InputError(
                 "--negatives needs a column of negatives. Name it, as --text-column A,B,NEGATIVE."
@@ -158,29 +177,36 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
     def seq_len_for(self, staged: StagedTokenizer) -> int:
         return models_limit(staged)
 
-    def chose_its_prompt(self, reading: FieldUsage) -> bool:
+    def chose_its_prompt(self, usage: FieldUsage) -> bool:
         return self.has_usual_columns
 
-    def leaving_flag(self, name: str, reading: FieldUsage) -> str:
+    def leaving_flag(self, name: str, usage: FieldUsage) -> str:
         return f"--text-column {shlex.quote(','.join(self.text_columns))}"
 
-    def _names(self, texts: int) -> list[str]:
-        """Return what each of so many texts is."""
-        more = (f"negative_{number}" for number in range(2, _MAX_TEXTS))
-        return ["anchor", "second" if self.label_column else "positive", "negative", *more][:texts]
+    def _text_roles(self, count: int) -> list[str]:
+        """Return the roles of the first `count` texts: anchor, positive, negative and so on."""
+        second = "second" if self.label_column else "positive"
+        further_negatives = (f"negative_{number}" for number in range(2, count - 1))
+        return ["anchor", second, "negative", *further_negatives][:count]
 
     @property
-    def _sides(self) -> list[str]:
-        """What each of a row's texts after the first is."""
-        return self._names(self.negatives + 2 if self.negatives else len(self.text_columns))[1:]
+    def _column_roles(self) -> Roles:
+        return tuple(zip(self.text_columns, self._text_roles(len(self.text_columns)), strict=True))
+
+    @property
+    def _roles_after_anchor(self) -> list[str]:
+        """The roles of a row's texts after the first, which name their stored columns."""
+        count = self.negatives + 2 if self.negatives else len(self.text_columns)
+        return self._text_roles(count)[1:]
 
     @property
     def _column_prefixes(self) -> list[str]:
-        """A negative with another prefix than the positive's could be told from it by that."""
-        given = dict(self.prefixes)
+        """Each column's prefix. Negatives take the positive's, so that it gives nothing away."""
+        prefixes = dict(self.prefixes)
         anchor, positive, *negatives = map(fold, self.text_columns)
-        usual = given.get(positive, "")
-        return [given.get(anchor, ""), usual, *(given.get(name, usual) for name in negatives)]
+        of_positive = prefixes.get(positive, "")
+        of_negatives = (prefixes.get(name, of_positive) for name in negatives)
+        return [prefixes.get(anchor, ""), of_positive, *of_negatives]
 
     @property
     def text_fields(self) -> list[str]:
@@ -188,42 +214,56 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
 
     @property
     def roles(self) -> Roles:
-        texts = zip(self.text_columns, self._names(len(self.text_columns)), strict=False)
-        return *texts, *[(self.label_column, "score")] * bool(self.label_column)
+        if self.label_column:
+            return *self._column_roles, (self.label_column, "score")
+        return self._column_roles
 
     def parts(self, fields: Fields) -> list[Part]:
-        if (example := self.read(fields)) is None:
+        example = self.read(fields)
+        if example is None:
             return []
         # A query is tied to its passages. Scored sentences pair in so many ways that all link up.
         is_linked = not self.label_column or fold(self.text_columns[1]) in PASSAGE_COLUMNS
         tied = self.text_columns[: 2 if is_linked else 1]
         texts = [
             Part(role, text, ties="passage" if column in tied else None)
-            for column, role in zip(self.text_columns, self._names(_MAX_TEXTS), strict=False)
-            for text in _texts(fields, column)
+            for column, role in self._column_roles
+            for text in _texts_in(fields, column)
         ]
         return [*texts, exact_part("score", example.score)]
 
     def echoes(self, fields: Fields) -> bool:
-        anchor, positive = (_texts(fields, column) for column in self.text_columns[:2])
+        anchor, positive = (_texts_in(fields, column) for column in self.text_columns[:2])
         return anchor == positive
 
-    def flag_for(self, name: str, reading: FieldUsage) -> str:
+    def flag_for(self, name: str, usage: FieldUsage) -> str:
         return f"{joining_flag(name, self.text_columns)} if it is a negative"
 
     def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.single
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
-        others = {
-            f"{s}_input_ids": ColumnInfo("ids", mask=f"{s}_attention_mask") for s in self._sides
-        }
-        return INPUT_IDS | others | ({"labels": ColumnInfo("score")} if self.label_column else {})
+        columns = dict(INPUT_IDS)
+        for role in self._roles_after_anchor:
+            columns[f"{role}_input_ids"] = ColumnInfo("ids", mask=f"{role}_attention_mask")
+        if self.label_column:
+            columns["labels"] = ColumnInfo("score")
+        return columns
 
-    def read(self, fields: Fields) -> Example | None:
-        """Where columns hold lists, the shorter ones are repeated until every text has a row."""
+    def _score(self, fields: Fields) -> float | None:
+        if not self.label_column:
+            return None
+        value = optional_value(fields, self.label_column)
+        flag = flag_in(value)
+        if flag is not None:
+            return float(flag)
+        key = label_key(value)
+        return None if key is None else score_of(value, key, None)
+
+    def read(self, fields: Fields) -> EmbeddingExample | None:
+        """Return a record's rows. Shorter lists of texts are repeated until each text has a row."""
         sides = [
-            [prefix + text for text in _texts(fields, column)]
+            [prefix + text for text in _texts_in(fields, column)]
             for column, prefix in zip(self.text_columns, self._column_prefixes, strict=True)
         ]
         if not all(sides[:2]):
@@ -231,33 +271,41 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         negatives = [text for side in sides[2:] for text in side]
         if not (all(sides) or (self.negatives and negatives)):
             raise RecordError(f"it has no text in {self.text_columns[sides.index([])]!r}")
+        spare_negatives = 0
         if self.negatives:
-            sides[2:] = [[negatives[at % len(negatives)]] for at in range(self.negatives)]
-        spare = len(negatives) - self.negatives if self.negatives else 0
-        rows = [[side[at % len(side)] for side in sides] for at in range(max(map(len, sides)))]
-        value = optional_value(fields, self.label_column) if self.label_column else None
-        if (flag := flag_in(value)) is not None:
-            value = float(flag)
-        key = label_key(value)
-        return Example(rows, None if key is None else score_of(value, key, None), spare)
+            sides[2:] = [[text] for text in islice(cycle(negatives), self.negatives)]
+            spare_negatives = len(negatives) - self.negatives
+        row_count = max(map(len, sides))
+        rows = [[side[index % len(side)] for side in sides] for index in range(row_count)]
+        return EmbeddingExample(rows, self._score(fields), spare_negatives)
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
-        framer, shorten = self.framer(encoder.staged), encoder.staged.truncation.shorten
-        room, names = self.seq_len - framer.overhead, [f"{side}_input_ids" for side in self._sides]
-        ids = iter(encoder.encode([text for e in examples for row in e.rows for text in row]))
+    def _count(self, example: EmbeddingExample, counts: Counter[str]) -> None:
+        """Add to the counts that the run reports."""
+        if example.spare_negatives > 0:
+            counts["unused_negatives"] += example.spare_negatives
+        elif example.spare_negatives < 0:
+            counts["repeated_negatives"] += 1
+        if self.label_column and example.score is None:
+            counts["unlabelled_rows"] += len(example.rows)
+
+    def encode(self, examples: list[EmbeddingExample], encoder: Encoder) -> Encoded:
+        framer = self.framer(encoder.staged)
+        shorten = encoder.staged.truncation.shorten
+        room = self.seq_len - framer.overhead
+        columns = [f"{role}_input_ids" for role in self._roles_after_anchor]
+        texts = [text for example in examples for row in example.rows for text in row]
+        encoded = iter(encoder.encode(texts))
         result = Encoded()
         for index, example in enumerate(examples):
-            rows = [[next(ids) for _ in row] for row in example.rows]
-            lost = sum(max(len(text) - room, 0) for row in rows for text in row)
+            rows = [[next(encoded) for _ in row] for row in example.rows]
+            lost = sum(max(len(ids) - room, 0) for row in rows for ids in row)
             if not self.keeps(result, index, lost, encoder):
                 continue
-            encoder.tally.counts["unused_negatives"] += max(example.spare_negatives, 0)
-            encoder.tally.counts["repeated_negatives"] += example.spare_negatives < 0
-            score = {"labels": math.nan if example.score is None else example.score}
-            is_unlabelled = bool(self.label_column) and example.score is None
-            encoder.tally.counts["unlabelled_rows"] += len(rows) * is_unlabelled
+            self._count(example, encoder.tally.counts)
             for row in rows:
-                first, *others = (framer.fill(shorten(text, room)) for text in row)
-                cells: dict[str, Any] = dict(zip(names, others, strict=True))
-                result.add(index, first, **cells, **(score if self.label_column else {}))
+                anchor, *others = (framer.fill(shorten(ids, room)) for ids in row)
+                cells: dict[str, Any] = dict(zip(columns, others, strict=True))
+                if self.label_column:
+                    cells["labels"] = math.nan if example.score is None else example.score
+                result.add(index, anchor, **cells)
         return result

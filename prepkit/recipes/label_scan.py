@@ -2,8 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import msgspec
 from msgspec import UNSET, Struct
@@ -43,107 +45,124 @@ _REGRESSIONS: dict[str, DecimalMark | msgspec.UnsetType] = {
     "decimal-comma": ",",
     "decimal-point": ".",
 }
+_MAX_COLUMN_NAMES = 100
+_MAX_SHOWN_CLASSES = 20
 
 
-class Scan(Struct):
+class SliceLabels(Struct):
     """A slice's distinct labels (a sample, past the limit) and the columns that it has."""
 
     keys: dict[str, int] = {}  # with how often each occurs
     columns: set[str] = set()
     has_labels: bool = False
 
+    def count(self, key: str) -> None:
+        if key in self.keys or len(self.keys) <= MAX_CLASSES:
+            self.keys[key] = self.keys.get(key, 0) + 1
+
 
 def texts_of(fields: Fields, columns: tuple[str, ...]) -> list[str] | None:
-    """None if one is null or all are blank. QQP has pairs with one empty side, which stay."""
-    texts = [text_of(fields, column) for column in columns]
-    present = [text for text in texts if text is not None]
-    return present if len(present) == len(texts) and any(map(str.strip, present)) else None
+    """Return a record's texts, or None if one is null or all are blank.
+
+    QQP has pairs with one empty side, which stay.
+    """
+    values = [text_of(fields, column) for column in columns]
+    texts = [text for text in values if text is not None]
+    return texts if len(texts) == len(values) and any(map(str.strip, texts)) else None
 
 
 @dataclass(frozen=True)
-class _Scanner:
+class _LabelScanner:
+    """Reads a dataset for its labels. Each slice's result is cached."""
+
     data: SlicedData
     text_columns: tuple[str, ...]
     label_column: str
     keys_of: Callable[[Fields], list[str]] | None = None  # for records with several labels
 
-    def _visit(
-        self, slice_: Slice, note: Callable[[Fields], object]
+    def _map_records(
+        self, slice_: Slice, function: Callable[[Fields], object]
     ) -> Iterator[tuple[Record, object]]:
-        """Yield each good document's record, with what `note` made of its fields."""
+        """Yield each good document's record, with what `function` returns for its fields."""
         for documents in self.data.scan(slice_, [*self.text_columns, self.label_column]):
             for record, content in zip(documents.records, documents.contents, strict=True):
                 try:
                     if isinstance(content, RecordError):
                         raise content
                     if isinstance(content, dict):
-                        yield record, note(content)
+                        yield record, function(content)
                 except RecordError as error:
                     bad_record(record, error, skip_bad=self.data.read_options.skip_bad)
 
-    def key(self, fields: Fields) -> str | None:
+    def label_of(self, fields: Fields) -> str | None:
         return label_key(optional_value(fields, self.label_column))
 
-    def scan(self, slice_: Slice) -> Scan:
+    def _cache_path(self, slice_: Slice) -> Path:
         columns = [*self.text_columns, self.label_column]
-        rewrites = self.data.rewrites and self.data.rewrites.key
+        rewrites = self.data.rewrites.key if self.data.rewrites else None
         skip_bad = self.data.read_options.skip_bad
-        kind = self.keys_of and self.data.options["recipe"]
+        recipe = self.data.options["recipe"] if self.keys_of else None
         content = slice_.identity(), slice_.change_times()
-        name = key_of("labels", _SCAN_VERSION, content, columns, rewrites, skip_bad, kind)
-        cached = self.data.save_dir.scans / f"{name[:32]}.json"
-        if not self.data.options.get("rebuild") and (earlier := read_json(cached, Scan)):
-            return earlier
-        scan = Scan()
+        key = key_of("labels", _SCAN_VERSION, content, columns, rewrites, skip_bad, recipe)
+        return self.data.save_dir.scans / f"{key[:32]}.json"
 
-        def count(key: str) -> None:
-            if key in scan.keys or len(scan.keys) <= MAX_CLASSES:
-                scan.keys[key] = scan.keys.get(key, 0) + 1
+    def _add_record(self, labels: SliceLabels, fields: Fields) -> None:
+        if self.keys_of:
+            for name in self.keys_of(fields):
+                labels.count(name)
+            return
+        if texts_of(fields, self.text_columns) is None:
+            return
+        if not labels.has_labels:
+            labels.has_labels = has_column(fields, self.label_column)
+            if len(labels.columns) < _MAX_COLUMN_NAMES:
+                labels.columns.update(names_in(fields))
+        key = self.label_of(fields)
+        if key is not None:
+            labels.count(key)
 
-        def note(fields: Fields) -> None:
-            if self.keys_of:
-                for own in self.keys_of(fields):
-                    count(own)
-                return
-            if texts_of(fields, self.text_columns) is None:
-                return
-            if not scan.has_labels:
-                scan.has_labels = has_column(fields, self.label_column)
-                if len(scan.columns) < 100:
-                    scan.columns.update(names_in(fields))
-            if (key := self.key(fields)) is not None:
-                count(key)
-
-        for _ in self._visit(slice_, note):
+    def _scan_slice(self, slice_: Slice) -> SliceLabels:
+        cache_path = self._cache_path(slice_)
+        if not self.data.options.get("rebuild") and (cached := read_json(cache_path, SliceLabels)):
+            return cached
+        labels = SliceLabels()
+        for _ in self._map_records(slice_, partial(self._add_record, labels)):
             pass
-        write_json(cached, scan)
-        return scan
+        write_json(cache_path, labels)
+        return labels
 
-    def find(self, key: str, slice_: Slice) -> str:
-        """Where a label first occurs."""
-        found = (record for record, label in self._visit(slice_, self.key) if label == key)
-        record = next(found, None)
-        return record.origin.describe(record.number) if record else slice_.pieces[0].file.path
+    def scan(self) -> list[dict[Slice, SliceLabels]]:
+        """Scan every slice for its labels. Return one dict for each split."""
+        splits = self.data.splits
+        if sum(size for slices in splits.values() for _, size in slices) > MAX_SCANNED_BYTES:
+            raise InputError(
+                f"The data is over {MAX_SCANNED_BYTES >> 30} GB, too much to read here for its "
+                "labels. Give them: --labels A,B,C or --labels regression."
+            )
+        with still_working("reading the labels"):
+            return [
+                {slice_: self._scan_slice(slice_) for slice_ in self.data.scanned_slices(split)}
+                for split in splits
+            ]
+
+    def first_occurrence(self, key: str, slice_: Slice) -> str:
+        """Return the file and the line where a label first occurs in a slice."""
+        for record, label in self._map_records(slice_, self.label_of):
+            if label == key:
+                return record.origin.describe(record.number)
+        return slice_.pieces[0].file.path
 
 
-def _scans(scanner: _Scanner) -> list[dict[Slice, Scan]]:
-    """Scan every slice for its labels. Return one dict for each split."""
-    splits = scanner.data.splits.values()
-    if sum(weight for slices in splits for _, weight in slices) > MAX_SCANNED_BYTES:
-        raise InputError(
-            f"The data is over {MAX_SCANNED_BYTES >> 30} GB, too much to read here for its labels. "
-            "Give them: --labels A,B,C or --labels regression."
-        )
-    with still_working("reading the labels"):
-        return [
-            {slice_: scanner.scan(slice_) for slice_ in scanner.data.scanned_slices(split)}
-            for split in scanner.data.splits
-        ]
+def _added_up(scans: Iterable[SliceLabels]) -> Counter[str]:
+    counts = Counter[str]()
+    for scan in scans:
+        counts.update(scan.keys)
+    return counts
 
 
-def _by_reading(scanner: _Scanner, as_written: bool) -> Settings:
-    slices = _scans(scanner)
-    scans = {slice_: scan for split in slices for slice_, scan in split.items()}
+def _settings_from_scan(scanner: _LabelScanner, *, as_written: bool) -> Settings:
+    splits = scanner.scan()
+    scans = {slice_: scan for split in splits for slice_, scan in split.items()}
     columns = sorted({column for scan in scans.values() for column in scan.columns})
     if not columns:
         raise InputError(
@@ -155,35 +174,42 @@ def _by_reading(scanner: _Scanner, as_written: bool) -> Settings:
             f"The data has no column {scanner.label_column!r}. "
             f"{suggest(scanner.label_column, columns)} Name yours with --label-column."
         )
-    counts = [Counter[str]() for _ in slices]
-    for split, count in zip(slices, counts, strict=True):
-        for slice_ in split:
-            count.update(scans[slice_].keys)
-    found = judge_labels(scanner.label_column, counts, as_written)
-    if isinstance(found, AmbiguousLabel):
-        holder = next(slice_ for slice_, scan in scans.items() if found.key in scan.keys)
-        raise InputError(f"{scanner.find(found.key, holder)}: {found.question}")
-    return found
+    counts = [_added_up(split.values()) for split in splits]
+    result = judge_labels(scanner.label_column, counts, as_written)
+    if isinstance(result, AmbiguousLabel):
+        slice_ = next(slice_ for slice_, scan in scans.items() if result.key in scan.keys)
+        raise InputError(f"{scanner.first_occurrence(result.key, slice_)}: {result.question}")
+    return result
 
 
 def declared_classes(data: SlicedData, column: str) -> tuple[str, ...]:
-    """What the files say that a column's numbers stand for. A --map may mean others by them."""
-    firsts = [] if data.rewrites else [files[0] for files in data.files.values() if files]
-    return tuple(next(filter(None, (class_names(file, column) for file in firsts)), ()))
+    """Return the classes that the files' schema gives to a column's numbers."""
+    if data.rewrites:  # a --map function may mean other classes by them
+        return ()
+    for files in data.files.values():
+        if files and (names := class_names(files[0], column)):
+            return tuple(names)
+    return ()
 
 
-def given_classes(data: SlicedData) -> tuple[str, ...]:
-    given = split_commas(data.options.get("labels"))
-    return tuple(dict.fromkeys(label_key(name) or name for name in given))
+def classes_from_options(data: SlicedData) -> tuple[str, ...]:
+    """Return the classes that --labels names."""
+    names = split_commas(data.options.get("labels"))
+    return tuple(dict.fromkeys(label_key(name) or name for name in names))
 
 
-def classes_found(
+def log_classes(names: tuple[str, ...]) -> None:
+    shown = (f"{index} = {name}" for index, name in enumerate(names[:_MAX_SHOWN_CLASSES]))
+    log.info("Labels: %s", ", ".join(shown))
+
+
+def distinct_labels(
     data: SlicedData, columns: list[str], keys_of: Callable[[Fields], list[str]]
 ) -> list[str]:
-    """The distinct labels of records that have several. The last of `columns` holds them."""
-    scanner = _Scanner(data, tuple(columns[:-1]), columns[-1], keys_of)
-    scans = {slice_: scan for split in _scans(scanner) for slice_, scan in split.items()}
-    keys = {key for scan in scans.values() for key in scan.keys}
+    """Return the sorted labels of records that have several. The last of `columns` holds them."""
+    scanner = _LabelScanner(data, tuple(columns[:-1]), columns[-1], keys_of)
+    scans = {slice_: scan for split in scanner.scan() for slice_, scan in split.items()}
+    keys = _added_up(scans.values())
     if not 0 < len(keys) <= MAX_CLASSES:
         raise InputError(
             f"{next(iter(scans)).pieces[0].file.path}: {columns[-1]!r} has "
@@ -193,34 +219,37 @@ def classes_found(
     return sorted(keys)
 
 
-def _as_stated(data: SlicedData, column: str) -> Settings | None:
-    """The labels that --labels or the files' schema gives."""
-    given = given_classes(data)
-    if len(given) == 1 and given[0] in _REGRESSIONS:
-        return {"decimal_mark": _REGRESSIONS[given[0]]}
-    given = () if given == (AS_WRITTEN,) else given
-    if not (declared := declared_classes(data, column)):
-        return {"labels": given} if given else None
-    if given and given != declared and set(given).isdisjoint(declared):
+def _stated_settings(data: SlicedData, column: str) -> Settings | None:
+    """Return the recipe's settings if --labels or the files' schema gives the labels."""
+    labels = classes_from_options(data)
+    if len(labels) == 1 and labels[0] in _REGRESSIONS:
+        return {"decimal_mark": _REGRESSIONS[labels[0]]}
+    if labels == (AS_WRITTEN,):
+        labels = ()
+    declared = declared_classes(data, column)
+    if not declared:
+        return {"labels": labels} if labels else None
+    if labels and set(labels).isdisjoint(declared):
         raise InputError(
             f"The files declare the classes {', '.join(declared)}, and --labels names none of them."
         )
-    is_reordered = given and given != declared
+    is_reordered = labels and labels != declared
     return {
-        "labels": given or declared,
+        "labels": labels or declared,
         "by_index": True,
         "declared": declared if is_reordered else UNSET,
     }
 
 
 def find_labels(data: SlicedData, text_columns: tuple[str, ...], label_column: str) -> Settings:
-    """The classes: from the files' schema, from --labels, or by reading."""
-    scanner, stated = _Scanner(data, text_columns, label_column), _as_stated(data, label_column)
+    """Return `classify`'s settings for its labels: from the schema, --labels or a scan."""
+    scanner = _LabelScanner(data, text_columns, label_column)
+    stated = _stated_settings(data, label_column)
     # Before a scan, which would take the first fault of many for that of one record.
     for files in data.files.values():
-        data.peek(files, lambda fields: (texts_of(fields, text_columns), scanner.key(fields)))
+        data.peek(files, lambda fields: (texts_of(fields, text_columns), scanner.label_of(fields)))
     if stated is None:
-        return _by_reading(scanner, given_classes(data) == (AS_WRITTEN,))
+        return _settings_from_scan(scanner, as_written=classes_from_options(data) == (AS_WRITTEN,))
     if "label_column" in data.options:
         require_column("--label-column", label_column, data.first_records(everywhere=True))
     return stated

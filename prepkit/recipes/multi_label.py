@@ -7,11 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, RecordError, suggest
+from prepkit.errors import InputError, RecordError, counted, suggest
 from prepkit.kernels.columns import UNLABELLED, Array
 from prepkit.recipes.classify import Classify, label_ids
 from prepkit.recipes.encoded import Encoded, framed_inputs
-from prepkit.recipes.label_scan import classes_found, declared_classes, given_classes, texts_of
+from prepkit.recipes.label_scan import (
+    classes_from_options,
+    declared_classes,
+    distinct_labels,
+    log_classes,
+    texts_of,
+)
 from prepkit.recipes.labels import as_number, label_key, numbered_classes, numbering, several_labels
 from prepkit.recipes.options import only_column
 from prepkit.recipes.reader import FittedRecipe
@@ -34,49 +40,71 @@ from prepkit.tokenize.staged import StagedTokenizer
 log = logging.getLogger("prepkit")
 
 MAX_STORED_FLAGS = 256
-_FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_FLAG_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
-class Example(NamedTuple):
+class MultiLabelExample(NamedTuple):
+    """A record's texts, and the flag of each class that it has. None: it is unlabelled."""
+
     texts: list[str]
-    classes: dict[int, float] | None  # those that it has, each with its flag
+    classes: dict[int, float] | None
 
 
-def _items(value: Any) -> list[Any]:
+def _items_in(value: Any) -> list[Any]:
+    """Return the items of a list, of a cell that joins several, or of a single value."""
     if isinstance(value, str):
         return several_labels(value.strip())
-    return value if isinstance(value, list) else [] if is_null(value) else [value]
+    if isinstance(value, list):
+        return value
+    return [] if is_null(value) else [value]
 
 
-def _names(column: str, fields: Fields) -> list[str]:
-    return [key for item in _items(optional_value(fields, column)) if (key := label_key(item))]
+def _class_names(column: str, fields: Fields) -> list[str]:
+    names = map(label_key, _items_in(optional_value(fields, column)))
+    return [name for name in names if name]
 
 
-def _share(value: Any) -> float | None:
-    """A class's 0 or 1, or a soft label between them."""
+def _as_flag(value: Any) -> float | None:
+    """Return a class's 0 or 1, or a soft label between them. None: the value is neither."""
     key = (label_key(value) or "").casefold()
-    number = _FLAGS.get(key, as_number(key, "."))
+    number = _FLAG_WORDS.get(key, as_number(key, "."))
     return number if number is not None and 0 <= number <= 1 else None
 
 
-def _vector_width(lists: list[list[Any]], classes: int) -> int:
-    """The length of lists that hold a flag for each class. A list of numbers repeats none."""
+def _vector_width(lists: list[list[Any]], class_count: int) -> int:
+    """Return the lists' length if each holds a flag for every class, and else 0."""
     widths = set(map(len, lists))
-    if len(widths) != 1 or any(_share(item) is None for items in lists for item in items):
+    if len(widths) != 1 or any(_as_flag(item) is None for items in lists for item in items):
         return 0
-    is_numbers = all(sorted(map(str, items)) == ["0", "1"] for items in lists) and classes != 2
-    return 0 if is_numbers or (width := widths.pop()) < 2 else width
+    # [0, 1] may also name the classes 0 and 1, unless --labels says that there are only two.
+    if class_count != 2 and all(sorted(map(str, items)) == ["0", "1"] for items in lists):
+        return 0
+    width = widths.pop()
+    return width if width >= 2 else 0
+
+
+def _renamed(classes: tuple[str, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the `names` of --labels, if there are any, in the place of the data's `classes`."""
+    if names and len(names) != len(classes):
+        raise InputError(
+            f"--labels names {counted(len(names), 'class', 'classes')}, and the data has "
+            f"{len(classes)}."
+        )
+    return names or classes
 
 
 class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
-    summary: ClassVar = ""  # it is classify's --multi-label
+    """The `classify` recipe with --multi-label."""
+
+    summary: ClassVar = ""
     chosen_by: ClassVar = "multi_label"
 
     flag_columns: tuple[str, ...] = ()  # if each class has a column
     is_vector: bool = False  # if the label is a list with a flag for each class
 
     def learn(self, data: SlicedData) -> FittedRecipe:
-        sample, given = data.first_records(everywhere=True), given_classes(data)
+        sample = data.first_records(everywhere=True)
+        labels = classes_from_options(data)
         column = self.label_column
         if "label_column" not in data.options:
             column = only_column(("label", "labels"), sample, "--label-column")
@@ -85,29 +113,26 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
             for name in columns:
                 require_column("--label-column", name, sample)
             return FittedRecipe(
-                replace(self, flag_columns=columns, labels=self._named(given, columns))
+                replace(self, flag_columns=columns, labels=_renamed(columns, labels))
             )
         require_column("--label-column", column, sample)
-        recipe, declared = replace(self, label_column=column), declared_classes(data, column)
-        lists = [_items(v) for fields in sample if not is_null(v := optional_value(fields, column))]
-        if not declared and (width := _vector_width(lists, len(given))):
+        recipe = replace(self, label_column=column)
+        declared = declared_classes(data, column)
+        values = [optional_value(fields, column) for fields in sample]
+        lists = [_items_in(value) for value in values if not is_null(value)]
+        if not declared and (width := _vector_width(lists, len(labels))):
             log.info(
                 "Each list in %r is taken to hold a flag for each of %d classes.", column, width
             )
-            names = self._named(given, tuple(map(str, range(width))))
-            return FittedRecipe(replace(recipe, is_vector=True, labels=names))
-        if not (given or declared):
-            found = classes_found(data, [*self.text_columns, column], partial(_names, column))
-            given = numbered_classes(found) or tuple(sorted(found, key=natural))
-            log.info("Labels: %s", ", ".join(f"{i} = {name}" for i, name in enumerate(given[:20])))
-        labels = given or declared
+            labels = _renamed(tuple(map(str, range(width))), labels)
+            return FittedRecipe(replace(recipe, is_vector=True, labels=labels))
+        if not (labels or declared):
+            columns_read = [*self.text_columns, column]
+            names = distinct_labels(data, columns_read, partial(_class_names, column))
+            labels = numbered_classes(names) or tuple(sorted(names, key=natural))
+            log_classes(labels)
+        labels = labels or declared
         return FittedRecipe(replace(recipe, labels=labels, declared=numbering(labels, declared)))
-
-    @staticmethod
-    def _named(given: tuple[str, ...], own: tuple[str, ...]) -> tuple[str, ...]:
-        if given and len(given) != len(own):
-            raise InputError(f"--labels names {len(given)} classes, and the data has {len(own)}.")
-        return given or own
 
     @property
     def roles(self) -> Roles:
@@ -133,57 +158,70 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
     def _label_of(self, example: Any) -> object:
         if example.classes is None:
             return None
-        return sorted((self.labels[index], share) for index, share in example.classes.items())
+        return sorted((self.labels[index], flag) for index, flag in example.classes.items())
 
-    def _vector(self, values: list[Any]) -> dict[int, float]:
-        shares = list(map(_share, values))
-        if len(shares) != len(self.labels):
-            raise RecordError(f"it has {len(shares)} flags for {len(self.labels)} classes")
-        if None in shares:
-            at = shares.index(None)
+    def _classes_from_flags(self, values: list[Any]) -> dict[int, float]:
+        """Return the flags that are above 0, by class. `values` has one for each class."""
+        flags = list(map(_as_flag, values))
+        if len(flags) != len(self.labels):
             raise RecordError(
-                f"its flag for {self.labels[at]!r} is {values[at]!r}, not from 0 to 1"
+                f"it has {counted(len(flags), 'flag')} for "
+                f"{counted(len(self.labels), 'class', 'classes')}"
             )
-        return {index: share for index, share in enumerate(shares) if share}
+        if None in flags:
+            index = flags.index(None)
+            raise RecordError(
+                f"its flag for {self.labels[index]!r} is {values[index]!r}, not from 0 to 1"
+            )
+        return {index: flag for index, flag in enumerate(flags) if flag}
 
     def _classes(self, fields: Fields) -> dict[int, float] | None:
+        """Return the flag of each class that a record has, or None if it is unlabelled."""
         if self.flag_columns:
             values = [optional_value(fields, name) for name in self.flag_columns]
             is_unlabelled = all(label_key(value) in (None, "-1") for value in values)
-            return None if is_unlabelled else self._vector(values)
-        if is_null(value := optional_value(fields, self.label_column)):
+            return None if is_unlabelled else self._classes_from_flags(values)
+        value = optional_value(fields, self.label_column)
+        if is_null(value):
             return None
         if self.is_vector:
-            return self._vector(_items(value))
-        ids = label_ids(self.labels, self.declared or ())
+            return self._classes_from_flags(_items_in(value))
+        class_of = label_ids(self.labels, self.declared or ())
         classes = {}
-        for key in _names(self.label_column, fields):
-            if (index := ids.get(key)) is None:
-                raise RecordError(f"its label {key!r} is unknown. {suggest(key, self.labels)}")
+        for name in _class_names(self.label_column, fields):
+            index = class_of.get(name)
+            if index is None:
+                raise RecordError(f"its label {name!r} is unknown. {suggest(name, self.labels)}")
             classes[index] = 1.0
         return classes
 
     def read(self, fields: Fields) -> Any:
         texts = texts_of(fields, self.text_columns)
-        return Example(texts, self._classes(fields)) if texts else None
+        return MultiLabelExample(texts, self._classes(fields)) if texts else None
 
     def read_columns(self, records: list[Fields]) -> None:
         return None
 
     def encode(self, examples: list[Any], encoder: Encoder) -> Encoded:
-        sides = [[e.texts[side] for e in examples] for side in range(len(self.text_columns))]
-        result, tally = self.framed_rows(sides, encoder), encoder.tally
-        for classes in (examples[index].classes for index in result.origins):
-            tally.counts["unlabelled_rows"] += classes is None
-            tally.labels.update(
-                self.labels[at] for at, flag in (classes or {}).items() if flag >= 0.5
-            )
-            result.cells["labels"].append(self._stored(classes))
+        sides = [
+            [example.texts[side] for example in examples] for side in range(len(self.text_columns))
+        ]
+        result = self.framed_rows(sides, encoder)
+        for origin in result.origins:
+            classes = examples[origin].classes
+            if classes is None:
+                encoder.tally.counts["unlabelled_rows"] += 1
+            else:
+                names = (self.labels[index] for index, flag in classes.items() if flag >= 0.5)
+                encoder.tally.labels.update(names)
+            result.cells["labels"].append(self._stored_labels(classes))
         return result
 
-    def _stored(self, classes: dict[int, float] | None) -> Array:
+    def _stored_labels(self, classes: dict[int, float] | None) -> Array:
         if self._stores_classes:
             return np.array([UNLABELLED] if classes is None else sorted(classes), np.int32)
-        flags = np.full(len(self.labels), np.nan if classes is None else 0, np.float32)
-        flags[list(classes or {})] = list((classes or {}).values())
+        if classes is None:
+            return np.full(len(self.labels), np.nan, np.float32)
+        flags = np.zeros(len(self.labels), np.float32)
+        flags[list(classes)] = list(classes.values())
         return flags

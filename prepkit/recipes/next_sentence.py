@@ -22,62 +22,67 @@ from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer
 
-_END = re.compile(
+_SENTENCE_END = re.compile(
     r"""[.!?\u2026]["'\u201d\u2019)\]]{0,3}(?=\s|<br)"""  # IMDB breaks its lines with <br />
     r"|[\u3002\uff01\uff1f][\u300d\u300f\u201d]?"
     r"|\S(?=[ \t]{0,8}\n[ \t]{0,8}\n)"
 )
 _ABBREVIATION = re.compile(r"(?<!\w)([A-Z]|Mrs?|Ms|Dr|Prof|St|Jr|Sr|Mt|No|vs|e\.g|i\.e)\.\Z")
 _WORD = re.compile(r"\w")
+_LONGEST_ABBREVIATION = len("Prof.")
+ONE_SENTENCE = "only one sentence"  # a reason to drop a document
 
 
 def sentences(text: str) -> list[str]:
-    """Split by rule. The pieces join up to the text again."""
+    """Split a text into sentences, by rule. Joined, they are the text again."""
     ends = [0]
     searched = 0  # the text between the last end and here holds no word
-    for match in _END.finditer(text):
+    for match in _SENTENCE_END.finditer(text):
         end = match.end()
-        has_word = _WORD.search(text, max(ends[-1], searched), end)
-        searched = has_word.start() if has_word else end
-        if has_word and not _ABBREVIATION.search(text, max(end - 5, 0), end):
+        word = _WORD.search(text, max(ends[-1], searched), end)
+        searched = word.start() if word else end
+        if word and not _ABBREVIATION.search(text, max(end - _LONGEST_ABBREVIATION, 0), end):
             ends.append(end)
     if len(ends) > 1 and not _WORD.search(text, ends[-1]):
         ends.pop()
     return [text[start:stop] for start, stop in pairwise([*ends, len(text)])]
 
 
-ONE_SENTENCE = "only one sentence"
-
-
-def _segments(pieces: list[Array], most: int) -> list[list[Array]]:
-    """Runs of whole sentences, each of at most `most` tokens."""
+def _segments(pieces: list[Array], max_tokens: int) -> list[list[Array]]:
+    """Group consecutive sentences' ids into segments of at most `max_tokens`."""
     segments: list[list[Array]] = []
     free = 0
     for piece in pieces:
         if len(piece) > free:
             segments.append([])
-            free = most
+            free = max_tokens
         segments[-1].append(piece)
         free -= len(piece)
     return segments
 
 
-def true_pairs(document: list[Array], most: int) -> list[tuple[Array, Array]]:
-    """Neighbouring segments that hold every token of the document's sentences."""
-    pieces = [ids[at : at + most] for ids in document for at in range(0, len(ids), most)]
+def true_pairs(document: list[Array], max_tokens: int) -> list[tuple[Array, Array]]:
+    """Return pairs of neighbouring segments, which hold every token of a document's sentences."""
+    pieces = [
+        ids[start : start + max_tokens]
+        for ids in document
+        for start in range(0, len(ids), max_tokens)
+    ]
     if len(pieces) < 2:
         return []
-    segments = _segments(pieces, most)
+    segments = _segments(pieces, max_tokens)
     if len(segments) % 2:
         last = segments.pop()
-        # A last sentence on its own follows the one before it, which is so used twice.
-        last = last if len(last) > 1 else pieces[-2:]
+        if len(last) == 1:  # it follows the sentence before it, which is then used twice
+            last = pieces[-2:]
         segments += [last[: len(last) // 2], last[len(last) // 2 :]]
     joined = list(map(np.concatenate, segments))
     return list(zip(joined[::2], joined[1::2], strict=True))
 
 
 class NextSentence(RowRecipe, frozen=True, kw_only=True, tag="nsp"):
+    """The `nsp` recipe."""
+
     layout: ClassVar[Layout] = "sentence_pairs"
     summary: ClassVar = "Masked sentence pairs, true or false, as BERT learns"
     options: ClassVar = (TEXT_COLUMN, CONTROL_TOKENS)
@@ -113,17 +118,20 @@ class NextSentence(RowRecipe, frozen=True, kw_only=True, tag="nsp"):
 
     def encode(self, examples: list[list[str]], encoder: Encoder) -> Encoded:
         framer = self.framer(encoder.staged)
-        most = (self.seq_len - framer.overhead) // 2
+        max_tokens = (self.seq_len - framer.overhead) // 2
         encoded = iter(encoder.encode([sentence for example in examples for sentence in example]))
         result = Encoded(framer)
         for index, example in enumerate(examples):
             document = [next(encoded) for _ in example]
-            pairs = true_pairs(document, most)
-            if not pairs:
+            pairs = true_pairs(document, max_tokens)
+            if pairs:
+                encoder.tally.counts["paired_documents"] += 1
+            else:
                 result.dropped[index] = ONE_SENTENCE if any(map(len, document)) else "empty"
-            encoder.tally.counts["split_sentences"] += sum(len(ids) > most for ids in document)
-            encoder.tally.counts["paired_documents"] += bool(pairs)
-            for at, row in enumerate(framer.fill(*pair) for pair in pairs):
-                start = framer.last_text_start(row)
-                result.add(index, row, b_start=start, pair=at, pairs=len(pairs))
+            long_sentences = [ids for ids in document if len(ids) > max_tokens]
+            encoder.tally.counts["split_sentences"] += len(long_sentences)
+            for number, pair in enumerate(pairs):
+                row = framer.fill(*pair)
+                b_start = framer.last_text_start(row)
+                result.add(index, row, b_start=b_start, pair=number, pairs=len(pairs))
         return result

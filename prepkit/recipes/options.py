@@ -1,11 +1,11 @@
-"""How a recipe declares an option, and the options that name columns."""
+"""The options that several recipes take, and how a recipe finds its columns in a record."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
 
 from prepkit.declarations import Option
 from prepkit.errors import InputError
-from prepkit.sources.fields.lookup import fold, names_in
+from prepkit.sources.fields.lookup import fold, names_in, optional_value, strings_in, text_of
 from prepkit.sources.records import Fields
 
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
@@ -46,27 +46,35 @@ OVERLONG = Option(
 POLICIES = (OVERLONG, CONTROL_TOKENS)
 
 
-def column_names(given: dict[str, Any], default: str, counts: tuple[int, ...]) -> tuple[str, ...]:
-    names = tuple(filter(None, map(str.strip, given.get("text_column", default).split(","))))
+def column_names(options: dict[str, Any], default: str, counts: tuple[int, ...]) -> tuple[str, ...]:
+    """Return the columns that --text-column names, whose number must be one of `counts`."""
+    names = tuple(filter(None, map(str.strip, options.get("text_column", default).split(","))))
     if len(names) not in counts:
-        wanted = " or ".join(map(str, counts)) if len(counts) < 3 else f"up to {counts[-1]}"
-        raise InputError(f"Here --text-column takes {wanted} columns, not {len(names)}.")
+        allowed = " or ".join(map(str, counts)) if len(counts) < 3 else f"up to {counts[-1]}"
+        raise InputError(f"Here --text-column takes {allowed} columns, not {len(names)}.")
     return names
 
 
 def only_column(usual: tuple[str, ...], sample: list[Fields], flag: str) -> str:
-    found = present(sample, usual)
-    if len(found) > 1:
-        raise InputError(f"The data has the columns {' and '.join(found)}. Choose with {flag}.")
-    if sample and not found:
+    """Return the one of the `usual` columns that the data has, or ask for it to be named."""
+    columns = present(sample, usual)
+    if len(columns) > 1:
+        raise InputError(f"The data has the columns {' and '.join(columns)}. Choose with {flag}.")
+    if sample and not columns:
         raise InputError(
             f"The data has no column {usual[0]!r}. Name yours with {flag}: "
             f"{', '.join(sorted(names_in(sample[0]))[:20])}."
         )
-    return (found or usual)[0]
+    return (columns or usual)[0]
 
 
 def present(sample: list[Fields], names: Iterable[str]) -> list[str]:
-    """Those of the columns that some record has."""
+    """Return those of `names` that some record has as a column, in any case or spacing."""
     folded = {fold(name) for fields in sample for name in fields}
     return [name for name in names if fold(name) in folded]
+
+
+def passage_in(fields: Fields, column: str) -> str:
+    """Return all the texts in a column as one, with a blank line between them."""
+    texts = strings_in(optional_value(fields, column))
+    return "\n\n".join(text_of({"passage": text}, "passage") or "" for text in texts)

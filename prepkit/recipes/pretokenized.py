@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
-from prepkit.errors import InputError, RecordError
+from prepkit.errors import InputError, RecordError, counted
 from prepkit.kernels.columns import IGNORE, Array
 from prepkit.recipes.base import LONGER_THAN_PER_ROW, Recipe, end_token
 from prepkit.recipes.encoded import Encoded, written_labels
@@ -36,28 +36,41 @@ from prepkit.store.reports import EXPORT_KEY, ExportNote
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import StagedTokenizer
 
-_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "labels_mask")
-_ABOUT_TOKENS = ("token_type_ids", "special_tokens_mask")  # tokenizers give these, for no loss
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "labels_mask")
+_TOKENIZER_MASKS = ("token_type_ids", "special_tokens_mask")  # these say nothing of the loss
 
 
-class Example(NamedTuple):
+class PretokenizedExample(NamedTuple):
+    """A record's ids without padding, and its labels, which are empty if it has none."""
+
     ids: Array
     labels: Array
 
 
-def _numbers(fields: Fields, column: str) -> Array:
+def _integers(fields: Fields, column: str) -> Array:
     value = value_of(fields, column)
     try:
+        # Unlike numpy, `array` refuses floats and texts.
         return np.frombuffer(array("q", () if value is None else iter(value)), np.int64)
     except (TypeError, OverflowError):
         raise RecordError(f"{column!r} is not a list of whole numbers") from None
 
 
-def _note(file: File) -> ExportNote | None:
+def _require_one_for_each_id(name: str, values: Array, ids: Array) -> None:
+    if len(values) != len(ids):
+        raise RecordError(
+            f"its {name} has {counted(len(values), 'value')} for {counted(len(ids), 'id')}"
+        )
+
+
+def _read_export_note(file: File) -> ExportNote | None:
+    """Return what a Parquet file says of its ids, if prepkit exported it."""
     with open_parquet(file) as parquet:
-        raw = (parquet.schema_arrow.metadata or {}).get(EXPORT_KEY)
-    note = msgspec.json.decode(raw, type=ExportNote) if raw else None
-    if note and note.layout not in (*DOCUMENT_LAYOUTS, "rows"):
+        encoded = (parquet.schema_arrow.metadata or {}).get(EXPORT_KEY)
+    if not encoded:
+        return None
+    note = msgspec.json.decode(encoded, type=ExportNote)
+    if note.layout not in (*DOCUMENT_LAYOUTS, "rows"):
         raise InputError(
             f"{file.path} holds {note.layout.replace('_', ' ')}, whose labels are made when they "
             "are loaded. Load the output that it was exported from."
@@ -65,20 +78,22 @@ def _note(file: File) -> ExportNote | None:
     return note
 
 
-def _export_note(files: Iterable[File]) -> ExportNote | None:
-    """What prepkit's own exports say of themselves: synthetic if any is, and the longest length."""
-    notes = [note for file in files if file.format == "parquet" and (note := _note(file))]
+def _merged_export_note(files: Iterable[File]) -> ExportNote | None:
+    """Return one note for all of prepkit's exports among the files, with their longest length."""
+    parquet_files = (file for file in files if file.format == "parquet")
+    notes = [note for note in map(_read_export_note, parquet_files) if note]
+    if not notes:
+        return None
     if len({note.tokenizer.digest for note in notes}) > 1:
         names = " and ".join(sorted({note.tokenizer.name for note in notes}))
         raise InputError(f"The files were made with different tokenizers ({names}).")
-    if not notes:
-        return None
-    seq_len, synthetic = max(n.seq_len for n in notes), any(n.synthetic for n in notes)
-    return ExportNote(notes[0].tokenizer, notes[0].layout, seq_len, synthetic)
+    seq_len = max(note.seq_len for note in notes)
+    is_synthetic = any(note.synthetic for note in notes)
+    return ExportNote(notes[0].tokenizer, notes[0].layout, seq_len, is_synthetic)
 
 
 class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
-    """Documents, as `lm` stores them."""
+    """The `pretokenized` recipe for ids with no labels, which it stores as `lm` does documents."""
 
     layout: ClassVar[Layout] = "blocks"
     summary: ClassVar = "Your own input_ids, with or without labels"
@@ -94,13 +109,15 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     made_with: tuple[str, str] | None = None  # the tokenizer's name and digest, if a file says
     vocab_size: int = 2**31
     masks: tuple[str, ...] | UnsetType = UNSET  # columns that say which tokens are trained
-    # If the first records are all of one length, the ids inside them, until the end token is known.
+    # The ids inside the first records, if those are all of one length. An end token among them
+    # will show that they are blocks, once the tokenizer is known.
     inner_ids: tuple[int, ...] = ()
     are_blocks: bool = False  # documents have been joined already, and cut to one length
 
     def learn(self, data: SlicedData) -> FittedRecipe:
         recipe = self.with_sample(data.first_records())
-        if not (note := _export_note(chain(*data.files.values()))):
+        note = _merged_export_note(chain(*data.files.values()))
+        if not note:
             return FittedRecipe(recipe)
         made_with = note.tokenizer.name, note.tokenizer.digest
         return FittedRecipe(replace(recipe, made_with=made_with), note.seq_len, note.synthetic)
@@ -109,12 +126,13 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         def has(name: str) -> bool:
             return any(optional_value(fields, name) is not None for fields in sample)
 
-        masks = tuple(filter(has, _MASKS)) or UNSET
+        masks = tuple(filter(has, _LOSS_MASKS)) or UNSET
         if not (masks or has("labels")):
             return replace(self, inner_ids=self._ids_in_blocks(sample))
         return PretokenizedRows(**asdict(replace(self, masks=masks)))
 
     def _ids_in_blocks(self, sample: list[Fields]) -> tuple[int, ...]:
+        """Return the distinct ids between the rows' first and last, if all are of one length."""
         rows = []
         for fields in sample:
             with suppress(RecordError):
@@ -133,10 +151,10 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     def as_reader(self) -> Self:
         return replace(super().as_reader(), inner_ids=())
 
-    def require_fields_used(self, reading: FieldUsage, dataset: str) -> None:
-        super().require_fields_used(reading, dataset)
-        for name, kind in reading.unused.items():
-            if kind == "mask" and name not in _ABOUT_TOKENS:
+    def require_fields_used(self, usage: FieldUsage, dataset: str) -> None:
+        super().require_fields_used(usage, dataset)
+        for name, kind in usage.unused.items():
+            if kind == "mask" and name not in _TOKENIZER_MASKS:
                 raise InputError(
                     f"{dataset}: the field {name!r} may say which tokens to train on, or where "
                     "documents end, and prepkit does not read it. To use it, turn it into "
@@ -149,7 +167,8 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         return *usual, *((name, "loss mask") for name in self.masks or ())
 
     def parts(self, fields: Fields) -> list[Part]:
-        if (example := self.read(fields)) is None:
+        example = self.read(fields)
+        if example is None:
             return []
         ids, labels = example
         # The prompt is the ids before the first that is trained.
@@ -158,7 +177,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         return [
             exact_part("ids", ids.tolist()),
             exact_part("labels", labels.tolist()),
-            Part("prompt", str(prompt.tolist()), "link", "passage"),
+            Part("prompt", str(prompt.tolist()), kind="link", ties="passage"),
         ]
 
     def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
@@ -171,43 +190,52 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         return replace(self.as_reader(), vocab_size=staged.info.vocab_size, are_blocks=are_blocks)
 
     def _labels(self, fields: Fields) -> Array:
-        for name in ("labels", *_MASKS):
+        """Return a record's labels. Documents have none."""
+        for name in ("labels", *_LOSS_MASKS):
             if optional_value(fields, name) is not None:
                 raise RecordError(f"it has {name}, and the first records have none")
         return np.empty(0, np.int64)
 
-    def read(self, fields: Fields) -> Example | None:
-        ids, labels = _numbers(fields, self.text_column), self._labels(fields)
+    def read(self, fields: Fields) -> PretokenizedExample | None:
+        ids = _integers(fields, self.text_column)
+        labels = self._labels(fields)
         if optional_value(fields, "attention_mask") is not None:  # padding is no data
-            real = _numbers(fields, "attention_mask") != 0
-            if len(real) != len(ids):
-                raise RecordError(f"its attention_mask has {len(real)} values for {len(ids)} ids")
-            ids, labels = ids[real], labels[real] if len(labels) == len(real) else labels
+            is_real = _integers(fields, "attention_mask") != 0
+            _require_one_for_each_id("attention_mask", is_real, ids)
+            ids = ids[is_real]
+            if len(labels) == len(is_real):
+                labels = labels[is_real]
         for values in (ids, labels[labels != IGNORE]):
-            if len(wrong := values[(values < 0) | (values >= self.vocab_size)]):
+            unknown_ids = values[(values < 0) | (values >= self.vocab_size)]
+            if len(unknown_ids):
                 raise RecordError(
-                    f"the id {wrong[0]} is not in the vocabulary. Is --tokenizer the one that "
-                    "made these ids?"
+                    f"the id {unknown_ids[0]} is not in the vocabulary. Is --tokenizer the one "
+                    "that made these ids?"
                 )
-        return Example(ids, labels) if len(ids) else None
+        return PretokenizedExample(ids, labels) if len(ids) else None
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
+    def encode(self, examples: list[PretokenizedExample], encoder: Encoder) -> Encoded:
         end = end_token(encoder.staged)
         result = Encoded()
         for index, (ids, _) in enumerate(examples):
-            # Joined with no end token, one document would run on into the next.
-            is_ended = self.are_blocks or end[0] in (ids[0], ids[-1])
-            encoder.tally.counts["unended_documents"] += not is_ended
-            result.add(index, [ids] if is_ended else [ids, end])
+            if self.are_blocks or end[0] in (ids[0], ids[-1]):
+                result.add(index, [ids])
+            else:  # with no end token, this document would run on into the next
+                encoder.tally.counts["unended_documents"] += 1
+                result.add(index, [ids, end])
         return result
 
 
 class MaskedPretokenized(Pretokenized, frozen=True, kw_only=True, tag="pretokenized_mlm"):
+    """Documents for an encoder, which are masked when they are loaded."""
+
     layout: ClassVar[Layout] = "masked_blocks"
     summary: ClassVar = ""
 
 
 class CorruptedPretokenized(Pretokenized, frozen=True, kw_only=True, tag="pretokenized_span"):
+    """Documents for an encoder-decoder, whose spans are corrupted when they are loaded."""
+
     layout: ClassVar[Layout] = "corrupted_blocks"
     summary: ClassVar = ""
 
@@ -231,21 +259,25 @@ class PretokenizedRows(Pretokenized, frozen=True, kw_only=True, tag="pretokenize
         return INPUT_IDS | written_labels(tokenizer)
 
     def _labels(self, fields: Fields) -> Array:
-        is_given = not self.masks or optional_value(fields, "labels") is not None
-        labels = _numbers(fields, "labels" if is_given else self.text_column)
+        """Return a record's labels, or else its ids, with IGNORE wherever a loss mask is 0."""
+        has_labels = not self.masks or optional_value(fields, "labels") is not None
+        labels = _integers(fields, "labels" if has_labels else self.text_column)
         for name in self.masks or ():
-            if len(mask := _numbers(fields, name)) != len(labels):
-                raise RecordError(f"its {name} has {len(mask)} values for {len(labels)} ids")
+            mask = _integers(fields, name)
+            _require_one_for_each_id(name, mask, labels)
             labels = np.where(mask != 0, labels, IGNORE)
         return labels
 
-    def read(self, fields: Fields) -> Example | None:
+    def read(self, fields: Fields) -> PretokenizedExample | None:
         example = super().read(fields)
         if example and self.aligned and len(example.labels) != len(example.ids):
-            raise RecordError(f"it has {len(example.labels)} labels for {len(example.ids)} ids")
+            raise RecordError(
+                f"it has {counted(len(example.labels), 'label')} for "
+                f"{counted(len(example.ids), 'id')}"
+            )
         return example
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
+    def encode(self, examples: list[PretokenizedExample], encoder: Encoder) -> Encoded:
         result = Encoded()
         for index, example in enumerate(examples):
             if self.is_held_out:

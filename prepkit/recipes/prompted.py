@@ -22,6 +22,7 @@ from prepkit.tokenize.staged import StagedTokenizer
 
 
 def shared_length(prompt: Array, whole: Array) -> int:
+    """Return how many ids the two have in common at their start."""
     length = min(len(prompt), len(whole))
     different = np.flatnonzero(prompt[:length] != whole[:length])
     return int(different[0]) if len(different) else length
@@ -37,33 +38,39 @@ class Prompting(NamedTuple):
     answer_len: int | None = None  # a longer answer is cut, and not dropped
 
     def _causal(self, prompts: list[str], answers: list[str]) -> Encoded:
-        encoder, seq_len = self.encoder, self.recipe.seq_len
-        start, end = encoder.staged.single.prefix, end_token(encoder.staged)
-        # The text is encoded whole: apart, the tokens at the seam could be others.
-        wholes = encoder.encode([f"{p} {a}" for p, a in zip(prompts, answers, strict=True)])
-        lead, *heads = encoder.encode([self.prefix, *prompts], count=False)
+        """Make one row of each prompt and its answer, with labels on the answer alone."""
+        encoder = self.encoder
+        seq_len = self.recipe.seq_len
+        start_ids = encoder.staged.single.prefix
+        end_ids = end_token(encoder.staged)
+        # The text is encoded whole: apart, the tokens where the two meet could be others.
+        texts = [f"{prompt} {answer}" for prompt, answer in zip(prompts, answers, strict=True)]
+        all_text_ids = encoder.encode(texts)
+        prefix_ids, *all_prompt_ids = encoder.encode([self.prefix, *prompts], count=False)
         result = Encoded()
-        for index, (head, whole) in enumerate(zip(heads, wholes, strict=True)):
-            seam, fixed = shared_length(head, whole), shared_length(lead, whole)
-            ended = np.concatenate([whole[seam:], end])
-            answer = ended[: self.answer_len]  # cut, it teaches no false end
+        for index, (prompt_ids, ids) in enumerate(zip(all_prompt_ids, all_text_ids, strict=True)):
+            prompt_end = shared_length(prompt_ids, ids)
+            prefix_end = shared_length(prefix_ids, ids)
+            whole_answer = np.concatenate([ids[prompt_end:], end_ids])
+            answer = whole_answer[: self.answer_len]  # a cut answer has no end token
             if self.recipe.is_held_out:  # it gives a row, with as much of its question as can be
-                answer = answer[: max(seq_len - len(start) - seam, seq_len // 4)]
-            excess = max(len(start) + seam + len(answer) - seq_len, 0)
-            if excess >= seam or (excess and excess >= seam - fixed):
+                answer = answer[: max(seq_len - len(start_ids) - prompt_end, seq_len // 4)]
+            excess = max(len(start_ids) + prompt_end + len(answer) - seq_len, 0)
+            lost = excess + len(whole_answer) - len(answer)
+            loses_whole_prompt = excess > 0 and excess >= prompt_end - prefix_end
+            if prompt_end == 0 or loses_whole_prompt:
                 result.dropped[index] = ANSWER_TOO_LONG
-            elif self.recipe.keeps(result, index, excess + len(ended) - len(answer), encoder):
-                prompt = [start, whole[:fixed], whole[fixed + excess : seam]]
+            elif self.recipe.keeps(result, index, lost, encoder):
+                prompt = [start_ids, ids[:prefix_end], ids[prefix_end + excess : prompt_end]]
                 ignored = np.full(sum(map(len, prompt)), IGNORE, np.int32)
                 result.add(index, [*prompt, answer], labels=[ignored, answer])
         return result
 
     def _text_to_text(self, prompts: list[str], answers: list[str]) -> Encoded:
-        encoder, staged = self.encoder, self.encoder.staged
-        framer, target = (
-            TemplateFiller(staged.single),
-            TemplateFiller(staged.target or staged.single),
-        )
+        """Make each prompt an encoder's input, and its answer the decoder's labels."""
+        encoder = self.encoder
+        framer = TemplateFiller(encoder.staged.single)
+        target = TemplateFiller(encoder.staged.target or encoder.staged.single)
         room = self.recipe.seq_len - framer.overhead
         answer_room = (self.answer_len or self.recipe.seq_len) - target.overhead
         result = Encoded()
@@ -78,9 +85,10 @@ class Prompting(NamedTuple):
         return result
 
     def rows(self, prompts: list[str], answers: list[str]) -> Encoded:
-        is_causal = self.encoder.staged.info.family == "causal"
         prompts = [self.prefix + prompt for prompt in prompts]
-        return (self._causal if is_causal else self._text_to_text)(prompts, answers)
+        if self.encoder.staged.info.family == "causal":
+            return self._causal(prompts, answers)
+        return self._text_to_text(prompts, answers)
 
 
 def paired_rows(
@@ -91,13 +99,16 @@ def paired_rows(
     answers: list[Array],
     encoder: Encoder,
 ) -> list[Row] | None:
-    """For an encoder: the question beside each answer, or None if the example is dropped."""
+    """Return an encoder's pair of the question with each answer.
+
+    If there is no room for them, mark example `index` as dropped in `result`, and return None.
+    """
     framer = recipe.framer(encoder.staged)
     if recipe.is_held_out:  # it gives a row, however long its answers are
         space = recipe.seq_len - framer.overhead
-        most = max(space - len(question), space // 4)
-        encoder.tally.shorten(sum(max(len(answer) - most, 0) for answer in answers))
-        answers = [answer[:most] for answer in answers]
+        max_answer = max(space - len(question), space // 4)
+        encoder.tally.shorten(sum(max(len(answer) - max_answer, 0) for answer in answers))
+        answers = [answer[:max_answer] for answer in answers]
     rooms = [recipe.seq_len - framer.overhead - len(answer) for answer in answers]
     if min(rooms) < 1:
         result.dropped[index] = ANSWER_TOO_LONG
@@ -105,10 +116,15 @@ def paired_rows(
     if not recipe.keeps(result, index, max(len(question) - min(rooms), 0), encoder):
         return None
     shorten = encoder.staged.truncation.shorten
-    return [framer.fill(shorten(question, room), a) for room, a in zip(rooms, answers, strict=True)]
+    return [
+        framer.fill(shorten(question, room), answer)
+        for room, answer in zip(rooms, answers, strict=True)
+    ]
 
 
 class Solution(RowRecipe, frozen=True, kw_only=True, tag="solution"):
+    """A question and its worked answer, as in GSM8K. Only the catalogue's tasks use it."""
+
     options: ClassVar = POLICIES
     keeps_whole_questions: ClassVar = True
 
@@ -124,11 +140,13 @@ class Solution(RowRecipe, frozen=True, kw_only=True, tag="solution"):
         return framed_inputs(tokenizer) if is_encoder else INPUT_IDS | written_labels(tokenizer)
 
     def read(self, fields: Fields) -> tuple[str, str] | None:
-        question, answer = text_of(fields, "question"), text_of(fields, "answer")
+        question = text_of(fields, "question")
+        answer = text_of(fields, "answer")
         return (question, answer) if question and answer else None
 
     def encode(self, examples: list[tuple[str, str]], encoder: Encoder) -> Encoded:
-        questions, answers = [q for q, _ in examples], [a for _, a in examples]
+        questions = [question for question, _ in examples]
+        answers = [answer for _, answer in examples]
         if encoder.staged.info.family != "encoder":
             prompts = [f"Question: {question}\nAnswer:" for question in questions]
             return Prompting(self, encoder).rows(prompts, answers)
@@ -141,4 +159,6 @@ class Solution(RowRecipe, frozen=True, kw_only=True, tag="solution"):
 
 
 class MaskedSolution(Solution, frozen=True, kw_only=True, tag="masked_solution"):
+    """A question and its answer as an encoder's pair, which is masked when it is loaded."""
+
     layout: ClassVar[Layout] = "masked_rows"

@@ -1,6 +1,7 @@
 """A source text and its target, as in translation and summaries."""
 
 import logging
+import operator
 import re
 import shlex
 from collections.abc import Iterator
@@ -21,11 +22,12 @@ from prepkit.recipes.options import (
     TEXT_COLUMN,
     column_names,
     only_column,
+    passage_in,
     present,
 )
 from prepkit.recipes.prompted import Prompting
 from prepkit.recipes.reader import same_text
-from prepkit.sources.fields.lookup import names_in, optional_value, strings_in, text_of
+from prepkit.sources.fields.lookup import names_in, text_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
@@ -46,25 +48,28 @@ _OPTIONS = (
 )
 
 
-def _of_language(code: str, sample: list[Fields]) -> str:
-    """The column, nested or not, that is named for a language: en for en_XX or eng_Latn."""
-    short, columns = (
-        re.split("[_-]", code)[0],
-        dict.fromkeys(n for f in sample for n in names_in(f)),
-    )
-    for name in (code, short, short[:2]) if code else ():
-        if len(found := [c for c in columns if c.rpartition(".")[2] == name]) == 1:
-            return found[0]
+def _language_column(code: str, sample: list[Fields]) -> str:
+    """Return the column, nested or not, that is named for a language, as en is for en_XX."""
+    if not code:
+        return ""
+    language = re.split("[_-]", code)[0]
+    columns = dict.fromkeys(name for fields in sample for name in names_in(fields))
+    for name in (code, language, language[:2]):
+        matches = [column for column in columns if column.rpartition(".")[2] == name]
+        if len(matches) == 1:
+            return matches[0]
     return ""
 
 
-def _without_end(target: str, staged: StagedTokenizer) -> str:
+def _without_end_token(target: str, staged: StagedTokenizer) -> str:
     """Take off an end token that is typed at the end, as every target is given one."""
     end = staged.named_tokens.get("eos_token")
     return target.rstrip().removesuffix(end) if end and target.rstrip().endswith(end) else target
 
 
 class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
+    """The `seq2seq` recipe."""
+
     summary: ClassVar = "A target text for a source text"
     options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, *_OPTIONS, *POLICIES)
     default_seq_len: ClassVar = 512
@@ -77,18 +82,18 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
     passage_column: str | UnsetType = UNSET  # it goes after a usual source, such as a question
     prefix: str | UnsetType = UNSET
     target_len: int | UnsetType = UNSET
-    # Those of the languages that have chosen no column, and so are for the tokenizer alone.
+    # A language is unset once it has chosen a column. One that remains is for the tokenizer.
     source_lang: str | UnsetType = UNSET
     target_lang: str | UnsetType = UNSET
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        names = column_names(given, "", (0, 1, 2))
-        if len(names) == 2 and "target_column" in given:
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        names = column_names(options, "", (0, 1, 2))
+        if len(names) == 2 and "target_column" in options:
             raise InputError("Give --text-column SOURCE,TARGET or --target-column, not both.")
-        source, target = (*names, "", "")[:2]
-        columns = {"text_column": source, "target_column": given.get("target_column", target)}
-        return replace(cls(**given), **columns)
+        source = names[0] if names else ""
+        target = names[1] if len(names) == 2 else options.get("target_column", "")
+        return replace(cls(**options), text_column=source, target_column=target)
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
@@ -96,8 +101,8 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
         return ({"text_column": ",".join(pair)} for pair in permutations(nested or texts, 2))
 
     def with_sample(self, sample: list[Fields]) -> Self:
-        source = "" if self.text_column else _of_language(self.source_lang or "", sample)
-        target = "" if self.target_column else _of_language(self.target_lang or "", sample)
+        source = "" if self.text_column else _language_column(self.source_lang or "", sample)
+        target = "" if self.target_column else _language_column(self.target_lang or "", sample)
         is_usual = not (self.text_column or source)
         passages = present(sample, PASSAGE_COLUMNS) if is_usual else []
         questions = [name for name in _SOURCES if name not in passages]
@@ -125,43 +130,44 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
         return *((name, "source") for name in sources), (self.target_column, "target")
 
     def _passage(self, fields: Fields) -> str:
-        value = optional_value(fields, self.passage_column) if self.passage_column else None
-        return "\n\n".join(text_of({"passage": t}, "passage") or "" for t in strings_in(value))
+        return passage_in(fields, self.passage_column) if self.passage_column else ""
 
     def parts(self, fields: Fields) -> list[Part]:
-        if (example := self.read(fields)) is None:
+        example = self.read(fields)
+        if example is None:
             return []
+        _, target = example
         source = text_of(fields, self.text_column) or ""
         if passage := self._passage(fields):
-            asked = [Part("source", source), Part("passage", passage, ties="passage")]
+            prompt = [Part("source", source), Part("passage", passage, ties="passage")]
         else:
-            asked = [Part("source", source, ties="prompt")]
-        return [exact_part("prefix", self.prefix or ""), *asked, Part("target", example[1])]
+            prompt = [Part("source", source, ties="prompt")]
+        return [exact_part("prefix", self.prefix or ""), *prompt, Part("target", target)]
 
     def echoes(self, fields: Fields) -> bool:
         return same_text(text_of(fields, self.text_column), text_of(fields, self.target_column))
 
-    def chose_its_prompt(self, reading: FieldUsage) -> bool:
+    def chose_its_prompt(self, usage: FieldUsage) -> bool:
         return self.has_usual_source
 
-    def flag_for(self, name: str, reading: FieldUsage) -> str:
+    def flag_for(self, name: str, usage: FieldUsage) -> str:
         return f"a --map function that puts it into {self.text_column!r}"
 
-    def leaving_flag(self, name: str, reading: FieldUsage) -> str:
+    def leaving_flag(self, name: str, usage: FieldUsage) -> str:
         if self.passage_column:
-            return super().leaving_flag(name, reading)
+            return super().leaving_flag(name, usage)
         return f"--text-column {shlex.quote(self.text_column)}"
 
     def typed_texts(self, fields: Fields, staged: StagedTokenizer) -> list[str]:
         source, target = self.read(fields) or ("", "")
-        return [source, _without_end(target, staged)]
+        return [source, _without_end_token(target, staged)]
 
-    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
-        holder = name.rpartition(".")[0]
+    def advice(self, name: str, kind: FieldKind, usage: FieldUsage) -> str | None:
+        parent = name.rpartition(".")[0]
         is_other_language = (
-            holder and self.text_column.startswith(f"{holder}.") and "translation" in holder
+            parent and self.text_column.startswith(f"{parent}.") and "translation" in parent
         )
-        return None if is_other_language else super().advice(name, kind, reading)
+        return None if is_other_language else super().advice(name, kind, usage)
 
     @property
     def has_own_limits(self) -> bool:
@@ -186,18 +192,17 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
                 name,
             )
         recipe = super().for_tokenizer(seq_len, staged)
-        # Those in --prefix, such as a sentinel or a language's tag, are typed on purpose.
-        meant = any_of(staged.special_tokens_by_text).findall(self.prefix or "")
-        return (
-            replace(recipe, live_tokens=tuple(meant))
-            if meant and not self.control_tokens
-            else recipe
-        )
+        # Special tokens in --prefix, such as a sentinel or a language's tag, are typed on purpose.
+        in_prefix = any_of(staged.special_tokens_by_text).findall(self.prefix or "")
+        if in_prefix and not self.control_tokens:
+            return replace(recipe, live_tokens=tuple(in_prefix))
+        return recipe
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         (labels,) = written_labels(tokenizer).values()
-        is_wide = labels.meaning == "target_ids" and (self.target_len or 0) > self.seq_len
-        return INPUT_IDS | {"labels": replace(labels, width=self.target_len) if is_wide else labels}
+        if labels.meaning == "target_ids" and (self.target_len or 0) > self.seq_len:
+            labels = replace(labels, width=self.target_len)
+        return INPUT_IDS | {"labels": labels}
 
     def read(self, fields: Fields) -> tuple[str, str] | None:
         source = text_of(fields, self.text_column) or ""
@@ -207,10 +212,16 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
         return (source, target) if source.strip() and target.strip() else None
 
     def encode(self, examples: list[tuple[str, str]], encoder: Encoder) -> Encoded:
-        prompting = Prompting(self, encoder, True, self.prefix or "", self.target_len or None)
+        prompting = Prompting(
+            self,
+            encoder,
+            keep_start=True,
+            prefix=self.prefix or "",
+            answer_len=self.target_len or None,
+        )
         targets = [target for _, target in examples]
         if not self.control_tokens:
-            shorter = [_without_end(target, encoder.staged) for target in targets]
-            encoder.tally.counts["absorbed_end_tokens"] += sum(map(str.__ne__, targets, shorter))
+            shorter = [_without_end_token(target, encoder.staged) for target in targets]
+            encoder.tally.counts["absorbed_end_tokens"] += sum(map(operator.ne, targets, shorter))
             targets = shorter
         return prompting.rows([source for source, _ in examples], targets)

@@ -5,24 +5,29 @@ A long sentence goes on in further rows. Each word is labelled in just one of th
 """
 
 import ast
-import logging
 import re
-from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, RecordError, suggest
+from prepkit.errors import InputError, RecordError, counted, suggest
 from prepkit.kernels.columns import IGNORE, Array
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.classify import label_ids
 from prepkit.recipes.encoded import Encoded, framed_inputs
-from prepkit.recipes.label_scan import classes_found, declared_classes, given_classes
+from prepkit.recipes.label_scan import (
+    classes_from_options,
+    declared_classes,
+    distinct_labels,
+    log_classes,
+)
 from prepkit.recipes.labels import label_key, numbered_classes, numbering
 from prepkit.recipes.options import LABEL_COLUMN, LABELS, POLICIES, STRIDE, TEXT_COLUMN, present
 from prepkit.recipes.reader import FittedRecipe
+from prepkit.recipes.spans import OUTSIDE, parse_span, tagged_words
+from prepkit.recipes.word_tokens import WordTokens, encode_texts, encode_words, token_windows
 from prepkit.sources.fields.lookup import is_null, optional_value, require_column, text_of, value_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
@@ -33,9 +38,6 @@ from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer
 
-log = logging.getLogger("prepkit")
-
-OUTSIDE = "O"
 _WORD_COLUMNS = ("tokens", "words", "text", "sentence")
 _TAG_COLUMNS = (
     "ner_tags",
@@ -48,82 +50,45 @@ _TAG_COLUMNS = (
     "upos",
     "pos_tags",
 )
-_SPAN_NAMES = ("label", "labels", "type", "entity", "entity_group", "entity_type", "tag")
-# A character of a script with no spaces, a run of letters, or any other mark.
-_WORD = re.compile(r"[\u3040-\u9fff]|(?:(?![\u3040-\u9fff])[\w\u0300-\u036f\u0900-\u0dff])+|\S")
-
-
-class Span(NamedTuple):
-    start: int
-    stop: int
-    name: str
+_NO_TAG = "-1"
 
 
 class Sentence(NamedTuple):
+    """A record's words, and the class of each."""
+
     words: list[str]
-    tags: list[int] | None  # None in a record that has none
-    text: str | None = None  # that the words were found in
-    stops: tuple[int, ...] = ()  # where they end there
+    tags: list[int] | None = None  # None in a record that has none
+    text: str | None = None  # with spans: the text that was divided into the words
+    word_ends: tuple[int, ...] = ()  # with spans: where each word ends in the text
 
 
-class Tokens(NamedTuple):
-    ids: Array
-    words: Array  # each token's word, in rising order
-    offsets: Array | None = None
-
-
-def _listed(value: Any) -> Any:
-    """A list, also where a table's cell holds it as JSON or with spaces."""
+def _as_list(value: Any) -> Any:
+    """Return a list as one, also where a table's cell holds it as JSON or with spaces."""
     if isinstance(value, dict):  # how `datasets` stores a list of objects
         return [dict(zip(value, row, strict=False)) for row in zip(*value.values(), strict=False)]
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            if value.startswith("[") and isinstance(found := ast.literal_eval(value), list):
-                return found
+            if value.startswith("[") and isinstance(items := ast.literal_eval(value), list):
+                return items
         return value.split()
     return value
 
 
-def _span(raw: Any, text: str) -> Span:
-    if isinstance(raw, dict):
-        name = next((raw[key] for key in _SPAN_NAMES if raw.get(key) is not None), None)
-        edges = (raw.get(key, raw.get(f"{key}_offset")) for key in ("start", "end"))
-        raw = [*edges, name[0] if isinstance(name, list) and len(name) == 1 else name]
-    if not (isinstance(raw, list | tuple) and len(raw) == 3 and (name := label_key(raw[2]))):
-        raise RecordError("a span needs a start, an end and a label")
-    start, stop = raw[:2]
-    if not (type(start) is type(stop) is int and 0 <= start < stop <= len(text)):
-        raise RecordError(f"the span from {start} to {stop} is not in its {len(text)} characters")
-    return Span(start, stop, name)
-
-
-def _tagged_words(text: str, spans: list[Span]) -> tuple[list[Span], list[str]]:
-    """The text's words, which end wherever a span does, and their tags in the IOB2 scheme."""
-    words, tags, at = list[Span](), list[str](), 0
-    for span in [*sorted(set(spans)), Span(len(text), len(text), "")]:
-        if span.start < at:
-            raise RecordError(
-                f"two spans overlap at character {span.start}, and a word has one tag"
-            )
-        before = [Span(*m.span(), m[0]) for m in _WORD.finditer(text, at, span.start)]
-        inside = [Span(*m.span(), m[0]) for m in _WORD.finditer(text, span.start, span.stop)]
-        words += before + inside
-        tags += [OUTSIDE] * len(before) + [f"{'BI'[n > 0]}-{span.name}" for n in range(len(inside))]
-        at = span.stop
-    return words, tags
-
-
 def _tag_order(tag: str) -> tuple[bool, str, str]:
+    """Sort O first, and then by the kind of entity."""
     return tag != OUTSIDE, tag.partition("-")[2], tag
 
 
-def _lead(encoder: Encoder) -> str:
-    """The space that a byte-level tokenizer needs before a word, as with `add_prefix_space`."""
-    both, first, second = (ids.tolist() for ids in encoder.encode(["a b", "a", "b"], count=False))
-    return "" if both == first + second else " "
+def _complete_iob2(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """Return O, and a B- and an I- tag for each entity. A complete set keeps its order."""
+    entities = dict.fromkeys(re.sub("^[BI]-", "", tag) for tag in labels if tag != OUTSIDE)
+    complete = (OUTSIDE, *(f"{mark}-{entity}" for entity in entities for mark in "BI"))
+    return labels if set(labels) == set(complete) else complete
 
 
 class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
+    """The `ner` recipe. A record has words and their tags, or a text and its entities' spans."""
+
     summary: ClassVar = "A tag for each word, such as its named entity"
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, LABELS, STRIDE, *POLICIES)
     default_seq_len: ClassVar = 512
@@ -142,42 +107,39 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     stride: int = 0
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        return cls(**{name: value for name, value in given.items() if name != "labels"})
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        return cls(**{name: value for name, value in options.items() if name != "labels"})
 
     def _with_columns(self, sample: list[Fields]) -> Self:
-        def first(named: str, usual: tuple[str, ...], flag: str) -> str:
+        def choose(named: str, usual: tuple[str, ...], flag: str) -> str:
             column = named or next(iter(present(sample, usual)), usual[0])
             require_column(flag, column, sample)
             return column
 
-        tags = first(self.label_column, _TAG_COLUMNS, "--label-column")
-        lists = [_listed(optional_value(fields, tags)) for fields in sample]
-        items = [item for found in lists if isinstance(found, list) for item in found]
+        tags = choose(self.label_column, _TAG_COLUMNS, "--label-column")
+        values = [_as_list(optional_value(fields, tags)) for fields in sample]
+        items = [item for value in values if isinstance(value, list) for item in value]
         has_spans = any(isinstance(item, dict | list | tuple) for item in items)
         has_spans |= not items and tags in ("spans", "entities")
         usual = _WORD_COLUMNS[2:] if has_spans else _WORD_COLUMNS
-        words = first(self.text_column, usual, "--text-column")
+        words = choose(self.text_column, usual, "--text-column")
         return replace(self, text_column=words, label_column=tags, has_spans=has_spans)
+
+    def _scanned_tags(self, data: SlicedData) -> tuple[str, ...]:
+        """Read all the data, and return its tags in the order of their classes."""
+        tags = distinct_labels(data, self.fields, lambda fields: self._parse(fields)[1] or [])
+        tags = [tag for tag in tags if tag not in (_NO_TAG, str(IGNORE))]
+        return numbered_classes(tags) or tuple(sorted(tags, key=_tag_order))
 
     def learn(self, data: SlicedData) -> FittedRecipe:
         recipe = self._with_columns(data.first_records(everywhere=True))
         for files in data.files.values():
             data.peek(files, recipe._parse)
-        labels = given_classes(data)
         declared = () if recipe.has_spans else declared_classes(data, recipe.label_column)
-        if not (labels or declared):
-            found = classes_found(
-                data, recipe.fields, lambda fields: recipe._parse(fields)[1] or []
-            )
-            found = [tag for tag in found if tag not in ("-1", str(IGNORE))]
-            labels = numbered_classes(found) or tuple(sorted(found, key=_tag_order))
+        labels = classes_from_options(data) or declared or recipe._scanned_tags(data)
         if recipe.has_spans:
-            names = dict.fromkeys(re.sub("^[BI]-", "", tag) for tag in labels if tag != OUTSIDE)
-            whole = (OUTSIDE, *(f"{mark}-{name}" for name in names for mark in "BI"))
-            labels = labels if set(labels) == set(whole) else whole
-        labels = labels or declared
-        log.info("Labels: %s", ", ".join(f"{i} = {name}" for i, name in enumerate(labels[:20])))
+            labels = _complete_iob2(labels)
+        log_classes(labels)
         return FittedRecipe(replace(recipe, labels=labels, numbered=numbering(labels, declared)))
 
     @property
@@ -194,23 +156,25 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         return list(self.labels)
 
     def parts(self, fields: Fields) -> list[Part]:
-        if (sentence := self.read(fields)) is None:
+        sentence = self.read(fields)
+        if sentence is None:
             return []
         text = sentence.text or " ".join(sentence.words)
         tags = [self.labels[tag] if tag >= 0 else None for tag in sentence.tags or ()]
-        spaces = [word.count(" ") for word in sentence.words]  # so that the words are the same
+        # A word may hold a space, so the joined text alone does not say where the words end.
+        spaces = [word.count(" ") for word in sentence.words]
         return [
             Part("words", text, ties="passage"),
-            exact_part("tags", [tags, spaces, sentence.stops]),
+            exact_part("tags", [tags, spaces, sentence.word_ends]),
         ]
 
     def echoes(self, fields: Fields) -> bool:
         sentence, tags = self._parse(fields)
         return sentence.words == tags
 
-    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
+    def advice(self, name: str, kind: FieldKind, usage: FieldUsage) -> str | None:
         is_annotation = name in _WORD_COLUMNS or name.endswith("_tags")
-        return None if is_annotation else super().advice(name, kind, reading)
+        return None if is_annotation else super().advice(name, kind, usage)
 
     def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.single
@@ -221,129 +185,119 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
                 f"Spans need character offsets, which {staged.info.name} does not give. Choose a "
                 "tokenizer that has a fast version, or give words and tags."
             )
-        if self.stride > (most := (seq_len - staged.single.overhead) // 2):
+        max_stride = (seq_len - staged.single.overhead) // 2
+        if self.stride > max_stride:
             raise InputError(
-                f"--stride {self.stride} is too large for --seq-len {seq_len}: at most {most}."
+                f"--stride {self.stride} is too large for --seq-len {seq_len}: at most "
+                f"{max_stride}."
             )
         return super().for_tokenizer(seq_len, staged)
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
-        own = {"labels": ColumnInfo("token_classes"), "word_ids": ColumnInfo("word_ids", False)}
-        offsets = (
-            {"offset_mapping": ColumnInfo("offsets", in_batch=False)} if self.has_spans else {}
-        )
-        return framed_inputs(tokenizer) | own | offsets | {"window": NUMBER}
+        columns = framed_inputs(tokenizer)
+        columns["labels"] = ColumnInfo("token_classes")
+        columns["word_ids"] = ColumnInfo("word_ids", in_batch=False)
+        if self.has_spans:
+            columns["offset_mapping"] = ColumnInfo("offsets", in_batch=False)
+        return columns | {"window": NUMBER}
 
     def _parse(self, fields: Fields) -> tuple[Sentence, list[str] | None]:
-        """A record's words, and the names of their tags."""
-        given = _listed(optional_value(fields, self.label_column))
-        if not (is_null(given) or isinstance(given, list)):
+        """Return a record's words, and the names of their tags if it has any."""
+        items = _as_list(optional_value(fields, self.label_column))
+        if is_null(items):
+            items = None
+        elif not isinstance(items, list):
             raise RecordError(f"its {self.label_column!r} is not a list")
-        if self.has_spans:
-            text = text_of(fields, self.text_column) or ""
-            spans = [] if is_null(given) else [_span(raw, text) for raw in given]
-            found, tags = _tagged_words(text, spans)
-            sentence = Sentence([w.name for w in found], None, text, tuple(w.stop for w in found))
-            return sentence, None if is_null(given) else tags
-        words = _listed(value_of(fields, self.text_column))
-        words = [] if is_null(words) else words
+        parse = self._parse_spans if self.has_spans else self._parse_tags
+        return parse(fields, items)
+
+    def _parse_spans(
+        self, fields: Fields, items: list[Any] | None
+    ) -> tuple[Sentence, list[str] | None]:
+        text = text_of(fields, self.text_column) or ""
+        words = tagged_words(text, [parse_span(item, text) for item in items or []])
+        sentence = Sentence(
+            [word.text for word in words], text=text, word_ends=tuple(word.end for word in words)
+        )
+        return sentence, None if items is None else [word.tag for word in words]
+
+    def _parse_tags(
+        self, fields: Fields, tags: list[Any] | None
+    ) -> tuple[Sentence, list[str] | None]:
+        words = _as_list(value_of(fields, self.text_column))
+        if is_null(words):
+            words = []
         if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
             raise RecordError(f"its {self.text_column!r} is not a list of words")
         text_of({"a word": "".join(words)}, "a word")  # which refuses half a surrogate pair
-        if is_null(given) or (not given and words):
-            return Sentence(words, None), None
-        if len(given) != len(words):
-            raise RecordError(f"it has {len(given)} tags for {len(words)} words")
-        return Sentence(words, None), [label_key(tag) or "-1" for tag in given]
+        if tags is None or (words and not tags):
+            return Sentence(words), None
+        if len(tags) != len(words):
+            raise RecordError(
+                f"it has {counted(len(tags), 'tag')} for {counted(len(words), 'word')}"
+            )
+        return Sentence(words), [label_key(tag) or _NO_TAG for tag in tags]
 
     def read(self, fields: Fields) -> Sentence | None:
         sentence, names = self._parse(fields)
-        ids = label_ids(self.labels, self.numbered)
-        tags = [ids.get(name) for name in names or []]
-        for name in (n for n in names or [] if n not in ids and n != str(IGNORE)):
-            raise RecordError(f"its tag {name!r} is unknown. {suggest(name, self.labels)}")
+        class_of = label_ids(self.labels, self.numbered)
+        for name in names or []:
+            if name not in class_of and name != str(IGNORE):
+                raise RecordError(f"its tag {name!r} is unknown. {suggest(name, self.labels)}")
+        tags = [class_of.get(name) for name in names or []]
         if any(tag is not None for tag in tags):
             sentence = sentence._replace(tags=[IGNORE if tag is None else tag for tag in tags])
         return sentence if sentence.words else None
 
-    def _tokens(self, sentences: list[Sentence], encoder: Encoder) -> list[Tokens]:
-        found = []
-        if self.has_spans:
-            located = encoder.locate([sentence.text or "" for sentence in sentences])
-            for sentence, ids, offsets in zip(sentences, *(r.rows() for r in located), strict=True):
-                # A token goes with the first word that it touches; a lone space, with the next.
-                words = np.searchsorted(sentence.stops, offsets[:, 0], "right")
-                words = np.maximum.accumulate(np.minimum(words, len(sentence.words) - 1))
-                found.append(Tokens(ids, words, offsets))
-            return found
-        lead = _lead(encoder)
-        pieces = iter(encoder.encode([lead * bool(w) + w for s in sentences for w in s.words]))
-        for sentence in sentences:
-            own = [next(pieces) for _ in sentence.words]
-            found.append(
-                Tokens(np.concatenate(own), np.arange(len(own)).repeat(list(map(len, own))))
-            )
-        return found
-
-    def _windows(
-        self, firsts: list[int], breaks: list[int], total: int, room: int
-    ) -> list[tuple[int, int, int]]:
-        """Where each row starts, where its own words start, and where it ends, in tokens."""
-        windows, own, ends = list[tuple[int, int, int]](), 0, [*firsts, total]
-        while own < total:
-            start = firsts[bisect_left(firsts, own - self.stride)] if own else 0
-            stop = after = total
-            if total - start > room:
-                # Between entities if it can, else between words. A word longer than a row is cut.
-                fitting = (
-                    places[bisect_right(places, start + room) - 1] for places in (breaks, firsts)
-                )
-                stop = next((place for place in fitting if place > own), 0)
-                if not stop:
-                    start, stop = own, min(ends[bisect_right(ends, own)], own + room)
-                after = ends[bisect_left(ends, stop)]
-            windows.append((start, own, stop))
-            own = after
-        return windows
+    def _tokenize(self, sentences: list[Sentence], encoder: Encoder) -> list[WordTokens]:
+        if not self.has_spans:
+            return encode_words([sentence.words for sentence in sentences], encoder)
+        texts = [sentence.text or "" for sentence in sentences]
+        return encode_texts(texts, [sentence.word_ends for sentence in sentences], encoder)
 
     def encode(self, examples: list[Sentence], encoder: Encoder) -> Encoded:
-        framer, tally = self.framer(encoder.staged), encoder.tally
-        result, room = Encoded(framer), self.seq_len - framer.overhead
-        before = len(encoder.staged.single.prefix)
-        goes_on = [name[:2] in ("I-", "E-", "L-") for name in self.labels]
+        framer = self.framer(encoder.staged)
+        result = Encoded(framer)
+        counts = encoder.tally.counts
+        room = self.seq_len - framer.overhead
+        prefix_length = len(encoder.staged.single.prefix)
+        inside_entity = {
+            tag for tag, name in enumerate(self.labels) if name.startswith(("I-", "E-", "L-"))
+        }
 
-        def framed(values: Array, fill: int) -> Array:
-            edges = [(before, framer.overhead - before), (0, 0)][: values.ndim]
-            return np.pad(values.astype(np.int32), edges, constant_values=fill)
+        def padded(values: Array, fill: int) -> Array:
+            """Give a row's values one more for each special token around them."""
+            widths = [(prefix_length, framer.overhead - prefix_length), (0, 0)]
+            return np.pad(values.astype(np.int32), widths[: values.ndim], constant_values=fill)
 
-        for index, (sentence, tokens) in enumerate(
-            zip(examples, self._tokens(examples, encoder), strict=True)
-        ):
-            if not len(tokens.ids):
+        for index, tokens in enumerate(self._tokenize(examples, encoder)):
+            sentence = examples[index]
+            length = len(tokens.ids)
+            if not length:
                 result.dropped[index] = "empty"
                 continue
-            firsts = np.flatnonzero(np.diff(tokens.words, prepend=-1))
-            labels = np.full(len(tokens.ids), IGNORE)
+            word_starts = tokens.word_starts.tolist()
+            labels = np.full(length, IGNORE)
             if sentence.tags:
-                labels[firsts] = np.array(sentence.tags)[tokens.words[firsts]]
-            breaks = [
-                at for at in firsts.tolist() if not (at and labels[at] >= 0 and goes_on[labels[at]])
-            ]
-            windows = self._windows(firsts.tolist(), breaks, len(labels), room)
-            lost = len(labels) - sum(stop - own for _, own, stop in windows)
+                labels[word_starts] = np.array(sentence.tags)[tokens.word_ids[word_starts]]
+            breaks = [0, *(start for start in word_starts if labels[start] not in inside_entity)]
+            windows = token_windows(
+                word_starts, breaks, length=length, room=room, stride=self.stride
+            )
+            lost = length - sum(window.end - window.labelled_start for window in windows)
             if not self.keeps(result, index, lost, encoder):
                 continue
-            tally.counts["further_windows"] += len(windows) - 1
-            tally.counts["words_without_token"] += len(sentence.words) - len(firsts)
-            tally.counts["unlabelled_rows"] += len(windows) * (sentence.tags is None)
-            tally.labels.update(self.labels[tag] for tag in labels[labels >= 0].tolist())
-            for number, (start, own, stop) in enumerate(windows):
-                is_own = np.arange(start, stop) >= own
+            counts["further_windows"] += len(windows) - 1
+            counts["words_without_token"] += len(sentence.words) - len(word_starts)
+            counts["unlabelled_rows"] += len(windows) if sentence.tags is None else 0
+            encoder.tally.labels.update(self.labels[tag] for tag in labels[labels >= 0].tolist())
+            for number, (start, labelled_start, end) in enumerate(windows):
+                is_labelled = np.arange(start, end) >= labelled_start
                 cells: dict[str, Any] = {
-                    "labels": [framed(np.where(is_own, labels[start:stop], IGNORE), IGNORE)],
-                    "word_ids": [framed(np.where(is_own, tokens.words[start:stop], -1), -1)],
+                    "labels": [padded(np.where(is_labelled, labels[start:end], IGNORE), IGNORE)],
+                    "word_ids": [padded(np.where(is_labelled, tokens.word_ids[start:end], -1), -1)],
                 }
                 if tokens.offsets is not None:
-                    cells["offset_mapping"] = framed(tokens.offsets[start:stop], -1)
-                result.add(index, framer.fill(tokens.ids[start:stop]), **cells, window=number)
+                    cells["offset_mapping"] = padded(tokens.offsets[start:end], -1)
+                result.add(index, framer.fill(tokens.ids[start:end]), **cells, window=number)
         return result

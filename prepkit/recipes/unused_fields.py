@@ -21,50 +21,53 @@ _ABOUT_A_RECORD = re.compile(
 
 
 def joining_flag(name: str, columns: Iterable[str]) -> str:
+    """Return the --text-column flag that adds the column `name` to those in use."""
     return f"--text-column {shlex.quote(','.join([*columns, name]))}"
 
 
 class FieldAdvice(Struct, frozen=True, kw_only=True, tag_field="name"):
+    """The base of all recipes, with what they say about a field that they do not use."""
+
     heeds_verdicts: ClassVar[bool] = False  # an unused label or score may mean "do not train"
 
-    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
-        """For a field that is not used: why that is worth a warning, and what to do."""
+    def advice(self, name: str, kind: FieldKind, usage: FieldUsage) -> str | None:
+        """Say why an unused field is worth a warning and what to do. None: it is not."""
         if kind == "other" or (kind == "verdict" and not self.heeds_verdicts):
             return None
         keep = f"store it with --keep-columns {shlex.quote(name)}"
         if kind != "prose":
             return f"it may say what to train on. Act on it with --map, or {keep}"
-        flag = self.flag_for(name, reading)
+        flag = self.flag_for(name, usage)
         return f"it holds text. Use it with {flag}, or {keep}"
 
-    def flag_for(self, name: str, reading: FieldUsage) -> str:
-        """The flag that would add a field to the text."""
+    def flag_for(self, name: str, usage: FieldUsage) -> str:
+        """Return the flag that would add a field to the text."""
         return "--map"
 
-    def chose_its_prompt(self, reading: FieldUsage) -> bool:
+    def chose_its_prompt(self, usage: FieldUsage) -> bool:
         """Return whether the prompt is made of columns that the recipe chose, and not the user."""
         return False
 
-    def leaving_flag(self, name: str, reading: FieldUsage) -> str:
+    def leaving_flag(self, name: str, usage: FieldUsage) -> str:
         """Return the flags that say that a field is not to be trained on."""
         return f"--keep-columns {shlex.quote(name)}"
 
-    def require_fields_used(self, reading: FieldUsage, dataset: str) -> None:
+    def require_fields_used(self, usage: FieldUsage, dataset: str) -> None:
         """Raise InputError if the rows would be wrong without a field that is not used."""
-        for name, kind in reading.unused.items():
-            if kind == "rejection" and self.heeds_verdicts and "message." not in name:
+        for name, kind in usage.unused.items():
+            if "message." in name:  # a field of a chat's message, and not of the record
+                continue
+            if kind == "rejection" and self.heeds_verdicts:
                 raise InputError(
                     f"{dataset}: the field {name!r} marks some records as bad, and they would be "
                     f"trained like the others. To train on the good ones, give --where "
                     f"{shlex.quote(good_records(name))}; to train on all, --keep-columns "
                     f"{shlex.quote(name)}."
                 )
-            is_content = kind == "prose" and not _ABOUT_A_RECORD.search(
-                fold(name.replace(".", "_"))
-            )
-            if is_content and self.chose_its_prompt(reading) and "message." not in name:
+            is_metadata = _ABOUT_A_RECORD.search(fold(name.replace(".", "_")))
+            if kind == "prose" and not is_metadata and self.chose_its_prompt(usage):
                 raise InputError(
                     f"{dataset}: the field {name!r} holds text that the rows would lack. To use "
-                    f"it, give {self.flag_for(name, reading)}; to leave it out, "
-                    f"{self.leaving_flag(name, reading)}."
+                    f"it, give {self.flag_for(name, usage)}; to leave it out, "
+                    f"{self.leaving_flag(name, usage)}."
                 )

@@ -115,7 +115,7 @@ def test_every_form_of_choices_gives_the_same_row(outputs, form):
         ("pretokenized", {"input_ids": [1.5]}, "not a list of whole numbers"),
         ("pretokenized", {"input_ids": "1 2"}, "not a list of whole numbers"),
         ("pretokenized", {"input_ids": [-1]}, "the id -1 is not in the vocabulary"),
-        ("pretokenized", {"input_ids": [1], "attention_mask": [1, 0]}, "2 values for 1 ids"),
+        ("pretokenized", {"input_ids": [1], "attention_mask": [1, 0]}, "2 values for 1 id"),
     ],
 )
 def test_a_bad_record_says_what_is_wrong(recipe, fields, message):

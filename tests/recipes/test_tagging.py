@@ -187,7 +187,7 @@ def test_windows_label_each_word_once_and_lead_back_to_it(build, tagged, seq_len
 
 
 def test_faults_and_what_is_counted(build):
-    assert "2 tags for 1 words" in build.refusal(
+    assert "2 tags for 1 word" in build.refusal(
         "ner", [{"tokens": ["a"], "tags": ["O", "O"]}], "bert"
     )
     record = {"tokens": ["\u200b", "fog", "qzx" * 9], "tags": ["O", "B-X", "O"]}
