@@ -1,4 +1,4 @@
-"""The functions of the script that prepkit replaces, as thin calls into the same pipeline."""
+"""Functions that prepare a benchmark and return padded torch datasets, in one call each."""
 
 import atexit
 import os
@@ -42,13 +42,16 @@ class _PaddedRows(TorchRows):
             self._no_label = torch.tensor(IGNORE if manifest.label_names else torch.nan)
 
     def __getitem__(self, index: int) -> Tensors:
-        batch = self.view.rows([range(len(self))[index]], self.epoch, full_width=True)
-        return {"labels": self._no_label} | {n: t[0] for n, t in as_tensors(batch).items()}
+        row = range(len(self))[index]  # as a list does, for a negative index or one past the end
+        batch = as_tensors(self.view.rows([row], self.epoch, full_width=True))
+        return {"labels": self._no_label} | {name: tensor[0] for name, tensor in batch.items()}
 
 
 @cache
 def _temporary_root() -> str:
-    root, owner = tempfile.mkdtemp(prefix="prepkit-"), os.getpid()
+    """Return a folder that lasts as long as this process."""
+    root = tempfile.mkdtemp(prefix="prepkit-")
+    owner = os.getpid()
 
     @atexit.register
     def remove() -> None:
@@ -59,10 +62,12 @@ def _temporary_root() -> str:
 
 
 def _tasks(prefix: str) -> list[str]:
+    """Return the catalogue's tasks whose output folders start with `prefix`."""
     return [name for name, task in catalogue().items() if task.output.startswith(prefix)]
 
 
 def _task(prefix: str, name: str) -> str:
+    """Return the catalogue's name for a task whose folder starts with `prefix`."""
     key = name.lower().replace("-", "")  # SST-2, wikitext-103
     if key not in _tasks(prefix):
         raise unknown("task", name, _tasks(prefix))
@@ -72,10 +77,11 @@ def _task(prefix: str, name: str) -> str:
 def _prepare(
     tasks: list[str], tokenizer: PathLike, seq_len: int, save_dir: PathLike | None, fallback: bool
 ) -> dict[str, Splits]:
-    # With nowhere to save, each tokenizer has a folder that lasts as long as this process.
-    root = (
-        f"{_temporary_root()}/{digest(str(tokenizer))[:8]}" if save_dir is None else str(save_dir)
-    )
+    """Build tasks here, and return each one's splits by the name of its folder."""
+    if save_dir is None:
+        root = f"{_temporary_root()}/{digest(str(tokenizer))[:8]}"
+    else:
+        root = str(save_dir)
     job = Job(
         tasks=tasks,
         tokenizer=str(tokenizer),
@@ -86,9 +92,9 @@ def _prepare(
     )
     try:
         planned = plan_job(job, model_folders=False)
-        for failure in (refused.failure for refused in planned.plan.refused):
-            if failure.cause == UnreachableError.cause:
-                raise UnreachableError(failure.message)
+        for refused in planned.plan.refused:
+            if refused.failure.cause == UnreachableError.cause:
+                raise UnreachableError(refused.failure.message)
     except UnreachableError as error:
         raise UnreachableError(
             f"{error} Here, PREPKIT_DATA_ROOT names a mirror, and use_synthetic_fallback=True "
@@ -98,7 +104,9 @@ def _prepare(
     prepared: dict[str, Splits] = {}
     for path in finished(Monitor(run).wait()).values():
         output, manifest = open_output(path)
-        prepared[manifest.task] = {s: _PaddedRows(output, manifest, s) for s in manifest.splits}
+        prepared[manifest.task] = {
+            split: _PaddedRows(output, manifest, split) for split in manifest.splits
+        }
     return prepared
 
 
@@ -109,7 +117,7 @@ def prepare_glue_dataset(
     save_dir: PathLike | None = None,
     use_synthetic_fallback: bool = False,
 ) -> Splits:
-    """A GLUE task's splits, padded to `max_seq_len`; saved in `save_dir/glue_<task>/`."""
+    """Return a GLUE task's splits, padded to `max_seq_len`. They go in `save_dir/glue_<task>/`."""
     tasks = [_task("glue_", task_name)]
     prepared = _prepare(tasks, tokenizer_name, max_seq_len, save_dir, use_synthetic_fallback)
     return prepared.popitem()[1]
@@ -122,7 +130,7 @@ def prepare_lm_dataset(
     save_dir: PathLike | None = None,
     use_synthetic_fallback: bool = False,
 ) -> Splits:
-    """A corpus's splits, in blocks of `max_seq_len`; saved in `save_dir/lm_<name>/`."""
+    """Return a corpus's splits, in blocks of `max_seq_len`. They go in `save_dir/lm_<name>/`."""
     tasks = [_task("lm_", dataset_name)]
     prepared = _prepare(tasks, tokenizer_name, max_seq_len, save_dir, use_synthetic_fallback)
     return prepared.popitem()[1]
@@ -134,7 +142,7 @@ def prepare_all_benchmarks(
     max_seq_len: int = 128,
     use_synthetic_fallback: bool = False,
 ) -> dict[str, Splits]:
-    """Every GLUE and language-modelling task, by the name of its folder."""
+    """Return the splits of every GLUE and language-modelling task, by the name of its folder."""
     tasks = _tasks("glue_") + _tasks("lm_")
     return _prepare(tasks, tokenizer_name, max_seq_len, save_dir, use_synthetic_fallback)
 
@@ -151,6 +159,8 @@ def _prepared_in(dataset: object) -> Iterator[Indexed]:
 
 
 class _BenchmarkLoader(DataLoader[Tensors]):
+    """A DataLoader that starts a new epoch of its rows in each pass, and moves them to a device."""
+
     device: torch.device | None = None
     _last_epochs: tuple[int, ...] | None = None
 
@@ -165,7 +175,9 @@ class _BenchmarkLoader(DataLoader[Tensors]):
     def __iter__(self) -> Iterator[Tensors]:  # type: ignore[override]
         self._draw_new_masks()
         for batch in super().__iter__():
-            yield batch if self.device is None else {n: self._moved(v) for n, v in batch.items()}
+            if self.device is not None:
+                batch = {name: self._moved(value) for name, value in batch.items()}
+            yield batch
 
     def _moved(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -181,16 +193,15 @@ def create_benchmark_dataloader(
     pin_memory: bool = True,
     device: str | torch.device | None = None,
 ) -> DataLoader[Tensors]:
-    """A torch DataLoader that draws new masks in each pass. With `device`, batches arrive there."""
+    """Return a DataLoader that draws new masks in each pass, and puts its batches on `device`."""
     target = None if device is None else as_device(device)
+    may_go_to_gpu = target is None or target.type == "cuda"
     loader = _BenchmarkLoader(
         dataset,
         batch_size=batch_size,
         shuffle=shuffle,
         num_workers=num_workers,
-        pin_memory=pin_memory
-        and torch.cuda.is_available()
-        and (not target or target.type == "cuda"),
+        pin_memory=pin_memory and may_go_to_gpu and torch.cuda.is_available(),
         collate_fn=getattr(dataset, "collate", None),
     )
     loader.device = target
@@ -216,17 +227,18 @@ class SyntheticDataset(Dataset[Tensors]):
         self.task_name = task_name
         random = np.random.default_rng(seed)
         lengths = random.integers((seq_len + 1) // 2, seq_len + 1, (num_samples, 1))
-        real = np.arange(seq_len) < lengths
-        ids = random.integers(min(1, vocab_size - 1), vocab_size, real.shape) * real
+        is_real = np.arange(seq_len) < lengths
+        ids = random.integers(min(1, vocab_size - 1), vocab_size, is_real.shape)
+        ids[~is_real] = 0
         name = task_name.lower().replace("-", "").removeprefix("glue_")
         labels: Any
         if name in _tasks("lm_") or name.partition("_")[0] == "lm":
-            labels = np.where(real, ids, IGNORE)
+            labels = np.where(is_real, ids, IGNORE)
         elif name == "stsb":
             labels = random.uniform(0, 5, num_samples).astype(np.float32)
         else:
             labels = random.integers(0, num_labels, num_samples)
-        columns = {"input_ids": ids, "attention_mask": real.astype(np.int64), "labels": labels}
+        columns = {"input_ids": ids, "attention_mask": is_real.astype(np.int64), "labels": labels}
         self._tensors = as_tensors(columns)
 
     def __len__(self) -> int:

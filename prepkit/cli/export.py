@@ -1,4 +1,4 @@
-"""prepkit export"""
+"""The command `prepkit export`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from prepkit.cli.targets import for_job_file
 from prepkit.cli.terminal import say, warn
 from prepkit.errors import InputError, unknown
-from prepkit.export import Export
 from prepkit.export.destination import Destination, destination
 from prepkit.export.documents import DEFAULT_SHARD_BYTES, FORMATS, DocumentExport
 from prepkit.export.for_trainers import TRAINER_FORMATS
+from prepkit.export.ids import IdExport
 from prepkit.export.mixtures import times_drawn, write_tables
 from prepkit.job.job_file import MixTable
 from prepkit.job.options import JSON_OBJECT
@@ -47,8 +47,9 @@ def _blended(job_file: Path, mixture: JobMixture) -> dict[Path, float]:
 
 
 def _check_document_export(
-    formats: list[str], shard_mb: float | None, of_ids: dict[str, int | None]
+    formats: list[str], shard_mb: float | None, id_flags: dict[str, int | None]
 ) -> None:
+    """Refuse options that do not suit documents. `id_flags` are those that only ids take."""
     choices = [*FORMATS, *TRAINER_FORMATS]
     if len(formats) != 1 or formats[0] not in choices:
         raise InputError(
@@ -58,19 +59,25 @@ def _check_document_export(
         raise InputError(f"--format {formats[0]} writes one file a split, and takes no --shard-mb.")
     if shard_mb is not None and not 0 < shard_mb < 2**30:
         raise InputError(f"--shard-mb must be above 0, not {shard_mb}.")
-    if given := [name for name, value in of_ids.items() if value is not None]:
-        raise InputError(f"{given[0]} goes with an export of ids, and this one is of documents.")
+    for flag, value in id_flags.items():
+        if value is not None:
+            raise InputError(f"{flag} goes with an export of ids, and this one is of documents.")
 
 
 def _mixture_tables(
-    mixture: JobMixture, splits: list[str], to: Destination, overwrite: bool
+    mixture: JobMixture, splits: list[str], to: Destination, *, overwrite: bool
 ) -> Iterator[tuple[str, int]]:
+    """Write a mixture's ids as one Parquet file a split. Yield each file's name and size."""
     manifests = [brief_manifest(OutputDir(path)) for path in mixture.outputs.values()]
-    known = dict.fromkeys(s for m in manifests for s, info in m.splits.items() if info.rows)
-    for name in splits:
-        if name not in known:
-            raise unknown("split", name, known)
-    mixtures = {s: mixture.load(s, numpy=True, model_type=NO_MODEL) for s in splits or known}
+    known = dict.fromkeys(
+        split for manifest in manifests for split, info in manifest.splits.items() if info.rows
+    )
+    for split in splits:
+        if split not in known:
+            raise unknown("split", split, known)
+    mixtures = {
+        split: mixture.load(split, numpy=True, model_type=NO_MODEL) for split in splits or known
+    }
     return write_tables(mixtures, to, overwrite=overwrite)
 
 
@@ -115,29 +122,42 @@ def export(
     if storage_options and "://" not in to:
         raise InputError("--storage-options goes with a URL in --to.")
     tokens = None if shard_tokens is None else parse_tokens(shard_tokens, "--shard-tokens")
-    of_ids = {"--seq-len": seq_len, "--shard-tokens": tokens, "--seed": seed}
-    of_job = for_job_file(output, model=model, save_dir=save_dir)
-    mixture = JobMixture.of(output, **of_job) if output.is_file() else None
+    id_flags = {"--seq-len": seq_len, "--shard-tokens": tokens, "--seed": seed}
+    job_options = for_job_file(output, model=model, save_dir=save_dir)
+    mixture = JobMixture.of(output, **job_options) if output.is_file() else None
     outputs = mixture.outputs if mixture else {output.name: output}
-    formats, splits = split_commas(format), split_commas(split)
+    formats = split_commas(format)
+    splits = split_commas(split)
     first = next(iter(outputs.values()))
     is_text = first.is_dir() and brief_manifest(OutputDir(first)).layout == "text"
     wants_text = documents or shard_mb is not None or not set(formats).isdisjoint(_TEXT_FORMATS)
-    with remote.using(remote.Secrets(storage_options or {})), destination(to) as place:
+    with remote.using(remote.Secrets(storage_options or {})), destination(to) as target:
         if is_text or wants_text:
-            _check_document_export(formats, shard_mb, of_ids)
-            size = DEFAULT_SHARD_BYTES if shard_mb is None else int(shard_mb * 2**20)
+            _check_document_export(formats, shard_mb, id_flags)
             times = None
             if mixture and mixture.table.draws_rows and "train" in (splits or ["train"]):
                 times = times_drawn(mixture.load("train", numpy=True, model_type=NO_MODEL))
             written = DocumentExport(
-                formats[0], place, splits, size, overwrite, mixture is not None, times
+                format=formats[0],
+                to=target,
+                splits=splits,
+                shard_bytes=DEFAULT_SHARD_BYTES if shard_mb is None else int(shard_mb * 2**20),
+                overwrite=overwrite,
+                is_mixture=mixture is not None,
+                times_drawn=times,
             ).write(outputs)
-        elif mixture and formats == ["parquet"] and set(of_ids.values()) == {None}:
-            written = _mixture_tables(mixture, splits, place, overwrite)
+        elif mixture and formats == ["parquet"] and set(id_flags.values()) == {None}:
+            written = _mixture_tables(mixture, splits, target, overwrite=overwrite)
         else:
-            asked = Export(formats, place, splits, seq_len, tokens, overwrite, seed)
             weights = _blended(output, mixture) if mixture else {output: 1.0}
-            written = asked.write(weights, is_mixture=mixture is not None)
+            written = IdExport(
+                formats=formats,
+                to=target,
+                splits=splits,
+                seq_len=seq_len,
+                shard_tokens=tokens,
+                overwrite=overwrite,
+                seed=seed,
+            ).write(weights, is_mixture=mixture is not None)
         for name, size in written:
             say(f"Wrote {name} ({size:,} bytes)")

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from collections.abc import Container, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +13,10 @@ from prepkit.store.manifest import Manifest, added_up
 from prepkit.store.paths import README_MARK
 
 _DTYPES = {"double": "float64", "float": "float32", "halffloat": "float16", "date32[day]": "date32"}
+_MARKDOWN_MARK = re.compile(r"[\\`*_\[\]|~$]")
+# The folders of a path or a URL that starts a value, or that follows a comma or an equals sign.
+_FOLDERS = re.compile(r"(?<![^,=])(?:[\w+.-]+:/)?[~.]*/[^,]*/(?=[^/,])")
+_MAX_SHOWN_PATHS = 10
 
 
 def _feature(kind: pa.DataType) -> dict[str, Any]:
@@ -31,73 +36,79 @@ def _features(fields: Any) -> list[dict[str, Any]]:
 def _code(value: object) -> str:
     """Return a user's value as Markdown that shows it, and does nothing else."""
     text = html.escape(printable(" ".join(str(value).split())), quote=False)
-    return "<code>" + re.sub(r"[\\`*_\[\]|~$]", lambda mark: f"&#{ord(mark[0])};", text) + "</code>"
+    return "<code>" + _MARKDOWN_MARK.sub(lambda mark: f"&#{ord(mark[0])};", text) + "</code>"
 
 
 def _without_folders(value: object) -> str:
-    places = value if isinstance(value, list) else [value]
-    return ", ".join(
-        re.sub(r"(?<![^,=])(?:[\w+.-]+:/)?[~.]*/[^,]*/(?=[^/,])", "", str(p)) for p in places
-    )
+    """Return a value, or a list of them, with each path cut down to its last name."""
+    items = value if isinstance(value, list) else [value]
+    return ", ".join(_FOLDERS.sub("", str(item)) for item in items)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> list[str]:
-    return ["", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])]
+def _table(header: list[str], rows: Iterable[tuple[object, ...]]) -> list[str]:
+    """Return the lines of a table whose rows each have a name, and then counts or texts."""
+    table = [header, ["---"] * len(header)]
+    for row in rows:
+        table.append([f"{cell:,}" if isinstance(cell, int) else _code(cell) for cell in row])
+    return ["", *(f"| {' | '.join(cells)} |" for cells in table)]
+
+
+def _front_matter(schema: pa.Schema, shards: dict[str, dict[str, int]]) -> list[str]:
+    """Return the YAML lines from which `datasets` takes the files and the features."""
+    data_files = [
+        {"split": split, "path": re.sub(r"-\d+-of-", "-*-of-", next(iter(files)))}
+        for split, files in shards.items()
+    ]
+    metadata = {
+        "configs": [{"config_name": "default", "data_files": data_files}],
+        "dataset_info": {"features": _features(schema)},
+    }
+    return ["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---", ""]
 
 
 def dataset_card(
     manifests: list[Manifest], schema: pa.Schema, shards: dict[str, dict[str, int]]
 ) -> str:
-    """`shards` has each split's files, with their rows."""
-    patterns = {
-        split: re.sub(r"-\d+-of-", "-*-of-", next(iter(files))) for split, files in shards.items()
-    }
-    data_files = [{"split": split, "path": pattern} for split, pattern in patterns.items()]
-    metadata = {
-        "configs": [{"config_name": "default", "data_files": data_files}],
-        "dataset_info": {"features": _features(schema)},
-    }
-    lines = ["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---", ""]
-    read = {s: sum(m.splits[s].records for m in manifests if s in m.splits) for s in shards}
-    sizes = _table(
-        ["Split", "Documents read", "Documents written", "Files"],
-        [
-            [_code(split), f"{read[split]:,}", f"{sum(files.values()):,}", f"{len(files):,}"]
-            for split, files in shards.items()
-        ],
-    )
+    """Return a text export's README. `shards` has each split's files, with their row counts."""
+    sizes = []
+    for split, files in shards.items():
+        infos = [manifest.splits[split] for manifest in manifests if split in manifest.splits]
+        sizes.append((split, sum(info.records for info in infos), sum(files.values()), len(files)))
+    size_table = _table(["Split", "Documents read", "Documents written", "Files"], sizes)
+    lines = _front_matter(schema, shards)
     if len(manifests) == 1:
-        lines += [*_origin(manifests[0]), *sizes, *_making(manifests[0], list(shards))]
+        (manifest,) = manifests
+        lines += [*_heading(manifest), *size_table, *_how_it_was_made(manifest, shards)]
     else:
-        lines += [f"# A mixture of {len(manifests)} datasets", *sizes]
+        lines += [f"# A mixture of {len(manifests)} datasets", *size_table]
         for manifest in manifests:
-            lines += ["", *_origin(manifest), *_making(manifest, list(shards))]
+            lines += ["", *_heading(manifest), *_how_it_was_made(manifest, shards)]
     return "\n".join(lines) + "\n"
 
 
 def output_readme(manifest: Manifest) -> str:
-    lines = [README_MARK, "", *_origin(manifest, is_dated=False)]
+    """Return the README that lies in an output."""
+    lines = [README_MARK, "", *_heading(manifest, is_dated=False)]
     if manifest.layout != "text":
         lines.append(f"Its ids are those of {_code(_without_folders(manifest.tokenizer.name))}.")
     lines += _table(
         ["Split", "Records read", "Rows", "Tokens"],
-        [
-            [_code(split), f"{info.records:,}", f"{info.rows:,}", f"{info.tokens:,}"]
-            for split, info in manifest.splits.items()
-        ],
+        [(split, info.records, info.rows, info.tokens) for split, info in manifest.splits.items()],
     )
     opening = "`datasets.load_from_disk(FOLDER)` opens it"
     if manifest.layout != "text":
         opening += ", and `prepkit.load(FOLDER)` gives its rows for training"
     lines += ["", f"{opening}. `manifest.json` says all that is known of it."]
     lines.append("`prepkit inspect FOLDER --versions` gives the command that made it.")
-    return "\n".join([*lines, *_making(manifest, list(manifest.splits)), "", README_MARK]) + "\n"
+    lines += [*_how_it_was_made(manifest, manifest.splits), "", README_MARK]
+    return "\n".join(lines) + "\n"
 
 
-def _origin(manifest: Manifest, *, is_dated: bool = True) -> list[str]:
+def _heading(manifest: Manifest, *, is_dated: bool = True) -> list[str]:
+    """Return the lines of a dataset's title, and of a paragraph that says where it came from."""
     date = f" on {manifest.created[:10]}" if is_dated else ""
     source = manifest.source
-    origin = _without_folders(source.paths[:10]) if source.paths else source.name
+    origin = _without_folders(source.paths[:_MAX_SHOWN_PATHS]) if source.paths else source.name
     if source.revision:
         origin += f" at {source.revision}"
     lines = [f"# {_code(manifest.task)}", ""]
@@ -113,44 +124,35 @@ def _origin(manifest: Manifest, *, is_dated: bool = True) -> list[str]:
     return lines
 
 
-def _making(manifest: Manifest, split_names: list[str]) -> list[str]:
-    splits = {name: info for name, info in manifest.splits.items() if name in split_names}
+def _shown_option(name: str, value: object) -> str:
+    may_hold_paths = isinstance(value, list) or name.endswith("model")
+    return _without_folders(value) if may_hold_paths else str(value)
+
+
+def _how_it_was_made(manifest: Manifest, splits: Container[str]) -> list[str]:
+    """Return the lines that give a dataset's options, and what was taken out of these splits."""
     lines: list[str] = []
-    if options := {name: value for name, value in manifest.options.items() if name != "rebuild"}:
-        lines += ["", "## How it was made"]
-        lines += _table(
-            ["Option", "Value"],
-            [
-                [
-                    _code(n),
-                    _code(_without_folders(v) if isinstance(v, list) or n.endswith("model") else v),
-                ]
-                for n, v in options.items()
-            ],
-        )
-    if dropped := added_up(info.dropped for info in splits.values()):
+    options = [
+        (name, _shown_option(name, value))
+        for name, value in manifest.options.items()
+        if name != "rebuild"
+    ]
+    if options:
+        lines += ["", "## How it was made", *_table(["Option", "Value"], options)]
+    dropped = added_up(info.dropped for split, info in manifest.splits.items() if split in splits)
+    if dropped:
         lines += ["", "## What was dropped"]
-        lines += _table(
-            ["Reason", "Documents"], [[_code(r), f"{n:,}"] for r, n in dropped.most_common()]
-        )
+        lines += _table(["Reason", "Documents"], dropped.most_common())
     if manifest.cleaning:
         lines += _table(
             ["Cleaning", "Texts", "Characters removed or masked"],
-            [
-                [_code(n), f"{c.changes:,}", f"{c.characters:,}"]
-                for n, c in manifest.cleaning.items()
-            ],
+            [(name, info.changes, info.characters) for name, info in manifest.cleaning.items()],
         )
     if manifest.benchmarks:
         lines += _table(
             ["Benchmark", "Items", "Found and removed", "Too short to look for"],
             [
-                [
-                    _code(_without_folders(name)),
-                    f"{info.items:,}",
-                    f"{info.found:,}",
-                    f"{info.too_short:,}",
-                ]
+                (_without_folders(name), info.items, info.found, info.too_short)
                 for name, info in manifest.benchmarks.items()
             ],
         )

@@ -8,15 +8,23 @@ from pathlib import Path
 
 from prepkit.errors import InputError
 from prepkit.sources.storage import remote
-from prepkit.store.commit import require_writable
+from prepkit.store.commit import new_file, require_writable
+
+
+def synthetic_mark(path: Path) -> Path:
+    """Return the path of the file that says that an exported one holds made-up rows."""
+    return Path(f"{path}.SYNTHETIC")
 
 
 @dataclass(frozen=True)
 class Destination:
+    """The user's --to. Files are written to local paths, and `finish` uploads them if need be."""
+
     path: Path  # what the writers take for the user's --to
     bucket: str | None = None  # the URL of that path's parent
 
     def name_of(self, path: Path) -> str:
+        """Return a local path as the user knows it, which in a bucket is its URL."""
         return f"{self.bucket}/{path.relative_to(self.path.parent)}" if self.bucket else str(path)
 
     def full_name_of(self, path: Path) -> str:
@@ -44,8 +52,31 @@ class Destination:
             raise InputError(f"{name} is already there. Add --overwrite, or choose another --to.")
         require_writable(path.parent)
 
+    def stale_file_error(self, path: Path) -> InputError:
+        return InputError(
+            f"{self.name_of(path)} belongs to an export with other shards, and would pass for "
+            "part of this one. Add --overwrite to replace it, or choose another --to."
+        )
+
+    @contextmanager
+    def marking(self, path: Path, *, is_synthetic: bool) -> Iterator[None]:
+        """Around the writing of a file: mark it as synthetic first, or remove an old mark after."""
+        mark = synthetic_mark(path)
+        if is_synthetic:
+            mark.write_text(f"{path.name} holds made-up rows, not real data.\n", "utf-8")
+            self.finish(mark)
+        yield
+        if not is_synthetic:
+            mark.unlink(missing_ok=True)
+
+    def write_text(self, path: Path, text: str) -> tuple[str, int]:
+        """Write a whole text file, and return its name and size."""
+        with new_file(path) as draft:
+            draft.write_text(text, "utf-8")
+        return self.finish(path)
+
     def finish(self, path: Path) -> tuple[str, int]:
-        """The name and size of a file that has been written."""
+        """Upload a written file if it is for a bucket, and return its name and size."""
         size = path.stat().st_size
         if self.bucket:
             remote.upload(path, self.name_of(path))

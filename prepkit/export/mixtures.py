@@ -16,7 +16,7 @@ from prepkit.store.commit import new_file
 _TOKENS_PER_ROW_GROUP = 1 << 22
 
 
-def _size_of(mixture: Mixture) -> int:
+def _row_count(mixture: Mixture) -> int:
     if mixture.feed.size is None:
         raise InputError(
             "This mixture has no end, so it cannot be written out. Give its [mix] table rows, "
@@ -36,20 +36,21 @@ def times_drawn(mixture: Mixture) -> dict[str, Array]:
                 f"[mix] draws rows, and those of {name} are not its documents one for one. To "
                 "export its text, choose the amounts with sample_records or token_budget instead."
             )
-    firsts = offsets_of(feed.sizes)
-    times = np.bincount(row_order(feed, _size_of(mixture), 0), minlength=firsts[-1])
-    return dict(zip(feed.names, np.split(times, firsts[1:-1]), strict=True))
+    first_rows = offsets_of(feed.sizes)  # of each source, with all sources' rows numbered in turn
+    times = np.bincount(row_order(feed, _row_count(mixture), 0), minlength=first_rows[-1])
+    return dict(zip(feed.names, np.split(times, first_rows[1:-1]), strict=True))
 
 
 def _write_table(mixture: Mixture, target: Path) -> None:
     rows = mixture.to_hf().with_format("arrow")
-    step = max(_TOKENS_PER_ROW_GROUP // max(view.seq_len for view in mixture.feed.views), 1)
+    width = max(view.seq_len for view in mixture.feed.views)
+    group_rows = max(_TOKENS_PER_ROW_GROUP // width, 1)
     with (
         new_file(target) as path,
-        pq.ParquetWriter(path, rows[:1].schema, compression="zstd") as to,
+        pq.ParquetWriter(path, rows[:1].schema, compression="zstd") as writer,
     ):
-        for start in range(0, len(rows), step):
-            to.write_table(rows[start : start + step].combine_chunks())
+        for start in range(0, len(rows), group_rows):
+            writer.write_table(rows[start : start + group_rows].combine_chunks())
 
 
 def write_tables(
@@ -61,14 +62,9 @@ def write_tables(
         raise InputError(f"{to.name_of(to.path)} can hold one split. Give a folder, or --split.")
     paths = {split: to.path if is_file else to.path / f"{split}.parquet" for split in mixtures}
     for split, path in paths.items():
-        _size_of(mixtures[split])
+        _row_count(mixtures[split])  # which refuses one that has no end, before any is written
         to.require_free(path, overwrite=overwrite)
     for split, path in paths.items():
-        mark = Path(f"{path}.SYNTHETIC")
-        if mixtures[split].synthetic:
-            mark.write_text(f"{path.name} holds made-up rows, not real data.\n", "utf-8")
-            to.finish(mark)
-        _write_table(mixtures[split], path)
-        if not mixtures[split].synthetic:
-            mark.unlink(missing_ok=True)
+        with to.marking(path, is_synthetic=mixtures[split].synthetic):
+            _write_table(mixtures[split], path)
         yield to.finish(path)

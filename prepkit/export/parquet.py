@@ -13,7 +13,8 @@ from prepkit.store.switch import features
 
 
 def write(view: View, target: Path) -> None:
-    manifest, schema = view.manifest, view.stored.schema
+    manifest = view.manifest
+    schema = view.stored.schema
     note = ExportNote(manifest.tokenizer, manifest.layout, manifest.seq_len, manifest.synthetic)
     for_datasets = {
         "info": {"features": features(schema, view.stored_columns, manifest.label_names)}

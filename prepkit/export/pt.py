@@ -14,22 +14,25 @@ from prepkit.store.commit import new_file
 
 
 def _spool_parent(target: Path, size: int) -> Path:
+    """Return the folder for `size` bytes of scratch files: the local one, if it has ample room."""
     local = Path(tempfile.gettempdir())
     return local if shutil.disk_usage(local).free > 2 * size + (1 << 30) else target.parent
 
 
 def write(view: View, target: Path) -> None:
-    first = widen(view.rows(range(min(len(view), 1)), full_width=True))
-    size = len(view) * sum(values.nbytes for values in first.values())
+    """Spool each column to a file, and save tensors that map those files."""
+    first_row = widen(view.rows(range(min(len(view), 1)), full_width=True))
+    size = len(view) * sum(values.nbytes for values in first_row.values())
     with tempfile.TemporaryDirectory(dir=_spool_parent(target, size)) as spool:
         with ExitStack() as stack:
-            files = {name: stack.enter_context(Path(spool, name).open("wb")) for name in first}
-            for run in view.runs():
-                for name, values in widen(view.rows(run, full_width=True)).items():
+            files = {name: stack.enter_context(Path(spool, name).open("wb")) for name in first_row}
+            for indices in view.runs():
+                for name, values in widen(view.rows(indices, full_width=True)).items():
                     files[name].write(values.data)
         tensors = {}
-        for name, values in first.items():
-            shape, dtype = (len(view), *values.shape[1:]), torch.from_numpy(values).dtype
+        for name, values in first_row.items():
+            shape = (len(view), *values.shape[1:])
+            dtype = torch.from_numpy(values).dtype
             mapped = torch.from_file(f"{spool}/{name}", shared=True, size=prod(shape), dtype=dtype)
             tensors[name] = mapped.view(shape)
         # Through a file object: given a path, torch writes its name into the bytes.

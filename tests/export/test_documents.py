@@ -99,7 +99,7 @@ def test_kept_conversations_come_out_whole(build, cli, tmp_path, format_):
 def test_an_export_that_was_stopped_has_no_card_and_the_same_command_ends_it(
     text, cli, tmp_path, monkeypatch
 ):
-    to, write = tmp_path / "published", documents._write_jsonl
+    to, write = tmp_path / "published", documents.write_jsonl
     words = ("export", text, "--format", "jsonl", "--to", to, "--shard-mb", 0.01)
 
     def stop_at_the_second(path, *more):
@@ -108,7 +108,7 @@ def test_an_export_that_was_stopped_has_no_card_and_the_same_command_ends_it(
         write(path, *more)
 
     with monkeypatch.context() as patched, pytest.raises(SystemExit):
-        patched.setattr(documents, "_write_jsonl", stop_at_the_second)
+        patched.setattr(documents, "write_jsonl", stop_at_the_second)
         cli(*words)
     assert not (to / "README.md").exists()
     assert cli(*words).returncode == 0

@@ -11,7 +11,7 @@ import torch
 from support import gpt2_documents, manifest, output_bytes, prose, stored, write_jsonl
 
 import prepkit
-from prepkit.export.token_files import write_index
+from prepkit.export.token_files import write_megatron_index
 
 pytestmark = pytest.mark.filterwarnings("ignore:::megatron")
 
@@ -42,7 +42,7 @@ def test_every_format_holds_the_documents(prepared, cli, tmp_path):
 
 def test_megatrons_offsets_are_64_bit():
     file = io.BytesIO()
-    write_index(file, [np.full(2, 2**30, np.int32), np.full(1, 2**30, np.int32)], "<i4")
+    write_megatron_index(file, [np.full(2, 2**30, np.int32), np.full(1, 2**30, np.int32)], "<i4")
     assert struct.unpack_from("<3i7q", file.getvalue(), 34) == (
         *[2**30] * 3,
         0,
