@@ -3,13 +3,15 @@
 import json
 
 import pytest
-from support import TOKENIZERS, auto_tokenizer, manifest
+from support import ROOT, TOKENIZERS, auto_tokenizer, manifest
 from support.chats import TOOL, assistant, calling, chat, templated, trained, trl_template, user
 from support.marks import slow
 from transformers import AutoTokenizer
 
 import prepkit
+from prepkit.recipes import OFFERED
 
+INPUTS = ROOT / "tests/inputs"
 Q, A, B, S = "Is there fog?", "None at all.", "Plenty.", "Be brief"
 SFT = {
     "question with context": (
@@ -73,6 +75,11 @@ PAIRS = {
     "ms-swift messages": {
         "messages": chat(Q, A, system=S),
         "rejected_messages": chat(Q, B, system=S),
+    },
+    "sides named last": {"system": S, "prompt": Q, "response_chosen": A, "response_rejected": B},
+    "whole chats as JSON": {
+        "Chosen Conversation": json.dumps(chat(Q, A, system=S)),
+        "Rejected Conversation": json.dumps(chat(Q, B, system=S)),
     },
     "ms-swift query": {"system": S, "query": Q, "response": A, "rejected_response": B},
     "earlier LLaMA-Factory": {"system": S, "instruction": Q, "input": "", "output": [A, B]},
@@ -145,6 +152,7 @@ def test_several_columns_make_one_turn(build):
         {"training": "false"},
         {"weight": "0"},
         {"loss": False},
+        {"loss_weight": 0.0},
         {"masked": True},
     ],
 )
@@ -251,3 +259,79 @@ def test_a_reward_function_gets_each_value_as_the_file_has_it(build):
     made = build("grpo", [{"question": Q} | more for more in answers])
     rows = prepkit.load(made.path).to_hf()
     assert json.dumps([{name: row[name] for name in "abc"} for row in rows]) == json.dumps(answers)
+
+
+def part(kind, value):
+    return {"type": kind, "value": value}
+
+
+def test_a_reasoning_part_is_rendered_and_trained(build):
+    template = INPUTS / "lists_tools.jinja"
+    made = build("sft", INPUTS / "chat_with_reasoning_part.jsonl", chat_template=template)
+    messages = [user("What is 2 and 3?"), assistant("Five.", reasoning_content="Add them up.")]
+    assert made.columns["input_ids"] == [templated(messages, chat_template=template.read_text())]
+    assert trained("smollm2", made.rows[0]) == ["<think>Add them up.</think>Five.<|im_end|>"]
+    assert made.warnings == ""
+
+
+def test_thinking_and_tool_calls_as_parts(build):
+    call = json.dumps({"name": "tide", "arguments": {"port": "Wick"}})
+    thinking = {"type": "thinking", "thinking": "Look it up.", "signature": "x1"}
+    result = {"role": "tool", "content": "6"}
+    messages = [user(Q), assistant([thinking, part("tool_call", call)]), result, assistant(A)]
+    template = INPUTS / "lists_tools.jinja"
+    made = build("sft", [{"messages": messages}], chat_template=template)
+    messages[1] = calling(port="Wick") | {"reasoning_content": "Look it up."}
+    assert made.columns["input_ids"] == [templated(messages, chat_template=template.read_text())]
+    assert list(made.manifest.reading.unused) == ["message.content[].signature"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        (chat(Q, [part("reasoning", B), part("text", A)]), "leaves out the reasoning"),
+        (chat(Q, [part("text", A), part("reasoning", B)]), "reasoning, then text"),
+        (chat([part("reasoning", Q)], A), "its type is 'reasoning'"),
+        ([user(Q), assistant([part("reasoning", B)], thinking=A)], "another beside it"),
+    ],
+)
+def test_reasoning_in_a_part_is_never_lost_or_moved(build, messages, complaint):
+    assert complaint in build.refusal("sft", [{"messages": messages}])
+
+
+def test_a_pair_of_message_lists(build):
+    made = build("dpo", INPUTS / "pair_of_message_lists.jsonl")
+    (row,) = made.rows
+    for side, answer in (("chosen", "A pear."), ("rejected", "A brick.")):
+        assert row["prompt_ids"] + row[f"{side}_ids"] == templated(chat("Name a fruit.", answer))
+    assert made.warnings == ""
+
+
+def test_each_labelled_answer_is_a_row_of_kto(build):
+    made = build("kto", INPUTS / "chat_with_labelled_answers.jsonl")
+    messages = chat("Name a fruit.", "A brick.", "Try again.", "A pear.")
+    assert made.columns["label"] == [False, True]
+    assert made.columns["input_ids"] == [templated(messages[:2]), templated(messages)]
+    prompts = [templated(messages[:stop], add_generation_prompt=True) for stop in (1, 3)]
+    assert made.columns["prompt_ids"] == prompts
+    assert (made.manifest.reading.used["message.label"], made.warnings) == ("verdict", "")
+
+
+def labelled_chat(*labels):
+    return {"messages": [m for label in labels for m in (user(Q), assistant(A, label=label))]}
+
+
+def test_an_answer_with_no_label_is_context_unless_it_ends_the_chat(build):
+    made = build("kto", [labelled_chat(None, "bad")])
+    assert made.columns["label"] == [False]
+    assert made.columns["prompt_ids"] == [templated(chat(Q, A, Q), add_generation_prompt=True)]
+    assert "its last answer has no 'label'" in build.refusal("kto", [labelled_chat(True, None)])
+    assert "message 2 is 'fair'" in build.refusal("kto", [labelled_chat("fair")])
+
+
+def test_the_labels_of_answers_tell_chats_apart_and_survive_an_export(build, tmp_path):
+    records = [labelled_chat(False, True), labelled_chat(True, True), labelled_chat("false", 1)]
+    made = build("kto", records, dedup="exact")
+    assert made.columns["label"] == [False, True, True, True]
+    exported = list(map(OFFERED["kto"]().exported, records[:2]))
+    assert build("kto", exported).rows == made.rows

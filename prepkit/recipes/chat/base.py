@@ -270,6 +270,8 @@ class ChatRecipe(Recipe, frozen=True, kw_only=True):
         def read(fields: Fields) -> Any:
             record = ChatRecord(fields, self.form or None)
             example, roles = self._example(record), list(record.roles.items())
+            for key, role in record.message_roles.items():
+                ledger.use(f"{IN_MESSAGE}{key}", role)
             for chat in record.chats:
                 self._account_for_keys(chat, ledger)
                 for name in json.loads(chat.variables) if chat.variables else ():

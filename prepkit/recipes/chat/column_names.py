@@ -33,10 +33,12 @@ CHOICE_COLUMNS = ("choices", "options")
 MEDIA_COLUMNS = ("images", "image", "audios", "audio", "videos", "video")
 VARIABLES = "chat_template_kwargs"
 # Other tools' names. Each counts only where the record lacks the usual one.
+_WORDS_FOR_A_SIDE = ("response", "completion", "output", "message", *CHAT_COLUMNS)
 _SYNONYMS = {
-    **dict.fromkeys(("chosen_response", "preferred_output", "preferred_completion"), "chosen"),
-    **dict.fromkeys(("non_preferred_output", "non_preferred_completion"), "rejected"),
-    **dict.fromkeys(("rejected_response", "rejected_messages", "rejected_message"), "rejected"),
+    **{f"{side}_{word}": side for side in PAIR_COLUMNS for word in _WORDS_FOR_A_SIDE},
+    **{f"{word}_{side}": side for side in PAIR_COLUMNS for word in _WORDS_FOR_A_SIDE},
+    **{f"preferred_{word}": "chosen" for word in _WORDS_FOR_A_SIDE},
+    **{f"non_preferred_{word}": "rejected" for word in _WORDS_FOR_A_SIDE},
     "system_prompt": "system",
     "functions": "tools",
     "kto_tag": "label",

@@ -37,7 +37,9 @@ def _calls(message: Message, convert: Any) -> list[Any]:
     ]
 
 
-def _message_parts(column: str, message: Message, template_source: str) -> Iterator[Part]:
+def _message_parts(
+    column: str, message: Message, template_source: str, label_key: str | None
+) -> Iterator[Part]:
     role = f"{column} {message['role']}"
     for key in REASONING_KEYS:
         if text := "\n".join(strings_in(message.get(key))):
@@ -47,7 +49,8 @@ def _message_parts(column: str, message: Message, template_source: str) -> Itera
         yield from _with_texts("calls", _calls(message, lambda value: from_json(value, "a call")))
     others = message.keys() - {"role", "content", "tool_calls", *REASONING_KEYS}
     for key in sorted(others, key=str):
-        if key in _RENDERED_KEYS or f".{key}" in template_source or f"'{key}'" in template_source:
+        is_in_template = f".{key}" in template_source or f"'{key}'" in template_source
+        if is_in_template or key in _RENDERED_KEYS or key == label_key:
             yield from _with_texts(key, message[key])
 
 
@@ -72,6 +75,7 @@ class ChatDocument:
     labels: dict[str, Any] = field(default_factory=dict)
     others: dict[str, Any] = field(default_factory=dict)  # they are stored, and teach nothing
     segments: list[tuple[str, bool]] = field(default_factory=list)  # each trained or not
+    label_key: str | None = None  # the key that holds each answer's own label
 
     @classmethod
     def of_passage(cls, passage: Passage) -> Self:
@@ -94,7 +98,8 @@ class ChatDocument:
             if isinstance(turns, str):
                 parts.append(Part(column, turns))
             else:
-                parts += [part for turn in turns for part in _message_parts(column, turn, source)]
+                for message in turns:
+                    parts += _message_parts(column, message, source, self.label_key)
         if self.chat and self.chat.tools:
             parts += _with_texts("tools", self.chat.tools)
         if self.chat and (self.chat.variables or template.variables):

@@ -127,6 +127,7 @@ class ChatRecord:
     def __init__(self, raw: Fields, form: Form | None = None) -> None:
         self.raw, self._form = raw, form
         self.roles: dict[str, str] = {}  # by the names that the record has
+        self.message_roles: dict[str, str] = {}  # of the keys that were taken out of its messages
         self.chats: list[Chat] = []  # that have been made of it
         self.form_name = ""
         self.passage = ""  # if a column of its own gave one

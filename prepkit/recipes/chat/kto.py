@@ -1,30 +1,49 @@
-"""Unpaired preferences: a prompt, a completion, and whether it is good. A pair gives two rows."""
+"""Unpaired preferences: a prompt, a completion, and whether it is good.
 
-from typing import ClassVar
+A pair gives two rows, and a chat whose answers carry their own labels gives a row for each.
+"""
+
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from prepkit.errors import RecordError
 from prepkit.kernels.columns import IGNORE
 from prepkit.recipes.base import TOO_LONG
-from prepkit.recipes.chat import column_names
 from prepkit.recipes.chat.base import OMIT_REASONING, count_unknown_tokens
-from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions, Side
+from prepkit.recipes.chat.column_names import PROMPT_COLUMNS
+from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import ChatRecord
-from prepkit.recipes.chat.messages import is_answer, truth_of
-from prepkit.recipes.chat.pairs import Turns, last_turn
-from prepkit.recipes.chat.passages import Passage
+from prepkit.recipes.chat.messages import Message, is_absent, is_answer, truth_of
+from prepkit.recipes.chat.pairs import last_turn
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABEL_COLUMN, TARGET_COLUMN
-from prepkit.sources.fields.lookup import has_column, value_of
+from prepkit.sources.fields.lookup import has_column, optional_value, value_of
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
-_WORDS = {"good": 1, "desirable": 1, "chosen": 1, "bad": 0, "undesirable": 0, "rejected": 0}
+_LABEL_WORDS = {"good": 1, "desirable": 1, "chosen": 1, "bad": 0, "undesirable": 0, "rejected": 0}
+
+
+class LabelledSides(NamedTuple):
+    """The prompts and completions of one record, and whether each is good."""
+
+    sides: list[Any]  # each is an Answered or a Passage, and once it is rendered a Side
+    labels: list[bool]
+    is_pair: bool = False
+
+
+def _is_good(label: Any, where: str) -> bool:
+    truth = truth_of(_LABEL_WORDS.get(str(label).strip().casefold(), label))
+    if truth not in (0, 1):
+        raise RecordError(f"{where} is {label!r}, not true or false")
+    return bool(truth)
 
 
 class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
+    """Stores a row for each completion, with whether it is good."""
+
     summary: ClassVar = "A prompt with one answer that is good or bad"
     options: ClassVar = (*Completions.options, TARGET_COLUMN, LABEL_COLUMN, OMIT_REASONING)
 
@@ -35,68 +54,123 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
         pieces = dict.fromkeys(("prompt_ids", "completion_ids"), ColumnInfo("ids", in_batch=False))
         return INPUT_IDS | written_labels(tokenizer) | pieces | {"label": ColumnInfo("verdict")}
 
-    def _is_paired(self, record: ChatRecord) -> bool:
-        return not has_column(record.fields, self.label_column) and record.has_pair()
+    def _parse_pair(self, record: ChatRecord) -> LabelledSides | None:
+        pair = self.pair(record)
+        if pair is None:
+            return None
+        chosen = self.completed(record, pair.prompt, "chosen", pair.chosen)
+        rejected = self.completed(record, pair.prompt, "rejected", pair.rejected)
+        return LabelledSides([chosen, rejected], [True, False], is_pair=True)
 
-    def _split(self, record: ChatRecord) -> tuple[Turns, Turns] | None:
-        """The prompt and the completion. Of a whole chat, that is its last turn."""
-        if (prompt := record.prompt(self.text_column)) is None:
+    def _answer_labels(self, messages: list[Message]) -> dict[int, bool]:
+        """Return the labels that a chat's answers carry, by the index of their messages."""
+        key = self.label_column
+        return {
+            index: _is_good(message[key], f"the {key!r} of message {index + 1}")
+            for index, message in enumerate(messages)
+            if is_answer(message) and not is_absent(message.get(key))
+        }
+
+    def _parse_labelled_answers(
+        self, record: ChatRecord, messages: list[Message], labels: dict[int, bool]
+    ) -> LabelledSides:
+        """Make a side of each labelled answer. All that was said before it is its prompt."""
+        key = self.label_column
+        if len(messages) - 1 not in labels:
+            raise RecordError(
+                f"its last answer has no {key!r}, though earlier ones have, so no row would hold "
+                "it. Label it, or remove it with --map"
+            )
+        record.message_roles[key] = "verdict"
+        messages = messages.copy()
+        for index in labels:
+            messages[index] = {k: value for k, value in messages[index].items() if k != key}
+        chat = record.chat(messages)
+        sides = []
+        stop = 0
+        for index in labels:
+            # A turn with tool calls has several answers, and an earlier one may have its own label.
+            first = max(last_turn(messages[: index + 1]), stop)
+            while not is_answer(messages[first]):
+                first += 1
+            if not first:
+                raise RecordError("its first message is a labelled answer, which has no prompt")
+            stop = index + 1
+            sides.append(Answered(chat._replace(messages=messages[:stop]), first))
+        return LabelledSides(sides, list(labels.values()))
+
+    def parse(self, record: ChatRecord) -> LabelledSides | None:
+        if not has_column(record.fields, self.label_column) and record.has_pair():
+            return self._parse_pair(record)
+        prompt = record.prompt(self.text_column)
+        if prompt is None:
             if not self.text_column:
-                record.require_any(column_names.PROMPT_COLUMNS, "--text-column")
+                record.require_any(PROMPT_COLUMNS, "--text-column")
             return None
-        if answer := record.answer(prompt, self.target_column):
-            return prompt.turns, answer
-        if isinstance(prompt.turns, str) or not is_answer(prompt.turns[-1]):
-            raise RecordError("it has no answer to judge. Name that column with --target-column")
-        first = last_turn(prompt.turns)
-        return prompt.turns[:first], prompt.turns[first:]
-
-    def _verdict(self, record: ChatRecord) -> bool:
-        value = value_of(record.fields, self.label_column)
-        if (truth := truth_of(_WORDS.get(str(value).strip().casefold(), value))) not in (0, 1):
-            raise RecordError(f"its {self.label_column!r} is {value!r}, not true or false")
+        turns = prompt.turns
+        completion = record.answer(prompt, self.target_column)
+        if not completion:  # it is a whole chat, whose last turn is the completion
+            if isinstance(turns, str) or not is_answer(turns[-1]):
+                raise RecordError(
+                    "it has no answer to judge. Name that column with --target-column"
+                )
+            has_label = not is_absent(optional_value(record.fields, self.label_column))
+            labels = {} if has_label else self._answer_labels(turns)
+            if labels:
+                return self._parse_labelled_answers(record, turns, labels)
+            first = last_turn(turns)
+            completion = turns[first:]
+            turns = turns[:first]
+        side = self.completed(record, turns, "completion", completion)
+        is_good = _is_good(value_of(record.fields, self.label_column), f"its {self.label_column!r}")
         record.use(self.label_column, "verdict")
-        return bool(truth)
+        return LabelledSides([side], [is_good])
 
-    def parse(self, record: ChatRecord) -> list[tuple[Answered | Passage, bool]] | None:
-        if self._is_paired(record):
-            if (pair := self.pair(record)) is None:
-                return None
-            sides = zip(column_names.PAIR_COLUMNS, pair[1:], strict=True)
-            return [(self.completed(record, pair.prompt, n, s), n == "chosen") for n, s in sides]
-        if (found := self._split(record)) is None:
-            return None
-        return [(self.completed(record, found[0], "completion", found[1]), self._verdict(record))]
+    def document(self, parsed: LabelledSides) -> ChatDocument:
+        sides = parsed.sides
+        if parsed.is_pair:
+            return self.document_of({"chosen": sides[0], "rejected": sides[1]})
+        if len(sides) == 1:
+            return self.document_of({"completion": sides[0]}, label=parsed.labels[0])
+        whole_chat = sides[-1].chat
+        messages = whole_chat.messages.copy()
+        for side, is_good in zip(sides, parsed.labels, strict=True):
+            index = len(side.chat.messages) - 1
+            messages[index] = messages[index] | {"label": is_good}
+        return ChatDocument({"messages": messages}, whole_chat, label_key="label")
 
-    def document(self, parsed: list[tuple[Answered | Passage, bool]]) -> ChatDocument:
-        sides = [side for side, _ in parsed]
-        if len(sides) == 2:
-            return self.document_of(dict(zip(column_names.PAIR_COLUMNS, sides, strict=True)))
-        return self.document_of({"completion": sides[0]}, label=parsed[0][1])
+    def render(self, parsed: LabelledSides) -> LabelledSides:
+        return parsed._replace(sides=list(map(self.rendered, parsed.sides)))
 
-    def render(self, parsed: list[tuple[Answered | Passage, bool]]) -> list[tuple[Side, bool]]:
-        return [(self.rendered(side), is_good) for side, is_good in parsed]
-
-    def encode(self, examples: list[list[tuple[Side, bool]]], encoder: Encoder) -> Encoded:
-        passages = [side.passage for sides in examples for side, _ in sides]
+    def encode(self, examples: list[LabelledSides], encoder: Encoder) -> Encoded:
+        passages = [side.passage for example in examples for side in example.sides]
         tokenized = iter(self.tokenized(passages, encoder).rows())
-        stored_ids = []
         result = Encoded()
-        for index, sides in enumerate(examples):
-            fitted = [self.fitted([side], [next(tokenized)], encoder) for side, _ in sides]
+        stored_ids = []
+        for index, example in enumerate(examples):
+            fitted = [self.fitted([side], [next(tokenized)], encoder) for side in example.sides]
             rows = [row for row in fitted if row]
-            if len(rows) < len(sides):
+            if len(rows) < len(fitted):
                 result.dropped[index] = TOO_LONG
-            elif not all(len(row.prompt) for row in rows):
+                continue
+            if not all(len(row.prompt) for row in rows):
                 result.dropped[index] = NO_PROMPT
-            elif self.keeps(result, index, sum(row.lost for row in rows), encoder):
-                for row, (_, is_good) in zip(rows, sides, strict=True):
-                    prompt, rest = row.prompt, row.completions[0]
-                    self.count_row(encoder, len(row.tokens[0].typed_tokens), row.passages)
-                    stored_ids += [prompt, rest]
-                    encoder.tally.labels[str(is_good).lower()] += 1
-                    pieces = {"prompt_ids": [prompt], "completion_ids": [rest]}
-                    labels = [np.full(len(prompt), IGNORE), rest]
-                    result.add(index, [prompt, rest], labels=labels, **pieces, label=is_good)
+                continue
+            if not self.keeps(result, index, sum(row.lost for row in rows), encoder):
+                continue
+            for row, is_good in zip(rows, example.labels, strict=True):
+                prompt = row.prompt
+                (completion,) = row.completions
+                self.count_row(encoder, len(row.tokens[0].typed_tokens), row.passages)
+                encoder.tally.labels["true" if is_good else "false"] += 1
+                stored_ids += [prompt, completion]
+                result.add(
+                    index,
+                    [prompt, completion],
+                    labels=[np.full(len(prompt), IGNORE), completion],
+                    prompt_ids=[prompt],
+                    completion_ids=[completion],
+                    label=is_good,
+                )
         count_unknown_tokens(encoder, stored_ids)
         return result

@@ -28,6 +28,8 @@ _ROLES = {role: role for role in (*SYSTEM_ROLES, "user", "assistant", "tool")} |
 _CALLING_ROLES = ("function_call", "tool_call")
 _SPEAKING_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALLING_ROLES}
 _TEXT_PARTS, _TEXT_KEYS = ("text", "input_text", "output_text"), ("text", "value", "content")
+_REASONING_PARTS = ("reasoning", "thinking")
+_CALL_PARTS = ("tool_call",)
 _NULLABLE_IN_SCHEMAS = ("default", "const")
 
 
@@ -132,8 +134,42 @@ def _call(raw: dict[str, Any], where: str, null_filled: bool) -> dict[str, Any]:
 
 
 def _part_text(part: dict[str, Any]) -> str | None:
-    texts = (part[key] for key in _TEXT_KEYS if isinstance(part.get(key), str))
-    return next(texts, None) if part["type"] in _TEXT_PARTS else None
+    """Return what a part of a content says, or None if it is an image or the like."""
+    if part["type"] not in (*_TEXT_PARTS, *_REASONING_PARTS, *_CALL_PARTS):
+        return None
+    texts = (part[key] for key in (*_TEXT_KEYS, part["type"]) if isinstance(part.get(key), str))
+    return next(texts, None)
+
+
+def _is_parts(content: Any) -> bool:
+    if not isinstance(content, list):
+        return False
+    return all(isinstance(part, dict) and "type" in part for part in content)
+
+
+def _split_answer_parts(content: Any, where: str) -> tuple[str, Any, list[str]]:
+    """Return an answer's reasoning, the rest of its content, and its tool calls as JSON texts."""
+    if not _is_parts(content):
+        return "", content, []
+    thoughts: list[str] = []
+    others: list[Any] = []
+    calls: list[str] = []
+    for part in content:
+        text = _part_text(part)
+        if text is not None and part["type"] in _CALL_PARTS:
+            calls.append(text)
+            continue
+        is_reasoning = text is not None and part["type"] in _REASONING_PARTS
+        if calls or (is_reasoning and others):
+            raise RecordError(
+                f"the parts of {where} are not in the one order that chat templates can write: "
+                "reasoning, then text, then tool calls. Split it into several messages with --map"
+            )
+        if is_reasoning:
+            thoughts.append(str(text))
+        else:
+            others.append(part)
+    return "\n\n".join(thoughts), None if calls and not others else others, calls
 
 
 def _beside_the_parts(content: Any) -> Message:
@@ -153,12 +189,15 @@ def _content(value: Any, role: str, where: str) -> str | list[dict[str, str]]:
         return value
     if type(value) in (int, float) and role != "tool":  # `datasets` reads "4" back so
         return str(value)
-    if isinstance(value, list) and all(isinstance(p, dict) and "type" in p for p in value):
-        texts = [text for text in map(_part_text, value) if text is not None]
-        if len(texts) == len(value):
-            return [{"type": "text", "text": text} for text in texts] or ""
+    if _is_parts(value):
+        others = [p for p in value if p["type"] not in _TEXT_PARTS or _part_text(p) is None]
+        if not others:
+            return [{"type": "text", "text": str(_part_text(part))} for part in value] or ""
         if role != "tool":
-            raise RecordError(f"{where} has a part that is not text, and prepkit takes only text")
+            raise RecordError(
+                f"{where} has a part that is not text (its type is {others[0]['type']!r}), "
+                "and prepkit takes only text"
+            )
     if role == "tool":
         return json.dumps(value, ensure_ascii=False, default=str)
     raise RecordError(f"the content of {where} is of type {type(value).__name__}, not text")
@@ -176,6 +215,16 @@ def _message(raw: dict[str, Any], where: str, null_filled: bool) -> Message:
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)
     if name.casefold() in _CALLING_ROLES:
         calls, content = content, None
+    part_keys = _beside_the_parts(content)
+    if role == "assistant":
+        reasoning, content, calls_in_parts = _split_answer_parts(content, where)
+        if calls_in_parts and calls:
+            raise RecordError(f"{where} has tool calls both in its content and beside it")
+        calls = calls or [from_json(call, f"the tool call of {where}") for call in calls_in_parts]
+        if reasoning and any(rest.get(key) not in (None, "", reasoning) for key in REASONING_KEYS):
+            raise RecordError(f"{where} has one reasoning in its content, and another beside it")
+        if reasoning:
+            rest["reasoning_content"] = reasoning
     message: Message = {"role": role}
     if content is not None:
         message["content"] = _content(content, role, where)
@@ -186,7 +235,7 @@ def _message(raw: dict[str, Any], where: str, null_filled: bool) -> Message:
         message["tool_calls"] = [_call(call, where, null_filled) for call in listed]
     elif content is None:
         raise RecordError(f"{where} has no 'content' (or 'value')")
-    return message | rest | _beside_the_parts(content)
+    return message | rest | part_keys
 
 
 def _turns(raw: dict[str, Any]) -> list[dict[str, Any]]:

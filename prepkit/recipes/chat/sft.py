@@ -44,8 +44,8 @@ TRAIN_ON = Option(
     Literal["all", "last"],
     "Which of the assistant's turns are trained. Default: all.",
 )
-# OpenAI's, axolotl's and ms-swift's ways to say how much a turn counts; and torchtune's `masked`.
-_WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "masked")
+# How OpenAI, axolotl, ms-swift, LLaMA-Factory and torchtune say how much a turn counts.
+_WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight", "masked")
 
 
 class AnsweredChat(NamedTuple):
