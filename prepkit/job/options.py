@@ -136,7 +136,7 @@ class _Files:
     input_format: Format | None = None
     """The files' format. Default: by their extension."""
     records: str | None = None
-    """Where a JSON document has its records, such as data or a.b. Default: the only place."""
+    """Where the records are: a path in a JSON document, such as a.b, or a workbook's sheets."""
     document: Literal["line", "paragraph", "file"] | None = None
     """What a document is in plain text. Default: line."""
     encoding: str | None = None
@@ -148,9 +148,9 @@ class _Files:
     quote_char: str | None = None
     """The character that encloses the fields of a CSV or TSV file. Default: the double quote."""
     columns: list[str] | None = None
-    """The names of the columns, as A,B,C, for a CoNLL file, or a table that has no header."""
+    """The names of the columns, as A,B,C, for CoNLL, a table with no header, or JSON lists."""
     skip_lines: int | None = _at_least(0)
-    """Lines above the header of a CSV or TSV file, such as a title."""
+    """Lines above the header of a table, such as a title."""
     skip_bad: bool | None = None
     """Go on past malformed records, and count and list them."""
 

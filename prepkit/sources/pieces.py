@@ -1,15 +1,21 @@
 """Which reader takes a piece of a file, and whether that file is still as it was planned."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from prepkit.errors import DamagedError, InputError
-from prepkit.sources.benchmarks.publishers import PUBLISHERS
+from prepkit.sources.benchmarks.publishers import PUBLISHERS, FileForm
+from prepkit.sources.formats.beir import BEIR, SCORED_BEIR, read_beir
 from prepkit.sources.formats.conll import read_conll
 from prepkit.sources.formats.delimited import read_delimited
+from prepkit.sources.formats.excel import read_workbook
 from prepkit.sources.formats.json_document import is_array, read_json_array, read_json_document
+from prepkit.sources.formats.json_lists import JSON_LISTS, read_json_lists
 from prepkit.sources.formats.lines import read_json_lines, read_text
+from prepkit.sources.formats.paired_text import PAIRED_TEXT, read_paired_text
 from prepkit.sources.formats.tables import read_arrow, read_parquet
+from prepkit.sources.formats.translation_xml import read_translation_units
 from prepkit.sources.formats.warc import read_html, read_warc
 from prepkit.sources.records import (
     File,
@@ -24,7 +30,7 @@ from prepkit.store.digest import has_size
 def read_piece(piece: Piece, document: str, columns: list[str] | None) -> Iterator[Record]:
     """A piece's records. Formats that store columns apart read only `columns`."""
     if piece.file.form:
-        return PUBLISHERS[piece.file.form].read(piece)
+        return FORMS[piece.file.form].read(piece)
     match piece.file.format:
         case "parquet":
             return read_parquet(piece, columns)
@@ -38,6 +44,10 @@ def read_piece(piece: Piece, document: str, columns: list[str] | None) -> Iterat
             return read_warc(piece)
         case "html":
             return read_html(piece.file)
+        case "xlsx":
+            return read_workbook(piece.file)
+        case "tmx" | "xliff":
+            return read_translation_units(piece.file)
         case "conll":
             return read_conll(piece)
         case "json" if piece.file.records:
@@ -47,18 +57,36 @@ def read_piece(piece: Piece, document: str, columns: list[str] | None) -> Iterat
             return read_json_array(piece.file) if whole_array else read_json_lines(piece)
 
 
+def read_file(file: File) -> Iterator[Record]:
+    """Yield all the records of a file, with all their columns."""
+    return read_piece(Piece(file), "line", None)
+
+
+# A judgment of about 20 bytes stands for a query and a passage.
+_RETRIEVAL_SET = FileForm(partial(read_beir, read=read_file), expansion=50, is_by_line=False)
+
+FORMS = PUBLISHERS | {
+    BEIR: _RETRIEVAL_SET,
+    SCORED_BEIR: _RETRIEVAL_SET,
+    JSON_LISTS: FileForm(read_json_lists, is_by_line=False),
+    PAIRED_TEXT: FileForm(read_paired_text, is_by_line=False),
+}
+
+
 def weight_of(file: File) -> int:
-    expansion = file.form and PUBLISHERS[file.form].expansion
+    expansion = file.form and FORMS[file.form].expansion
     return file.size * expansion if expansion else file.weight
 
 
 def _version_now(file: File) -> tuple[int, str]:
-    if file.form and (version := PUBLISHERS[file.form].version):
+    if file.form and (version := FORMS[file.form].version):
         return version(file)
     return remote.stat(file.path) if file.is_remote else local_version(file.path)
 
 
 def require_unchanged(file: File) -> None:
+    for companion in file.companions:
+        require_unchanged(companion)
     if file.hub:  # it is read at its commit
         return
     if file.copy:

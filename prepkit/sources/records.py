@@ -1,6 +1,6 @@
 """Files, the slices that they are cut into, and the records that slices give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -10,7 +10,21 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError
 
-Format = Literal["json", "csv", "tsv", "text", "parquet", "arrow", "conll", "warc", "wet", "html"]
+Format = Literal[
+    "json",
+    "csv",
+    "tsv",
+    "text",
+    "parquet",
+    "arrow",
+    "conll",
+    "warc",
+    "wet",
+    "html",
+    "xlsx",
+    "tmx",
+    "xliff",
+]
 Shape = Literal["texts", "extractive", "choices"]
 Quoting = Literal["csv", "none"]
 Fields = dict[str, Any]
@@ -55,7 +69,10 @@ class File(Struct, frozen=True, omit_defaults=True):
     split: SplitFilter | None = None
     columns: tuple[str, ...] = ()
     skip_lines: int = 0
-    form: str | None = None  # a key of PUBLISHERS, for a publisher's own file
+    sheets: tuple[str, ...] = ()  # of a workbook. None: all of them
+    languages: tuple[str, ...] = ()  # of a file of translations: those to read, by the user's codes
+    companions: tuple["File", ...] = ()  # the files that are read with it, such as its translation
+    form: str | None = None  # a key of FORMS, if it is not read as others of its format are
     tag: str = ""  # what its name says of all its records, such as a subject or a label
     hub: OnHub | None = None  # no part of its identity either, so a new commit changes nothing
     # A local file's ctime in nanoseconds. No edit can keep it, but a chmod moves it too, so it
@@ -63,7 +80,26 @@ class File(Struct, frozen=True, omit_defaults=True):
     change_time: int = 0
 
     def identity(self) -> "File":
-        return replace(self, copy=None, hub=None, change_time=0)
+        """Return the file without what has no bearing on its records."""
+        companions = tuple(companion.identity() for companion in self.companions)
+        return replace(self, copy=None, hub=None, change_time=0, companions=companions)
+
+    def joined_by(self, companions: Iterable["File"]) -> "File":
+        """Return the file with others that are read with it. An edit to any then shows in it."""
+        files = list(companions)
+        return replace(
+            self,
+            companions=tuple(replace(file, change_time=0) for file in files),
+            change_time=max(file.change_time for file in (self, *files)),
+        )
+
+    def with_companions(self) -> tuple["File", ...]:
+        """Return the file and each of its companions, as files of their own."""
+        if not self.companions:
+            return (self,)
+        # They all take the shared change time, so that no cache outlasts an edit.
+        companions = (replace(file, change_time=self.change_time) for file in self.companions)
+        return replace(self, companions=(), form=None), *companions
 
     @property
     def is_remote(self) -> bool:
@@ -72,9 +108,16 @@ class File(Struct, frozen=True, omit_defaults=True):
     @property
     def weight(self) -> int:
         """About how many bytes of text it holds."""
+        if self.companions:
+            return sum(file.weight for file in self.with_companions())
         if self.format == "warc":  # most of it is markup
             return self.size if self.compression else self.size // 4
-        return self.size * (3 if self.compression else 2 if self.format == "parquet" else 1)
+        if self.compression or self.format == "xlsx":
+            return 3 * self.size
+        return 2 * self.size if self.format == "parquet" else self.size
+
+
+Files = dict[str, list[File]]  # by split
 
 
 class Piece(Struct, frozen=True, omit_defaults=True):

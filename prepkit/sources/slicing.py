@@ -12,11 +12,10 @@ from math import ceil, inf
 
 from msgspec.structs import replace
 
-from prepkit.sources.benchmarks.publishers import PUBLISHERS
 from prepkit.sources.formats.json_document import is_array
 from prepkit.sources.formats.tables import open_parquet, row_groups
 from prepkit.sources.formats.warc import WARC_FORMATS, can_be_read_in_ranges
-from prepkit.sources.pieces import weight_of
+from prepkit.sources.pieces import FORMS, weight_of
 from prepkit.sources.records import File, Piece, SizedSlice, Slice
 from prepkit.store.digest import digest
 
@@ -62,11 +61,11 @@ def _pieces(file: File, document: str, slice_bytes: int) -> list[tuple[Piece, in
         count = ceil(weight_of(file) / slice_bytes)
         edges = [file.size * number // count for number in range(count + 1)]
         return [(Piece(file, span=span), weight_of(file) // count) for span in pairwise(edges)]
-    if file.form and (own_pieces := PUBLISHERS[file.form].pieces):
+    if file.form and (own_pieces := FORMS[file.form].pieces):
         return own_pieces(file, slice_bytes)
     is_json_lines = file.format == "json" and not (file.form or file.records or is_array(file))
     by_line = file.format in ("text", "conll") or is_json_lines
-    by_line &= not file.form or PUBLISHERS[file.form].is_by_line
+    by_line &= not file.form or FORMS[file.form].is_by_line
     if by_line and not (file.compression or file.encoding):
         spans = [(at, min(at + slice_bytes, file.size)) for at in range(0, file.size, slice_bytes)]
         return [(Piece(file, span=span), span[1] - span[0]) for span in spans]

@@ -135,8 +135,8 @@ UNSOUND = {
         "sft",
         {"d.jsonl": lines({"prompt": t, "messages": [user(t)]} for t in TEXTS)},
     ),
-    "paired files": ("seq2seq", {"d.en.txt": "\n".join(TEXTS), "d.de.txt": "\n".join(TEXTS[::-1])}),
-    "paired files by suffix": ("seq2seq", {"d.en": "\n".join(TEXTS), "d.de": "Nebel\n" * 9}),
+    "unpaired files": ("seq2seq", {"d.one.txt": "\n".join(TEXTS), "d.two.txt": "Nebel\n" * 2}),
+    "ids and texts": ("embed", {"d.jsonl": lines({"_id": "d1", "text": text} for text in TEXTS)}),
 }
 
 

@@ -29,8 +29,8 @@ _LETTERS = ("A", "B", "C", "D")
 _SQUAD_START = re.compile(rb'"data"\s*:\s*\[\s*\{[^{\[]*"paragraphs"\s*:\s*\[')
 
 
-class Publisher(NamedTuple):
-    """How a publisher's files differ from others of their format."""
+class FileForm(NamedTuple):
+    """How some files, such as a publisher's own, are read unlike others of their format."""
 
     read: Callable[[Piece], Iterator[Record]]
     expansion: int | None = None  # bytes of text for each byte of the file
@@ -186,13 +186,13 @@ def _is_squad(file: File) -> bool:
 
 
 PUBLISHERS = {
-    "card_document": Publisher(partial(read_as_datasets, by_paragraph=False), is_by_line=False),
-    "card_paragraphs": Publisher(partial(read_as_datasets, by_paragraph=True), is_by_line=False),
-    "glue": Publisher(_glue),
-    "imdb": Publisher(_imdb, version=_folder_version, pieces=_runs_of_texts),
-    "mmlu": Publisher(_mmlu),
-    "ptb": Publisher(_ptb),
-    "squad": Publisher(_squad, expansion=3, recognises=_is_squad),  # contexts are repeated
-    "wikitext": Publisher(_wikitext),
+    "card_document": FileForm(partial(read_as_datasets, by_paragraph=False), is_by_line=False),
+    "card_paragraphs": FileForm(partial(read_as_datasets, by_paragraph=True), is_by_line=False),
+    "glue": FileForm(_glue),
+    "imdb": FileForm(_imdb, version=_folder_version, pieces=_runs_of_texts),
+    "mmlu": FileForm(_mmlu),
+    "ptb": FileForm(_ptb),
+    "squad": FileForm(_squad, expansion=3, recognises=_is_squad),  # contexts are repeated
+    "wikitext": FileForm(_wikitext),
 }
 JOINERS = {"article": join_articles}  # documents that are made of several records

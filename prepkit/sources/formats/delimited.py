@@ -9,9 +9,18 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
 
-from prepkit.errors import InputError
-from prepkit.sources.fields.lookup import fold
-from prepkit.sources.formats.lines import not_utf8, skip_bom
+from prepkit.errors import InputError, counted
+from prepkit.sources.formats.lines import skip_bom
+from prepkit.sources.formats.table_rows import (
+    TOTALS,
+    UNITS,
+    NumberedRow,
+    TotalsFinder,
+    column_names,
+    find_units,
+    take_header,
+    undecodable,
+)
 from prepkit.sources.records import MAX_RECORD_BYTES, File, Origin, Quoting, Record, too_long
 from prepkit.sources.storage.streams import open_bytes
 
@@ -92,8 +101,6 @@ def judge_quotes(
 _LOOKAHEAD_CHARS = 1 << 20
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*')
 _OPENING_QUOTE = re.compile(r'(?:^|\t) ?"')
-
-NumberedRow = tuple[int, list[str]]  # with the line that it starts on
 
 
 def _lines(file: File) -> Iterator[str]:
@@ -204,14 +211,6 @@ class _Table:
         return self._parse(lines, self._file.quoting or "csv")
 
 
-def _undecodable(values: list[str]) -> str | None:
-    try:
-        " ".join(values).encode(errors="surrogateescape").decode()
-    except UnicodeDecodeError as error:
-        return not_utf8(error)
-    return None
-
-
 def _advice(table: _Table, file: File) -> str:
     split = f"split at {shown(table.delimiter)} (--delimiter)"
     if file.columns:
@@ -222,36 +221,33 @@ def _advice(table: _Table, file: File) -> str:
     )
 
 
+def _data_rows(file: File, origin: Origin) -> Iterator[NumberedRow]:
+    return take_header(_Table(file, _lines(file)).rows(), file.columns, origin)[1]
+
+
 def read_delimited(file: File) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     table = _Table(file, _lines(file))
-    origin, rows = Origin(file.path, advice=_advice(table, file)), table.rows()
-    line, first = next(rows, (0, list[str]()))
-    header = list(file.columns) or first
-    named = [name for name in header if name]
-    if file.columns:
-        if len(first) > 1 and list(map(fold, first)) == list(map(fold, header)):
-            raise InputError(
-                f"{origin.describe(line)}: this is a header, and --columns is for files that have "
-                f"none. Leave it out, or add --skip-lines {line}."
-            )
-        if not any(spare := first[len(header) :]):  # each line ends with a delimiter
-            header += spare
-        rows = chain([(line, first)], rows)
-    elif problem := _undecodable(header):
-        raise InputError(f"{origin.describe(line)}: {problem}.")
-    elif len(set(named)) < len(named):
-        raise InputError(
-            f"{origin.describe(line)}: the header names a column twice. {origin.advice}"
-        )
+    origin = Origin(file.path, advice=_advice(table, file))
+    header, rows = take_header(table.rows(), file.columns, origin)
+    names = column_names(header)
+    units_line, rows = find_units(rows)
+    totals = TotalsFinder(partial(_data_rows, file, origin), len(header))
     for line, values in rows:
         if len(values) != len(header):
             if any(map(str.strip, values)):
                 table.refuse_apostrophes(values, len(header), origin.describe(line))
-                problem = f"it has {len(values)} fields, and the header has {len(header)}."
+                problem = (
+                    f"it has {counted(len(values), 'field')}, and the header has {len(header)}."
+                )
                 yield Record(f"{problem} {origin.advice}", origin, line)
+        elif not values:  # an empty file
+            continue
         elif values == header and len(header) > 1:
             yield Record("it repeats the header, as where files were joined", origin, line)
+        elif line == units_line:
+            yield Record(UNITS, origin, line)
+        elif totals.is_totals(line, values):
+            yield Record(TOTALS, origin, line)
         else:
-            fields = dict(zip(header, values, strict=True))
-            yield Record(_undecodable(values) or fields, origin, line)
+            yield Record(undecodable(values) or dict(zip(names, values, strict=True)), origin, line)

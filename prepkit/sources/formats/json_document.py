@@ -190,7 +190,7 @@ def _records_at(cursor: _Cursor, path: str, file: File) -> Iterator[Record]:
         else:
             cursor.skip()
     if not is_found:
-        places = ", ".join(record_places(file)) or "none"
+        places = ", ".join(record_places(file, with_lists=True)) or "none"
         raise InputError(
             f"{file.path} has no records at --records {file.records}. Places: {places}."
         )
@@ -203,7 +203,7 @@ def read_json_document(file: File) -> Iterator[Record]:
             yield from [cursor.record()] if path == WHOLE else _records_at(cursor, path, file)
 
 
-def _places_in(cursor: _Cursor, path: str, depth: int) -> Iterator[str]:
+def _places_in(cursor: _Cursor, path: str, depth: int, with_lists: bool) -> Iterator[str]:
     """Lists of objects, and objects whose members are all lists or all objects."""
     mark, marks, inner = cursor.next_mark(), set[str](), list[str]()
     if mark not in ("[", "{"):
@@ -212,21 +212,21 @@ def _places_in(cursor: _Cursor, path: str, depth: int) -> Iterator[str]:
     for index, key in enumerate(cursor.items()):
         marks.add(cursor.next_mark())
         if mark == "{" and depth and index < 20:
-            inner += _places_in(cursor, f"{path}.{key}" if path else key, depth - 1)
+            inner += _places_in(cursor, f"{path}.{key}" if path else key, depth - 1, with_lists)
         else:
             cursor.skip()
         if cursor.passed > _SEARCHED_CHARS:
             break
-    if marks == {"{"} or (mark == "{" and marks == {"["}):
+    if marks == {"{"} or ((mark == "{" or with_lists) and marks == {"["}):
         yield path or MEMBERS
     yield from inner
 
 
-def record_places(file: File) -> list[str]:
+def record_places(file: File, *, with_lists: bool = False) -> list[str]:
     """Where a file that starts with an object might have its records."""
     with suppress(InputError, ValueError), _opened(file) as cursor:
         if cursor.next_mark() == "{":
-            places = list(_places_in(cursor, "", 3))[:20]
+            places = list(_places_in(cursor, "", 3, with_lists))[:20]
             is_indented = cursor.line > 1
             is_alone = cursor.passed > _SEARCHED_CHARS or not cursor.next_mark()
             return [WHOLE] * is_indented + places * is_alone

@@ -67,8 +67,10 @@ def _place_in(cache: Path, file: File) -> Path:
 
 
 def with_copy(file: File, cache: Path) -> File:
-    """Return a URL's file with the place of its download."""
-    return replace(file, copy=str(_place_in(cache, file)))
+    """Return a file and its companions, each with the place of its download if it is a URL."""
+    file = replace(file, companions=tuple(with_copy(other, cache) for other in file.companions))
+    is_url = file.is_remote and not file.hub
+    return replace(file, copy=str(_place_in(cache, file))) if is_url else file
 
 
 def _target(file: File) -> Path | None:
@@ -116,7 +118,9 @@ def _download(file: File, on_bytes: Callable[[int], object] = int) -> None:
 
 
 def to_download(files: Iterable[File]) -> list[File]:
-    return [file for file in dict.fromkeys(files) if _target(file) and not whole_copy(file)]
+    """Return the files that have a place in the cache, and are not yet there whole."""
+    by_target = {_target(member): member for file in files for member in file.with_companions()}
+    return [file for target, file in by_target.items() if target and not whole_copy(file)]
 
 
 def download_all(files: list[File]) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
@@ -36,29 +36,46 @@ FORMATS: dict[str, Format] = {
     ".feather": "arrow",
     ".warc": "warc",
     ".wet": "wet",
+    ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
+    ".tmx": "tmx",
+    ".xlf": "xliff",
+    ".xliff": "xliff",
+    ".sdlxliff": "xliff",
 }
-HTML_SUFFIXES: dict[str, Format] = dict.fromkeys((".html", ".htm", ".xhtml"), "html")
-# Only a recipe that takes them looks for these, so a folder's other users do not trip over them.
-CONLL_SUFFIXES: dict[str, Format] = dict.fromkeys(
-    (".conll", ".conllu", ".iob", ".iob2", ".bio"), "conll"
-)
+# In a folder, such a file is often a description of the data, or another copy of it.
+_OFFICE_FORMATS = ("xlsx", "tmx", "xliff")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.I)
 _SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")  # as in b.jsonl.1 and a.csv-00001-of-00008
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 
 
-Chosen = Format | dict[str, Format] | None  # the format of every file, or of further suffixes
+# The format of every file, or a function that knows the formats of further extensions.
+FormatChoice = Format | Callable[[str], Format | None] | None
 
 
-def _kind(path: str, chosen: Chosen) -> tuple[Format | None, str | None]:
+def html_suffix(suffix: str) -> Format | None:
+    return "html" if suffix.lower() in (".html", ".htm", ".xhtml") else None
+
+
+def conll_suffix(suffix: str) -> Format | None:
+    """Only a recipe that takes CoNLL asks this, so others do not trip over such files."""
+    return "conll" if suffix.lower() in (".conll", ".conllu", ".iob", ".iob2", ".bio") else None
+
+
+def _kind(path: str, chosen: FormatChoice) -> tuple[Format | None, str | None]:
+    """Return the format and the compression that a file's name says."""
     name = path.partition("#")[0] if path.startswith("http") else path
     stem, suffix = os.path.splitext(_SHARD_NUMBER.sub("", name))  # noqa: PTH122
     compression = COMPRESSIONS.get(suffix.lower())
-    suffix = PurePosixPath(stem).suffix if compression else suffix
+    if compression:
+        suffix = PurePosixPath(stem).suffix
     if isinstance(chosen, str):
         return chosen, compression
-    return (FORMATS | (chosen or {})).get(suffix.lower()), compression
+    if suffix.lower() in FORMATS or chosen is None:
+        return FORMATS.get(suffix.lower()), compression
+    return chosen(suffix), compression
 
 
 def starts_with(file: File, prefix: bytes) -> bool:
@@ -77,7 +94,7 @@ def holds_json(file: File) -> bool:
         return bool(_JSON_START.match(stream.read(4096)))
 
 
-def pin(path: str, version: tuple[int, str], chosen: Chosen, named: str = "") -> File:
+def pin(path: str, version: tuple[int, str], chosen: FormatChoice, named: str = "") -> File:
     kind, compression = _kind(named or path, chosen)
     if not path.isascii() and re.search("[\udc80-\udcff]", path):
         is_utf8_locale = sys.getfilesystemencoding() == "utf-8"
@@ -88,18 +105,22 @@ def pin(path: str, version: tuple[int, str], chosen: Chosen, named: str = "") ->
     is_unsure = kind is None or (kind == "text" and not isinstance(chosen, str))
     if is_unsure and starts_with(File(path, *version, "text", compression), WARC_START):
         kind = "warc"
-    if kind is None and _kind(named or path, HTML_SUFFIXES)[0]:
+    if kind is None and _kind(named or path, html_suffix)[0]:
         raise InputError(
             f"{path} is a web page. To take its main text, give --extract resiliparse."
         )
     if kind is None and (named or path).lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
         raise InputError(f"{path} is an archive. Unpack it, and give the folder to --data.")
+    if kind is None and (named or path).lower().endswith((".xls", ".xlsb", ".ods", ".numbers")):
+        raise InputError(
+            f"{path} is a kind of spreadsheet that is not read. Save it as .xlsx or CSV."
+        )
     if kind is None:
         raise InputError(
             f"Cannot tell the format of {path} from its name. Give --input-format "
             f"({', '.join(get_args(Format))})."
         )
-    if compression and kind in ("parquet", "arrow"):
+    if compression and kind in ("parquet", "arrow", "xlsx"):
         raise InputError(f"{path}: a {kind} file cannot be read inside {compression}. Unpack it.")
     return File(path, *version, kind, compression)
 
@@ -116,7 +137,7 @@ def local_version(path: str) -> tuple[int, str]:
     return status.st_size, str(status.st_mtime_ns)
 
 
-def pin_local(path: Path, chosen: Chosen = None) -> File:
+def pin_local(path: Path, chosen: FormatChoice = None) -> File:
     status = _regular_status(str(path))
     version = status.st_size, str(status.st_mtime_ns)
     # The name that was given tells the format: a Hub cache links it to a bare hash.
@@ -170,16 +191,39 @@ def _is_unnamed_json(name: str) -> bool:
     return False
 
 
-def _data_among(names: list[str], root: str, chosen: Chosen) -> tuple[list[str], list[str]]:
+def _is_hidden(step: str) -> bool:
+    """Return whether a file or folder is a program's own, as Excel's lock `~$a.xlsx` is."""
+    return step.startswith((".", "~$")) or step in ("_SUCCESS", "__MACOSX")
+
+
+def _data_if_alone(names: list[str], chosen: FormatChoice) -> set[str]:
+    """Return those of a folder's data files that give way to the others, which are surer."""
+    if isinstance(chosen, str):
+        return set()
+    usual_formats = {name: _kind(name, None)[0] for name in names}
+    office_files = {name for name in names if usual_formats[name] in _OFFICE_FORMATS}
+    # Beside JSON or a table, `model.pt` is not Portuguese.
+    by_language = {n for n in names if not usual_formats[n] and _kind(n, chosen)[0] == "text"}
+    surer = set(names) - office_files - by_language
+    if any(usual_formats[name] != "text" for name in surer):
+        return office_files | by_language
+    return office_files if surer or by_language else set()
+
+
+def _data_among(names: list[str], root: str, chosen: FormatChoice) -> tuple[list[str], list[str]]:
     """Return the data files of a folder, in order, and the others that are not hidden."""
-    data, others = list[str](), list[str]()
-    for name in names:
-        steps = name.removeprefix(root).split("/")
-        if any(step.startswith(".") or step in ("_SUCCESS", "__MACOSX") for step in steps):
-            continue
-        has_format = _kind(name, chosen)[0] or _is_unnamed_json(name)
-        (data if has_format and not _NOT_DATA.fullmatch(steps[-1]) else others).append(name)
-    return sorted(data, key=natural), sorted(others, key=natural)
+    visible = [n for n in names if not any(map(_is_hidden, n.removeprefix(root).split("/")))]
+    data = {
+        name
+        for name in visible
+        if (_kind(name, chosen)[0] or _is_unnamed_json(name))
+        and not _NOT_DATA.fullmatch(name.rpartition("/")[2])
+    }
+    data -= _data_if_alone(list(data), chosen)
+    others = [name for name in visible if name not in data]
+    return sorted(dict.fromkeys(name for name in visible if name in data), key=natural), sorted(
+        others, key=natural
+    )
 
 
 @lru_cache(maxsize=256)
@@ -223,7 +267,7 @@ def _glob(pattern: str) -> tuple[str, list[str]]:
     return str(fixed), sorted((str(fixed / match) for match in matches), key=natural)
 
 
-def _find_local(pattern: str, chosen: Chosen) -> Listing:
+def _find_local(pattern: str, chosen: FormatChoice) -> Listing:
     path = Path(pattern)
     _is_output.cache_clear()
     if path.is_dir():
@@ -253,7 +297,7 @@ def _find_local(pattern: str, chosen: Chosen) -> Listing:
     return Listing(files, fixed, others)
 
 
-def _find_remote(pattern: str, chosen: Chosen) -> Listing:
+def _find_remote(pattern: str, chosen: FormatChoice) -> Listing:
     versions = remote.find(pattern)
     if pattern in versions:
         root = pattern.rpartition("/")[0]
@@ -272,11 +316,11 @@ def normalise(pattern: str) -> str:
     return os.path.abspath(Path(pattern).expanduser())  # noqa: PTH100
 
 
-def find_files(pattern: str, chosen: Chosen) -> Listing:
+def find_files(pattern: str, chosen: FormatChoice) -> Listing:
     """List the files that a normalised path, glob, folder or URL names."""
     listing = (_find_remote if "://" in pattern else _find_local)(pattern, chosen)
     if not listing.files:
-        has_pages = any(_kind(name, HTML_SUFFIXES)[0] == "html" for name in listing.left_out)
+        has_pages = any(_kind(name, html_suffix)[0] == "html" for name in listing.left_out)
         remedy = " For the text of its web pages, give --extract resiliparse." if has_pages else ""
         raise InputError(f"{pattern} holds no data file ({', '.join(FORMATS)}).{remedy}")
     return listing

@@ -23,7 +23,7 @@ from prepkit.errors import InputError, UnreachableError, explain
 from prepkit.sources.records import File, OnHub
 from prepkit.sources.storage.cards import Card, card_of
 from prepkit.sources.storage.downloads import file_cache, hub_path
-from prepkit.sources.storage.files import Chosen, pin, pin_local
+from prepkit.sources.storage.files import FormatChoice, pin, pin_local
 from prepkit.starting import python_running
 from prepkit.store.commit import read_json, temporary_folder, write_json
 from prepkit.store.copies import is_kept, new_copy
@@ -115,7 +115,7 @@ def _listing(repo: str, config: str | None, revision: str | None, downloads: Pat
     return listing
 
 
-def pin_entry(entry: Entry, place: OnHub, chosen: Chosen = None) -> File:
+def pin_entry(entry: Entry, place: OnHub, chosen: FormatChoice = None) -> File:
     stamp = entry.content if _HASH.fullmatch(entry.content) else place.commit
     return replace(pin(hub_path(place.repo, entry.path), (entry.size, stamp), chosen), hub=place)
 
@@ -124,7 +124,7 @@ def hub_dataset(
     name: str,
     config: str | None,
     revision: str | None,
-    chosen: Chosen,
+    chosen: FormatChoice,
     *,
     downloads: Path,
     mirror: Path | None,

@@ -33,6 +33,11 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 
 
+def expansion_limit(file: File) -> int:
+    """Return the most bytes that a compressed file may hold."""
+    return EXPANSION_FLOOR + EXPANSION_RATIO * file.size
+
+
 def local_path(file: File) -> str | None:
     """Where this machine has all of a file, if it does."""
     if file.hub:
@@ -75,7 +80,7 @@ class _Expanded(_Readable):
     def __init__(self, file: File, raw: IO[bytes]) -> None:
         self._file = file
         self._stream = _DECOMPRESSORS[file.compression or ""](raw)
-        self._left = self._limit = EXPANSION_FLOOR + EXPANSION_RATIO * file.size
+        self._left = self._limit = expansion_limit(file)
 
     def readinto(self, buffer: Any, /) -> int:
         file = self._file

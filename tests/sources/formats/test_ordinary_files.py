@@ -160,7 +160,7 @@ QUESTIONS = [
     ("d.jsonl", '{"text": "a"}\r{"text": "b"}\r', LM, "line 1: its lines end with CR alone"),
     ("d.conll", "Ann B-PER\rsails O\r", {"recipe": "ner"}, "line 1: its lines end with CR alone"),
     ("d.csv", "Reviews\n" + CSV, {}, "line 2: it has 2 fields.* --skip-lines"),
-    ("d.csv", "Reviews,\n,\n" + CSV, {}, "line 2: it has no column 'text'.* --skip-lines"),
+    ("d.csv", "Reviews,\n,\n" + CSV, {}, "line 1: this looks like a title.* --skip-lines 2.$"),
     ("d.csv", table(header=()), {}, "line 2: it has no column 'text'.* --columns"),
     ("d.csv", CSV, {"columns": ["text,label"]}, "line 1: this is a header.* --skip-lines 1"),
     ("d.csv", "a, b;1\n", {"columns": ["text,label"]}, "line 1: ',' or ';' .* --delimiter"),

@@ -129,7 +129,7 @@ def test_folders_globs_and_odd_names(tmp_path, caplog):
         write_jsonl(folder / junk, ["junk"])
     for pattern in (folder, tmp_path / "**" / "*.jsonl", tmp_path / "my*"):
         assert [record["text"] for record in prepkit.source(pattern)] == ["1", "2", "10"]
-    assert "Left out 2 file(s) that are not data" in caplog.text
+    assert "Left out 2 files that are not data" in caplog.text
     source = prepkit.source(folder, document="file")
     assert list(source.open_shard(source.shard_names[1])) == [{"text": "2"}]
 
