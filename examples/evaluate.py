@@ -8,7 +8,6 @@ It needs scikit-learn; torchmetrics for SQuAD, and seqeval for ner.
 import argparse
 import json
 import re
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +28,7 @@ def load_model(head: str, args: argparse.Namespace):
 
 
 def outputs_of(model, rows, args: argparse.Namespace, *names: str) -> list[list[np.ndarray]]:
-    """Return some of the model's outputs, each with an array for every row."""
+    """Return the model's outputs of these names, each as a list with an array for every row."""
     outputs = [[] for _ in names]
     for batch in prepkit.loader(rows, args.batch_size, shuffle=False, world_size=1, device=DEVICE):
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
@@ -53,10 +52,10 @@ def classification(rows, manifest: dict, args: argparse.Namespace) -> dict[str, 
             "spearman": spearmanr(scores, references)[0],
         }
     predicted = logits.argmax(axis=1)
-    ours = [name.lower() for name in rows.label_names]
-    theirs = [name.lower() for _, name in sorted(model.config.id2label.items())]
-    if sorted(ours) == sorted(theirs):  # a model may order the same classes otherwise
-        predicted = [ours.index(theirs[number]) for number in predicted]
+    data_classes = [name.lower() for name in rows.label_names]
+    model_classes = [name.lower() for _, name in sorted(model.config.id2label.items())]
+    if sorted(data_classes) == sorted(model_classes):  # the model may order them differently
+        predicted = [data_classes.index(model_classes[number]) for number in predicted]
     return class_metrics(references, predicted, manifest["task"])
 
 
@@ -117,9 +116,9 @@ def generating_model(manifest: dict, args: argparse.Namespace):
 
 def generated(model, tokenizer, prompts: list[list[int]], batch_size: int, **settings):
     """Yield the ids that a model writes after each prompt."""
-    stream = iter(prompts)
-    while some := list(islice(stream, batch_size)):
-        batch = tokenizer.pad({"input_ids": some}, return_tensors="pt").to(DEVICE)
+    for first in range(0, len(prompts), batch_size):
+        unpadded = {"input_ids": prompts[first : first + batch_size]}
+        batch = tokenizer.pad(unpadded, return_tensors="pt").to(DEVICE)
         ids = model.generate(
             **batch, do_sample=False, pad_token_id=tokenizer.pad_token_id, **settings
         )
@@ -128,7 +127,7 @@ def generated(model, tokenizer, prompts: list[list[int]], batch_size: int, **set
 
 
 def multiple_choice(rows, manifest: dict, args: argparse.Namespace) -> dict[str, float]:
-    """The answer is the likeliest of the letters."""
+    """Score a model by which of the choices' letters it finds most likely."""
     model, tokenizer = generating_model(manifest, args)
     space = "" if model.config.is_encoder_decoder else " "
     letters = [
@@ -156,7 +155,8 @@ def generation(rows, manifest: dict, args: argparse.Namespace) -> dict[str, floa
     answers = [tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in written]
     references = rows.references(tokenizer)[: args.limit]
     if all("####" in reference for reference in references):
-        answers, references = (list(map(final_answer, texts)) for texts in (answers, references))
+        answers = [final_answer(answer) for answer in answers]
+        references = [final_answer(reference) for reference in references]
     return class_metrics(references, answers, "")
 
 
@@ -192,7 +192,8 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         for name, info in manifest["splits"].items()
         if (info["held_out"] or info["drawn"]) and info["labelled"]
     )
-    if (split := args.split or next(held_out, None)) is None:
+    split = args.split or next(held_out, None)
+    if split is None:
         parser.error("the output has no held-out split with labels: name one with --split")
     scorer = scorer_for(manifest)
     if args.limit and scorer not in (generation, multiple_choice):

@@ -22,9 +22,9 @@ def main(output: str, steps: int = 20) -> None:
     # Under JAX: rank=jax.process_index(), world_size=jax.process_count().
     for step, batch in enumerate(islice(prepkit.loader(endless, 8), steps), 1):
         targets = batch["labels"][batch["labels"] != -100]
-        chances = np.exp(logits) / np.exp(logits).sum()
-        print(f"step {step} loss {-np.log(chances[targets]).mean():.6f}")
-        logits -= 10 * (chances - np.bincount(targets, minlength=len(logits)) / len(targets))
+        probabilities = np.exp(logits) / np.exp(logits).sum()
+        print(f"step {step} loss {-np.log(probabilities[targets]).mean():.6f}")
+        logits -= 10 * (probabilities - np.bincount(targets, minlength=len(logits)) / len(targets))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import torch
 
 
 def parse(description: str | None, argv: list[str] | None) -> tuple[argparse.Namespace, dict]:
-    """The arguments, and the settings that every trainer's config takes."""
+    """Return the arguments, and the settings that every trainer's config takes."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("output", help="SAVE_DIR/<model>/<task>; for TRL, a job file too")
     parser.add_argument("--model", required=True)

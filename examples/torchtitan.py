@@ -72,7 +72,8 @@ class PrepkitDataLoader(BaseDataLoader):
     def __iter__(self) -> Iterator:
         while True:  # each pass is the next epoch
             for batch in self.batches:
-                ids, labels = batch["input_ids"], batch["labels"]
+                ids = batch["input_ids"]
+                labels = batch["labels"]
                 # A filler's positions are all 0, and would count as that many documents.
                 has_labels = (labels != -100).any(axis=1)
                 positions = batch["position_ids"]

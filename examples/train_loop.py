@@ -26,7 +26,8 @@ def train(args: argparse.Namespace, device: torch.device) -> list[float]:
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, weight_decay=0)
     rows = prepkit.load(args.output, seq_len=args.seq_len, pack=args.pack)
     batches = prepkit.loader(rows, global_batch_size=args.batch_size, device=device)
-    step, losses = 0, []
+    step = 0
+    losses = []
     if args.checkpoint.exists():
         state = torch.load(args.checkpoint, map_location=device)
         model.load_state_dict(state["model"])
@@ -34,31 +35,33 @@ def train(args: argparse.Namespace, device: torch.device) -> list[float]:
         batches.load_state_dict(state["batches"])
         step = state["step"]
 
-    is_shared = distributed.is_initialized()
-    network = torch.nn.parallel.DistributedDataParallel(model) if is_shared else model
-    ranks = distributed.get_world_size() if is_shared else 1
+    is_distributed = distributed.is_initialized()
+    network = torch.nn.parallel.DistributedDataParallel(model) if is_distributed else model
+    ranks = distributed.get_world_size() if is_distributed else 1
 
-    is_first = not is_shared or distributed.get_rank() == 0
-    if is_first:
-        print(f"From step {step}, on {ranks} process(es)", flush=True)
+    is_rank_zero = not is_distributed or distributed.get_rank() == 0
+    if is_rank_zero:
+        print(
+            f"From step {step}, on {ranks} {'process' if ranks == 1 else 'processes'}", flush=True
+        )
 
-    def total(value: torch.Tensor) -> torch.Tensor:
-        if is_shared:
+    def sum_over_ranks(value: torch.Tensor) -> torch.Tensor:
+        if is_distributed:
             distributed.all_reduce(value)
         return value
 
     while step < args.steps:  # each pass is the next epoch
         for batch in batches:
             # The mean over all ranks' tokens, which does not depend on the number of ranks.
-            tokens = total((batch["labels"][:, 1:] != -100).sum()).clamp(min=1)
+            tokens = sum_over_ranks((batch["labels"][:, 1:] != -100).sum()).clamp(min=1)
             loss = network(**batch, num_items_in_batch=tokens).loss
             (loss * ranks).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
             step += 1
-            losses.append(total(loss.detach()).item())
-            if is_first:
+            losses.append(sum_over_ranks(loss.detach()).item())
+            if is_rank_zero:
                 print(f"step {step} loss {losses[-1]:.6f}", flush=True)
                 if step % args.save_every == 0 or step == args.steps:
                     save(args.checkpoint, model, optimizer, batches, step)

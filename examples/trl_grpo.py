@@ -10,10 +10,10 @@ import prepkit
 
 
 def shared_words(completions: list, answer: list[str], **_) -> list[float]:
-    """A reward function gets every other column of the records, by its name."""
+    """Reward the words shared with the answer. TRL passes each column of the records by name."""
     texts = [c if isinstance(c, str) else c[-1]["content"] for c in completions]
     pairs = zip(texts, answer, strict=True)
-    return [float(len(set(text.split()) & set(wanted.split()))) for text, wanted in pairs]
+    return [float(len(set(text.split()) & set(target.split()))) for text, target in pairs]
 
 
 def main(argv: list[str] | None = None) -> GRPOTrainer:
