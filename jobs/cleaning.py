@@ -1,4 +1,4 @@
-"""Functions for --map. Each takes a record, and gives none, one or many."""
+"""Functions for --map. Each takes a record, and returns no record, one or several."""
 
 import re
 
@@ -10,6 +10,6 @@ def keep_prose(record):
 
 
 def sentences(record):
-    """One review into a sample for each sentence, with the review's label."""
+    """Split a review into one record for each sentence, each with the review's label."""
     for sentence in re.split(r"(?<=[.?!])\s+", record["text"]):
         yield record | {"text": sentence}

@@ -23,7 +23,7 @@ from prepkit.job.options import Job, Slurm
 from prepkit.recipes import OFFERED
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LONG_PAGES = ("admins", "cluster", "fine-tuning", "mirrors", "own-data", "recipes", "training")
+LONG_PAGES = ("admins", "data", "fine-tuning", "recipes", "tasks", "training")
 SHELL = """
 set -e
 make() { grep -q "make $1\\b" "$CI_SCRIPT"; }  # CI itself runs these, this test among them
@@ -36,8 +36,8 @@ prepkit() {
 
 
 def blocks(page, *languages):
-    found = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
-    return [(language, code) for language, code in found if language in languages]
+    fenced = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+    return [(language, code) for language, code in fenced if language in languages]
 
 
 def commands(code):
@@ -45,7 +45,9 @@ def commands(code):
 
 
 def marked(page):
-    needs = ["slurm", "data"] * bool(blocks(page, "shell"))
+    needs = []
+    if blocks(page, "shell"):
+        needs += ["slurm", "data"]
     if page.stem in LONG_PAGES:
         needs.append("slow")
     return pytest.param(page, id=page.name, marks=[getattr(pytest.mark, need) for need in needs])
@@ -97,7 +99,8 @@ def bash(clone):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:::trl", "ignore:::torch")
 @pytest.mark.parametrize("page", [marked(p) for p in PAGES if blocks(p, "sh", "shell", "python")])
 def test_the_examples_run(page, bash, cli):
-    names, printed = {}, None
+    names = {}
+    printed = None
     for language, code in blocks(page, "sh", "shell", "python", "text"):
         if language == "python":
             exec(code, names)
@@ -112,7 +115,8 @@ def test_the_examples_run(page, bash, cli):
         elif printed is not None:
             for shown in re.split("[…\n]", code):
                 assert shown.strip() in printed
-        printed = printed if language in ("sh", "shell") else None
+        if language not in ("sh", "shell"):
+            printed = None
 
 
 @pytest.mark.slow
@@ -136,7 +140,8 @@ def test_the_examples_in_the_help_parse():
 
 
 def test_the_help_opens_with_a_dozen_flags(cli):
-    first = re.search(r"What most runs need(.*?)╰", shown := cli("run", "--help").stdout, re.DOTALL)
+    shown = cli("run", "--help").stdout
+    first = re.search(r"What most runs need(.*?)╰", shown, re.DOTALL)
     assert len(re.findall(r"(?m)^│ --", first[1])) == 12
     assert not re.search(r"(?m)^│ --", shown[: first.start()])
 
@@ -158,11 +163,11 @@ def test_the_example_profile_and_job_file(tmp_path, monkeypatch):
 
 def test_troubleshooting_quotes_real_messages():
     nodes = (n for p in ROOT.glob("prepkit/**/*.py") for n in ast.walk(ast.parse(p.read_bytes())))
-    said = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     cells = re.findall(r"(?m)^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text())
     quoted = [message for cell in cells for message in cell.split("`, `")]
     assert quoted
-    assert [message for message in quoted if message not in said] == []
+    assert [message for message in quoted if message not in strings] == []
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
@@ -172,8 +177,16 @@ def test_links(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
-            assert anchor in [re.sub(r"[^\w ]", "", h).replace(" ", "-") for h in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
     assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
+
+
+def test_the_architecture_names_real_files():
+    paths = re.findall(r"`([\w/]+\.(?:py|toml))`", (ROOT / "docs/development.md").read_text())
+    folders = (ROOT / "prepkit", ROOT / "tests")
+    files = [*ROOT.iterdir(), *(file for folder in folders for file in folder.rglob("*.*"))]
+    assert paths
+    assert [path for path in paths if not any(file.match(path) for file in files)] == []
 
 
 def test_the_reference_has_not_drifted():
