@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -7,9 +8,10 @@ from prepkit.starting import collect_rarely
 def main() -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts one for each core
     collect_rarely()
+    gc.disable()  # until the command has been imported
     from prepkit import cli
 
-    return cli.main()
+    return cli.main(owns_process=True)
 
 
 if __name__ == "__main__":

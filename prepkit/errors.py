@@ -135,6 +135,12 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError)
+
+
 def _what_is_full(error: OSError, path: str | None) -> str:
     with suppress(OSError, StopIteration, TypeError):
         disk = os.statvfs(next(folder for folder in Path(path or "").parents if folder.exists()))
@@ -149,6 +155,13 @@ def explain(error: BaseException) -> str:
     """An error as one message, with no traceback."""
     if isinstance(error, PrepkitError):
         return str(error)
+    if is_out_of_memory(error):
+        detail = f" ({error})" if isinstance(error, MemoryError) and str(error) else ""
+        return (
+            f"prepkit ran out of memory{detail}. Use fewer --workers, or give a Slurm job more "
+            "with --mem. A login node may limit each user's memory, so from there run the command "
+            "inside a job, as with `srun --mem 16G`. Finished parts are kept."
+        )
     if isinstance(error, OSError) and error.strerror:
         path = error.filename2 or error.filename
         message = f"{path}: {error.strerror}" if path else error.strerror

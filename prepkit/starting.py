@@ -1,6 +1,7 @@
 """Starting a process of prepkit's own. `python -m` on this module runs the module named next."""
 
 import atexit
+import errno
 import gc
 import os
 import runpy
@@ -11,10 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 LOCAL_SPACE = "PREPKIT_LOCAL_SPACE"  # a worker's node-local folder, which outlasts its own
+OUT_OF_MEMORY_STATUS = errno.ENOMEM  # a child process exits with it to tell its parent so
 
 
 def collect_rarely() -> None:
-    """Looking for garbage among imports' objects takes a quarter of a short process's time."""
+    """Collect garbage seldom, and never at exit.
+
+    Looking for it among the objects of imports takes a quarter of a short process's time.
+    """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 

@@ -1,5 +1,6 @@
 """The `prepkit` command. Its modules parse and print, and import torch only when they need it."""
 
+import gc
 import io
 import logging
 import os
@@ -7,11 +8,11 @@ import re
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
+from pkgutil import resolve_name
 from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prepkit.cli import admin, export, outputs, report, runs, start
 from prepkit.cli.terminal import INTERRUPTED, Handler, warn
 from prepkit.errors import PrepkitError, explain
 
@@ -37,15 +38,50 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
     print(app.generate_completion(shell=shell))
 
 
-_COMMANDS: list[Callable[..., int | None]] = [
-    *(start.submit, start.run, runs.status, runs.logs, start.retry, runs.cancel, runs.runs),
-    *(outputs.preview, outputs.inspect, outputs.dropped, report.report),
-    *(outputs.check, export.export),
-    *(admin.list_, admin.fetch),
-    *(admin.doctor, admin.clean, admin.sbatch, admin.plan, admin.work, completion),
-]
-for order, command in enumerate(_COMMANDS):
-    app.command(command, sort_key=order)
+# In the order of the help. A command's module is imported only when it is needed.
+_COMMAND_PATHS = {
+    "submit": "prepkit.cli.start:submit",
+    "run": "prepkit.cli.start:run",
+    "status": "prepkit.cli.runs:status",
+    "logs": "prepkit.cli.runs:logs",
+    "retry": "prepkit.cli.start:retry",
+    "cancel": "prepkit.cli.runs:cancel",
+    "runs": "prepkit.cli.runs:runs",
+    "preview": "prepkit.cli.outputs:preview",
+    "inspect": "prepkit.cli.outputs:inspect",
+    "dropped": "prepkit.cli.outputs:dropped",
+    "report": "prepkit.cli.report:report",
+    "check": "prepkit.cli.outputs:check",
+    "export": "prepkit.cli.export:export",
+    "list": "prepkit.cli.admin:list_",
+    "fetch": "prepkit.cli.admin:fetch",
+    "doctor": "prepkit.cli.admin:doctor",
+    "clean": "prepkit.cli.admin:clean",
+    "sbatch": "prepkit.cli.admin:sbatch",
+    "plan": "prepkit.cli.admin:plan",
+    "work": "prepkit.cli.admin:work",
+    "completion": "prepkit.cli:completion",
+}
+for order, (name, path) in enumerate(_COMMAND_PATHS.items()):
+    app.command(path, name=name, sort_key=order)
+
+
+def commands() -> list[Callable[..., int | None]]:
+    """Return the function of every command, in the order of the help."""
+    return list(map(resolve_name, _COMMAND_PATHS.values()))
+
+
+def __getattr__(name: str) -> object:
+    if name == "_COMMANDS":
+        return commands()
+    raise AttributeError(name)
+
+
+def _import_commands(tokens: list[str]) -> None:
+    """Import the command that is named, or else all of them, as the help shows their summaries."""
+    is_command = bool(tokens) and tokens[0] in _COMMAND_PATHS
+    for name in tokens[:1] if is_command else _COMMAND_PATHS:
+        app[name]
 
 
 def _dashed(token: str) -> str:
@@ -53,7 +89,11 @@ def _dashed(token: str) -> str:
     return re.sub(r"^--[a-z0-9_-]+", lambda flag: flag[0].replace("_", "-"), token)
 
 
-def main(argv: list[str] | None = None) -> int:
+def main(argv: list[str] | None = None, *, owns_process: bool = False) -> int:
+    """Run a command, and return its exit status.
+
+    With `owns_process`, nothing but prepkit has run in this process, so it is safe to fork.
+    """
     tokens = [_dashed(token) for token in (sys.argv[1:] if argv is None else argv)]
     debug = "--debug" in tokens
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in an ASCII locale
@@ -63,6 +103,14 @@ def main(argv: list[str] | None = None) -> int:
     log.setLevel(logging.DEBUG if debug else logging.INFO)
     try:
         tokens = [token for token in tokens if token != "--debug"]
+        _import_commands(tokens)
+        if owns_process:
+            gc.freeze()  # what the imports have made is never garbage
+            gc.enable()
+        if owns_process and tokens[:1] in (["run"], ["retry"]):
+            from prepkit.launch.pool_process import fork_spare_pool
+
+            fork_spare_pool()
         return app(tokens, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
         warn(f"Error: {error}")
@@ -76,6 +124,6 @@ def main(argv: list[str] | None = None) -> int:
     except Exception as error:
         if debug:
             raise
-        is_expected = isinstance(error, PrepkitError | OSError)
+        is_expected = isinstance(error, PrepkitError | OSError | MemoryError)
         warn(f"Error: {explain(error)}{'' if is_expected else ' (--debug shows the traceback)'}")
         return error.exit_status if isinstance(error, PrepkitError) else 1

@@ -2,18 +2,18 @@
 
 import logging
 import os
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 
 from prepkit.errors import InputError, is_disk_full
+from prepkit.launch.pool_process import start_pool
 from prepkit.launch.run import HEARTBEAT_SECONDS, Run
 from prepkit.launch.survey import JobWatcher
 from prepkit.launch.worker import Worker, logging_to
 from prepkit.stages.base import Stage
-from prepkit.starting import python_running
+from prepkit.starting import OUT_OF_MEMORY_STATUS
 from prepkit.store.waiting import every
 
 log = logging.getLogger("prepkit")
@@ -63,21 +63,17 @@ def _wait_for(others: list[Run], run: Run) -> None:
 
 
 def _run_pool(run: Run, stages: list[Stage], workers: int, secrets: dict[str, str]) -> None:
-    # A fresh process: it is safe to fork, and sets its caches before any library reads them.
-    command = [*python_running("prepkit.launch.worker"), str(run.folder), str(workers)]
-    command += [stage.name for stage in stages]
-    env = os.environ | secrets | {"OPENBLAS_NUM_THREADS": "1"}
-    with (
-        run.log().open("ab") as file,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file, stderr=file, env=env) as pool,
-    ):
-        try:
-            while pool.poll() is None and not run.cancel_mark.exists():
-                with suppress(subprocess.TimeoutExpired):
-                    pool.wait(_TICK_SECONDS)
-        finally:
-            pool.terminate()
-            pool.wait()
+    arguments = [str(run.folder), str(workers), *(stage.name for stage in stages)]
+    environment = os.environ | secrets | {"OPENBLAS_NUM_THREADS": "1"}
+    with start_pool(arguments, environment, run.log()) as wait:
+        # The seal needs this slow import next, and for now this process is idle.
+        from filelock import SoftReadWriteLock  # noqa: F401
+
+        exit_status = None
+        while exit_status is None and not run.cancel_mark.exists():
+            exit_status = wait(_TICK_SECONDS)
+    if exit_status == OUT_OF_MEMORY_STATUS:
+        raise MemoryError("in the process that hands out the work")
 
 
 def run_here(

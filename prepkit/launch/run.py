@@ -105,7 +105,14 @@ class Attempt(Struct, frozen=True):
     uid: int
     started: float
     state: Literal[
-        "RUNNING", "COMPLETED", "FAILED", "TIMEOUT", "CANCELLED", "REQUEUED", "PREEMPTED"
+        "RUNNING",
+        "COMPLETED",
+        "FAILED",
+        "OUT_OF_MEMORY",
+        "TIMEOUT",
+        "CANCELLED",
+        "REQUEUED",
+        "PREEMPTED",
     ]
     error: str | None = None  # if it failed outside any item
     node: str | None = None
@@ -117,7 +124,7 @@ class Attempt(Struct, frozen=True):
     @property
     def ended(self) -> bool:
         """SIGTERM, which it notes as CANCELLED, also comes before a requeue."""
-        return self.state in ("COMPLETED", "FAILED", "TIMEOUT")
+        return self.state in ("COMPLETED", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
 
 
 class StageInterval(Struct, frozen=True):

@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from prepkit.errors import InputError
 from prepkit.job.job_file import from_mapping, naming, with_profile
 from prepkit.job.options import Data, Job, Slurm, given_options, overlay
@@ -35,9 +37,11 @@ from prepkit.plan.planner import Draft, make_plan
 from prepkit.sources.storage import remote
 from prepkit.stages import STAGES, stages_of
 from prepkit.stages.base import Stage
+from prepkit.stages.encoders import is_worth_an_engine
 from prepkit.store.commit import discard, require_writable, write_json
 from prepkit.store.paths import SaveDir
 from prepkit.store.users import mark_planning
+from prepkit.tokenize.staging import with_engines
 
 log = logging.getLogger("prepkit")
 
@@ -178,6 +182,27 @@ class PlannedJob:
         return run
 
 
+def _with_needed_engines(draft: Draft, save_dir: SaveDir, *, is_preview: bool) -> Draft:
+    """Give an engine to each tokenizer that has enough text to use one.
+
+    Engines are tried here, before any worker starts, so every node gets the same one from the
+    plan. A preview tries them all, as it says which one a whole run will use.
+    """
+    plan = draft.plan
+    if not plan.stale:
+        return draft
+    needed = {
+        key: staged
+        for key, staged in plan.tokenizers.items()
+        if is_preview or is_worth_an_engine(plan, key)
+    }
+    tokenizers = plan.tokenizers | with_engines(needed, save_dir)
+    return draft._replace(
+        plan=msgspec.structs.replace(plan, tokenizers=tokenizers),
+        stored_plan=msgspec.structs.replace(draft.stored_plan, tokenizers=tokenizers),
+    )
+
+
 def plan_job(
     job: Job,
     slurm: Slurm | None = None,
@@ -224,6 +249,8 @@ def plan_job(
             draft = make_plan(
                 job, places, tuple(STAGES), job_file, model_folders=model_folders, command=command
             )
+        is_preview = scratch is not None and not is_dry_run
+        draft = _with_needed_engines(draft, places.save_dir, is_preview=is_preview)
     except BaseException:
         remove_mark()
         raise

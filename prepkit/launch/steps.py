@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, PrepkitError, explain
+from prepkit.errors import InputError, PrepkitError, explain, is_out_of_memory
 from prepkit.launch.local import DEFAULT_MAX_WORKERS
 from prepkit.launch.node import choose_local_space, node_setup
 from prepkit.launch.run import EVERY_STAGE, Attempt, Launch, Run, SlurmJob, Usage
@@ -242,7 +242,9 @@ def perform(run: Run, step: str) -> int:
     except Exception as error:
         log.error("%s", explain(error), exc_info=not isinstance(error, OSError | PrepkitError))
         attempt = replace(attempt, state="FAILED", error=explain(error))
-        if is_outage(error):
+        if is_out_of_memory(error):
+            attempt = replace(attempt, state="OUT_OF_MEMORY")
+        elif is_outage(error):
             attempt = _requeue_after_outage(run, attempt)
     if attempt.state != "REQUEUED":
         usage = None if attempt.error else _usage(run, step, cpus, time.time() - attempt.started)

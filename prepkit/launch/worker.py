@@ -22,7 +22,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prepkit.errors import DamagedError, NotReadyError, PrepkitError, printable
+from prepkit.errors import (
+    DamagedError,
+    NotReadyError,
+    PrepkitError,
+    explain,
+    is_out_of_memory,
+    printable,
+)
 from prepkit.launch.node import node_setup, visible_gpus
 from prepkit.launch.overlap import others_building
 from prepkit.launch.pool import Settings, run_pool
@@ -30,8 +37,11 @@ from prepkit.launch.run import LOCAL, ActiveItem, Progress, Run, StageInterval
 from prepkit.plan.bundles import MARK_FOLDERS
 from prepkit.plan.plan import Failure
 from prepkit.stages.base import Item, Stage, outputs_of
+from prepkit.stages.encoders import MAX_THREADS, is_too_small_for_engines
+from prepkit.starting import OUT_OF_MEMORY_STATUS
 from prepkit.store.commit import discard, write_json
 from prepkit.store.network import is_outage, through_outages
+from prepkit.tokenize.library import threads_environment
 
 log = logging.getLogger("prepkit.work")
 
@@ -54,7 +64,15 @@ def shares_of(stage: Stage, elements: int) -> list[list[int]]:
 def _death(exit_code: int) -> Failure:
     if exit_code == -signal.SIGKILL:
         return Failure("A worker was killed, probably for lack of memory.", cause="out of memory")
+    if exit_code == -signal.SIGABRT:  # as Rust and C++ libraries do when they cannot allocate
+        return Failure("A worker aborted, perhaps for lack of memory. Its log may say why.")
     return Failure(f"A worker crashed with status {exit_code}.")
+
+
+def _failure_of(error: Exception) -> Failure:
+    if is_out_of_memory(error):
+        return Failure(explain(error), cause="out of memory")
+    return Failure.of(error)
 
 
 class _Reporter:
@@ -162,9 +180,9 @@ class Worker:
         except Exception as error:
             if is_outage(error):
                 raise
-            if not isinstance(error, PrepkitError | OSError):
+            if not isinstance(error, PrepkitError | OSError | MemoryError):
                 log.exception("Unexpected error")
-            self._fail(stage, position, Failure.of(error))
+            self._fail(stage, position, _failure_of(error))
 
     def _remove_scratch(self, final: Stage) -> None:
         finished = outputs_of(final.items) - outputs_of(final.unfinished(final.items))
@@ -180,6 +198,9 @@ class Worker:
 
     def _workers_for(self, stage: Stage) -> list[Settings]:
         """Return a worker for each CPU, or for each GPU if the stage uses them and has some."""
+        if stage.is_main and stage.cpus_an_item > 1 and is_too_small_for_engines(self._run.plan):
+            # The reference encodes all of it, and can use the CPUs that have no item.
+            return [threads_environment(min(stage.cpus_an_item, MAX_THREADS))] * self._cpus
         if not stage.resources().gpus:
             return [{}] * self._cpus
         threads = {"OMP_NUM_THREADS": str(stage.cpus_an_item)}
@@ -234,22 +255,30 @@ def _end_with_starter() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _main(folder: str, cpus: str, *names: str) -> None:
-    run = Run(Path(folder))
+def _do_stages(run: Run, cpus: int, stage_names: tuple[str, ...]) -> None:
+    launch = run.launch()
     with (
         logging_to(logging.StreamHandler(sys.stdout)),
-        node_setup(
-            run.launch().local_dir, None, secrets.token_hex(4), offline=run.launch().offline
-        ) as local,
+        node_setup(launch.local_dir, None, secrets.token_hex(4), offline=launch.offline) as local,
     ):
         log.info("Caches and temporary files are in %s", local)
         run.prepare_to_work()
         threading.Thread(target=_end_with_starter, daemon=True).start()
-        worker = Worker(run, cpus=int(cpus))
+        worker = Worker(run, cpus=cpus)
         for stage in run.stages:
-            if stage.name in names:
+            if stage.name in stage_names:
                 worker.do(stage)
 
 
+def pool_main(run_folder: str, cpus: str, *stage_names: str) -> None:
+    """Do whole stages of a run, as the process of the local pool."""
+    try:
+        _do_stages(Run(Path(run_folder)), int(cpus), stage_names)
+    except Exception as error:
+        if is_out_of_memory(error):
+            sys.exit(OUT_OF_MEMORY_STATUS)
+        raise
+
+
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    pool_main(*sys.argv[1:])

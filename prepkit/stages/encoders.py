@@ -20,6 +20,7 @@ MAX_LOADED = 1  # a large vocabulary takes hundreds of megabytes
 # For less text than this, the reference is done before the engine would have loaded.
 MIN_ENGINE_BYTES = 1 << 15
 _LARGE_VOCABULARY = 1 << 16  # it takes 32 times as long to load
+MAX_THREADS = 4  # for the reference, in a job that is too small for engines
 
 _loaded: dict[str, Encoder] = {}
 
@@ -50,11 +51,21 @@ def _encoder(plan: Plan, tokenizer: str) -> Encoder:
     return _loaded[key]
 
 
-def _is_worth_an_engine(plan: Plan, tokenizer: str) -> bool:
-    """It goes by all of a tokenizer's bytes, so that a resumed run chooses as the first did."""
+def is_worth_an_engine(plan: Plan, tokenizer: str) -> bool:
+    """Return whether a plan has enough text for a tokenizer to repay loading its engine.
+
+    Finished parts count too, so that a resumed run chooses as the first one did.
+    """
     weight = sum(output.weight for output in plan.outputs if output.tokenizer in (tokenizer, ""))
     is_large = plan.tokenizers[tokenizer].info.vocab_size > _LARGE_VOCABULARY
     return weight >= MIN_ENGINE_BYTES * (32 if is_large else 1)
+
+
+def is_too_small_for_engines(plan: Plan) -> bool:
+    """Return whether a plan has tokenizers, and too little text for any of their engines."""
+    if not plan.tokenizers:
+        return False
+    return not any(is_worth_an_engine(plan, tokenizer) for tokenizer in plan.tokenizers)
 
 
 def with_encoder(
@@ -71,7 +82,7 @@ def with_encoder(
     usual = gc.get_threshold()
     gc.set_threshold(100_000)  # or it would visit a batch's thousands of objects many times
     try:
-        start(PartCounts(), use_engine=bool(tokenizer) and _is_worth_an_engine(plan, tokenizer))
+        start(PartCounts(), use_engine=bool(tokenizer) and is_worth_an_engine(plan, tokenizer))
         return work(encoder, [])
     except EngineError as error:
         why = f"A part was rebuilt on the reference, because {encoder.name} failed: {error}."

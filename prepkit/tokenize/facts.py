@@ -17,7 +17,9 @@ from prepkit.store.manifest import MAX_SEQ_LEN, Family, TokenizerInfo
 from prepkit.tokenize.changes import as_target, fim_ids, languages_of
 from prepkit.tokenize.framing import FIRST, SECOND, SpecialTokenTemplate, TemplateFiller, Truncation
 from prepkit.tokenize.staged import SAVED_FOLDER, WORDS_FILE, StagedTokenizer
-from prepkit.tokenize.trial import EngineTest, Facts
+from prepkit.tokenize.trial import TrialCases
+
+Facts = dict[str, Any]  # a model's config.json
 
 _TEXTS = ("one", "two three four five six", "seven eight nine ten and more words", "x y z a b")
 _CAUSAL_ARCHITECTURE = re.compile(r"ForCausalLM$|^(GPT2|OpenAIGPT|CTRL)LMHeadModel$")
@@ -140,7 +142,7 @@ def _python_content(saved: Path) -> list[object]:
 
 
 def read_facts(
-    name: str, tokenizer: Any, backend: str | None, trial: EngineTest, config: Facts, folder: Path
+    name: str, tokenizer: Any, backend: str | None, cases: TrialCases, config: Facts, folder: Path
 ) -> StagedTokenizer:
     """`folder` must already hold the tokenizer, in SAVED_FOLDER."""
     vocabulary = tokenizer.get_vocab()
@@ -192,7 +194,7 @@ def read_facts(
         staged.identity(),
         backend or _python_content(folder / SAVED_FOLDER),
         tokenizer.chat_template,
-        [ids.tolist() for ids in trial.expected],
+        [ids.tolist() for ids in cases.expected_ids],
     )
     versions = {package: version(package) for package in ("transformers", "tokenizers")}
     info = replace(info, digest=content, versions=versions)

@@ -17,6 +17,16 @@ Spec = dict[str, Any]
 _TEXTS_PER_CALL = 16
 
 
+def preload() -> None:
+    """Import the library now, in a process that has time to spare."""
+    import tokenizers  # noqa: F401
+
+
+def threads_environment(threads: int) -> dict[str, str]:
+    """Return the variables that let a process encode on several threads, if it has not begun."""
+    return {"TOKENIZERS_PARALLELISM": "true", "RAYON_NUM_THREADS": str(threads)}
+
+
 def located(ids: list[int], offsets: list[tuple[int, int]]) -> tuple[Array, Array]:
     return np.array(ids, np.uint32), np.array(offsets, np.int32).reshape(-1, 2)
 

@@ -39,36 +39,36 @@ def _switched_on(tokenizer: Any, setting: str) -> Iterator[None]:
 
 class Transformers:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
 
     def _call(self, text: str, **options: bool) -> Any:
-        return self._tokenizer(text, add_special_tokens=False, verbose=False, **options)
+        return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)
 
     def encode(self, texts: list[str]) -> list[Array]:
         rows = [np.array(self._call(text)["input_ids"], np.uint32) for text in texts]
         # Python BPE tokenizers keep every word that they have seen.
-        cache = getattr(self._tokenizer, "cache", None)
+        cache = getattr(self.tokenizer, "cache", None)
         if isinstance(cache, dict) and len(cache) > 500_000:
             cache.clear()
         return rows
 
     def locate(self, text: str) -> tuple[Array, Array]:
-        if not self._tokenizer.is_fast:  # it has none, and recipes that need them refuse it
+        if not self.tokenizer.is_fast:  # it has none, and recipes that need them refuse it
             (ids,) = self.encode([text])
             return ids, np.zeros((len(ids), 2), np.int32)
         encoding = self._call(text, return_offsets_mapping=True)
         return located(encoding["input_ids"], encoding["offset_mapping"])
 
     def splitting(self) -> AbstractContextManager[None]:
-        return _switched_on(self._tokenizer, "split_special_tokens")
+        return _switched_on(self.tokenizer, "split_special_tokens")
 
     def encode_targets(self, texts: list[str]) -> list[Array]:
         options = {"add_special_tokens": False, "verbose": False}
-        rows = (self._tokenizer(text_target=text, **options)["input_ids"] for text in texts)
+        rows = (self.tokenizer(text_target=text, **options)["input_ids"] for text in texts)
         return [np.array(row, np.uint32) for row in rows]
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids))
+        return str(self.tokenizer.decode(ids))
 
 
 class StandIn:

@@ -1,7 +1,7 @@
 """The staging process: the one place where AutoTokenizer meets a user's tokenizer.
 
-It is a process of its own so that it can go without torch. It reads Requests on standard input
-and commits a folder for each tokenizer.
+It is a process of its own so that it can go without torch. It reads StagingRequests on standard
+input, and commits a folder for each tokenizer.
 """
 
 import json
@@ -11,31 +11,37 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, PrepkitError, explain, suggest
+from prepkit.errors import InputError, PrepkitError, explain, is_out_of_memory, suggest
 from prepkit.store.digest import sizes_in
 from prepkit.store.hub import HubFault, hub_commit
+from prepkit.tokenize import derive
 from prepkit.tokenize.aliases import ALIASES, Changes
 from prepkit.tokenize.changes import apply_changes, languages_of
-from prepkit.tokenize.facts import read_facts
-from prepkit.tokenize.library import has_suspect_pattern, whole_pipeline
-from prepkit.tokenize.references import Transformers, hide_torch
+from prepkit.tokenize.engines import EngineError
+from prepkit.tokenize.facts import Facts, read_facts
+from prepkit.tokenize.library import Pipeline, has_suspect_pattern, whole_pipeline
+from prepkit.tokenize.references import Transformers, hide_torch, load_reference
 from prepkit.tokenize.staged import (
+    BACKEND_FILE,
     FACTS_FILE,
     SAVED_FOLDER,
     StagedTokenizer,
-    commit_staged,
+    commit_complete,
+    read_staged,
 )
-from prepkit.tokenize.staging import REFUSED, Request
-from prepkit.tokenize.trial import EngineTest, Facts
+from prepkit.tokenize.staging import StagingRequest, process_count, reporting_errors
+from prepkit.tokenize.trial import TrialCases
 
-_MAX_BATCH_SIZE = 4  # this is a head node, and each may take a gigabyte
+T = TypeVar("T")
+
 # Where mistral-common is installed, transformers would prefer a backend that has no pipeline.
 _LOADING = {"trust_remote_code": False, "mistral_format": False}
 _MISTRAL_MODELS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
@@ -51,6 +57,8 @@ def _load(name: str, origin: str, scratch: Path, fault: HubFault | None) -> tupl
     try:
         return AutoTokenizer.from_pretrained(origin, **_LOADING, **options), options
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         if fault is None:
             raise InputError(f"Cannot load the tokenizer {name}: {error}") from error
         if fault.answered or ("/" not in name and "-" not in name):
@@ -87,24 +95,67 @@ def _with_true_mistral_ids(tokenizer: Any, origin: str, config: Facts, options: 
 
 
 @contextmanager
-def _in_subprocess(work: Callable[[], Facts]) -> Iterator[Callable[[], Facts]]:
-    """Do some work in a forked process. It yields the call that waits for the result."""
-    ours, theirs = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(work()))
-    child.start()
-    theirs.close()
+def _in_subprocess(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Start some work in a forked process, and yield the call that waits for its result."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
 
-    def result() -> Facts:
+    def send_result() -> None:
+        with suppress(Exception):
+            sender.send(work())
+
+    child = multiprocessing.get_context("fork").Process(target=send_result)
+    child.start()
+    sender.close()
+
+    def result() -> T:
         try:
-            return dict(ours.recv())
-        except EOFError:
-            return {"why_engine": "its engine crashed in the trial"}
+            return cast(T, receiver.recv())
+        except EOFError:  # it failed, so do the work here, where its error can be raised
+            return work()
 
     try:
         yield result
     finally:
         child.kill()
         child.join()
+
+
+class _Shortcuts(NamedTuple):
+    """What a job may do in place of calling AutoTokenizer on whole texts."""
+
+    pipeline_is_exact: bool  # the Rust pipeline gives the same ids without transformers
+    split_points: list[str]
+    why_no_engine: str = ""  # empty if an engine is worth a trial
+
+
+def _try_shortcuts(tokenizer: Any, backend: str | None, cases: TrialCases) -> _Shortcuts:
+    if backend and cases.first_difference(Pipeline(backend).encode):
+        return _Shortcuts(False, [], f"{type(tokenizer).__name__} changes text in Python")
+    pipeline_is_exact = backend is not None
+    try:
+        if backend:
+            spec = msgspec.json.decode(backend)
+            untried = derive.split_points_of(spec)
+            space_taking = [token["content"] for token in spec["added_tokens"] if token["rstrip"]]
+        else:
+            untried = derive.split_points_of_python(tokenizer)
+            space_taking = list(tokenizer.get_added_vocab())
+    except EngineError as error:
+        return _Shortcuts(pipeline_is_exact, [], str(error))
+    cases.add_boundary_cases()
+    split_points = [point for point in untried if cases.allows_split(point, space_taking)]
+    return _Shortcuts(pipeline_is_exact, split_points)
+
+
+def _save_as_reference(staged: StagedTokenizer, tokenizer: Any, cases: TrialCases) -> None:
+    """Save a tokenizer for jobs to load through transformers, and check that they can."""
+    tokenizer.save_pretrained(staged.folder)
+    wrong_case = cases.first_difference(load_reference(staged).encode)
+    if wrong_case:
+        raise InputError(
+            f"The tokenizer {staged.info.name} gives other ids after save_pretrained (on the "
+            f"hard string {wrong_case}), so a job could not reproduce it."
+        )
 
 
 def resolve(
@@ -123,54 +174,67 @@ def resolve(
     saved_languages = languages_of(tokenizer)
     apply_changes(tokenizer, name, changes)
     backend = whole_pipeline(tokenizer) if tokenizer.is_fast else None
-    trial = EngineTest(Transformers(tokenizer), tokenizer.get_added_vocab())
-    # Loading an engine takes as long as all the rest.
-    with _in_subprocess(lambda: trial.choose_engine(folder, backend, tokenizer)) as chosen:
+    cases = TrialCases(Transformers(tokenizer), tokenizer.get_added_vocab())
+    # Both halves take about a second for a large vocabulary, so they run side by side.
+    with _in_subprocess(lambda: _try_shortcuts(tokenizer, backend, cases)) as tried_shortcuts:
         tokenizer.save_pretrained(folder / SAVED_FOLDER)
-        staged = read_facts(name, tokenizer, backend, trial, config, folder)
-
-        staged, engine = trial.choose_reference(staged, tokenizer, backend), chosen()
-    if backend and staged.reference != "tokenizers":
-        engine = {"why_engine": f"{type(tokenizer).__name__} changes text in Python"}
+        staged = read_facts(name, tokenizer, backend, cases, config, folder)
+        shortcuts = tried_shortcuts()
+    if backend and shortcuts.pipeline_is_exact:
+        staged.file(BACKEND_FILE).write_text(backend, encoding="utf-8")
+        staged = replace(staged, reference="tokenizers")
+    else:
+        _save_as_reference(staged, tokenizer, cases)
+    staged = replace(staged, cuts=shortcuts.split_points, why_engine=shortcuts.why_no_engine)
     named = filter(None, (*changes.add_tokens, changes.eos_token, changes.pad_token))
     added_ids = sorted(set(tokenizer.convert_tokens_to_ids(list(named))))
     staged = replace(staged, info=replace(staged.info, added_ids=added_ids))
     # One that was saved with no target language has the library's default as its source's.
     is_default = bool(saved_languages and not saved_languages[1] and not changes.source_lang)
-    return replace(staged, revision=revision, has_default_source_language=is_default, **engine)
+    return replace(staged, revision=revision, has_default_source_language=is_default)
 
 
-def _stage(request: Request) -> str | None:
-    """What went wrong, if anything."""
+def _stage(request: StagingRequest) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="prepkit-") as scratch:
-            folder, hub = Path(scratch, "staged"), Path(scratch, "hub")
+            folder = Path(scratch, "staged")
             folder.mkdir()
-            staged = resolve(request.name, request.origin, folder, hub, request.changes)
+            downloads = Path(scratch, "hub")
+            staged = resolve(request.name, request.origin, folder, downloads, request.changes)
             staged = replace(staged, folder="", sizes=sizes_in(folder))
             (folder / FACTS_FILE).write_bytes(msgspec.json.encode(staged))
-            commit_staged(folder, Path(request.target))
+            commit_complete(folder, Path(request.target), read_staged)
     except Exception as error:
-        context = "" if isinstance(error, PrepkitError) else f"Cannot stage {request.name}: "
-        return context + explain(error)
-    return None
+        if isinstance(error, PrepkitError) or is_out_of_memory(error):
+            raise
+        raise InputError(f"Cannot stage {request.name}: {explain(error)}") from None
+
+
+def _stage_in_parallel(requests: list[StagingRequest]) -> None:
+    """Stage every tokenizer that can be staged, and then raise the first error."""
+    from transformers import AutoTokenizer  # noqa: F401  once, for all the workers
+
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(process_count(len(requests)), fork) as pool:
+        futures = [pool.submit(_stage, request) for request in requests]
+    try:
+        for future in futures:
+            future.result()
+    except BrokenProcessPool:  # a worker was killed, so go on with the memory of one
+        for request in requests:
+            if read_staged(Path(request.target)) is None:
+                _stage(request)
 
 
 def main() -> None:
     hide_torch()
-    requests = msgspec.json.decode(sys.stdin.buffer.read(), type=list[Request])
-    if len(requests) == 1:
-        faults = [_stage(requests[0])]
-    else:
-        from transformers import AutoTokenizer  # noqa: F401  once, for all the workers
-
-        workers = min(len(requests), len(os.sched_getaffinity(0)), _MAX_BATCH_SIZE)
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-            faults = list(pool.map(_stage, requests))
-    for fault in filter(None, faults):
-        print(json.dumps(fault), flush=True)
-        break
-    os._exit(REFUSED if any(faults) else 0)  # freeing the vocabularies would take half a second
+    requests = msgspec.json.decode(sys.stdin.buffer.read(), type=list[StagingRequest])
+    with reporting_errors():
+        if len(requests) == 1:
+            _stage(requests[0])
+        else:
+            _stage_in_parallel(requests)
+    os._exit(0)  # freeing the vocabularies would take half a second
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A staged tokenizer: all that a job needs to give AutoTokenizer's ids without the network."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,17 +18,31 @@ from prepkit.tokenize.guard import Guard
 from prepkit.tokenize.spelling import OffsetRules
 
 FACTS_FILE = "staged.json"
-ENGINE_FILE = "engine.json"
 BACKEND_FILE = "backend.json"
 WORDS_FILE = "words.npy"
-SPELLING_FILE = "spelling.npy"
 SAVED_FOLDER = "saved"  # by save_pretrained
+# These three are in the folder of an engine's trial.
+TRIAL_FILE = "trial.json"
+ENGINE_FILE = "engine.json"
+SPELLING_FILE = "spelling.npy"
 _IN_DIGEST = ("single", "pair", "truncation", "cls_id", "unk_id", "control_ids", "has_offsets")
 
 ReferenceKind = Literal["tokenizers", "transformers", "stand-in"]
 
 
+class TrialResult(Struct, frozen=True, kw_only=True):
+    """The engine that passed a tokenizer's trial, or why none did."""
+
+    why: str
+    engine: str | None = None
+    guard: Guard = Guard()
+    offset_rules: OffsetRules | None = None
+    sizes: dict[str, int] = {}  # of the files in its folder
+
+
 class StagedTokenizer(Struct, frozen=True, kw_only=True):
+    """The facts of a tokenizer, and the folders that hold its files."""
+
     info: TokenizerInfo
     single: SpecialTokenTemplate
     pair: SpecialTokenTemplate | None
@@ -53,9 +68,26 @@ class StagedTokenizer(Struct, frozen=True, kw_only=True):
     has_target_vocabulary: bool = False
     cuts: list[str] = []  # where a text may be divided with no change to its ids
     spelling: OffsetRules | None = None
-    why_engine: str = ""  # or why none
+    why_engine: str = ""  # why it has this engine, or none; empty until that is known
+    engine_folder: str = ""
     revision: str | None = None  # the commit of a Hub tokenizer
-    sizes: dict[str, int] = {}  # of the files in its folder
+    sizes: dict[str, int] = {}  # of its files
+
+    @property
+    def awaits_trial(self) -> bool:
+        """Whether an engine may suit it, and none has been tried."""
+        return self.reference != "stand-in" and not self.why_engine
+
+    def after_trial(self, result: TrialResult, folder: Path) -> "StagedTokenizer":
+        return replace(
+            self,
+            engine=result.engine,
+            guard=result.guard,
+            spelling=result.offset_rules,
+            why_engine=result.why,
+            engine_folder=str(folder),
+            sizes=self.sizes | result.sizes,
+        )
 
     def identity(self) -> dict[str, Any]:
         """Return the facts in the tokenizer's digest, which outputs store and compare."""
@@ -78,6 +110,8 @@ class StagedTokenizer(Struct, frozen=True, kw_only=True):
         )
 
     def file(self, name: str) -> Path:
+        if self.engine_folder and name in (ENGINE_FILE, SPELLING_FILE):
+            return Path(self.engine_folder, name)
         return Path(self.folder, name)
 
     def is_whole(self) -> bool:
@@ -95,13 +129,24 @@ class StagedTokenizer(Struct, frozen=True, kw_only=True):
 
 
 def read_staged(folder: Path) -> StagedTokenizer | None:
-    """The tokenizer in a folder, if all of it is there."""
+    """Return the tokenizer in a folder, if all of it is there."""
     facts = read_json(folder / FACTS_FILE, StagedTokenizer)
-    staged = facts and replace(facts, folder=str(folder))
-    return staged if staged and staged.is_whole() else None
+    if facts is None:
+        return None
+    staged = replace(facts, folder=str(folder))
+    return staged if staged.is_whole() else None
 
 
-def commit_staged(folder: Path, target: Path) -> None:
-    if target.exists() and not read_staged(target):
+def read_trial(folder: Path) -> TrialResult | None:
+    """Return the result of the trial in a folder, if all of its files are there."""
+    result = read_json(folder / TRIAL_FILE, TrialResult)
+    if result and all(has_size(folder / name, size) for name, size in result.sizes.items()):
+        return result
+    return None
+
+
+def commit_complete(folder: Path, target: Path, read: Callable[[Path], object]) -> None:
+    """Copy a folder to `target`, unless `read` finds a complete one there. The first one wins."""
+    if target.exists() and read(target) is None:
         discard(target)
-    commit_folder(folder, target, lambda: read_staged(target) is not None)
+    commit_folder(folder, target, lambda: read(target) is not None)

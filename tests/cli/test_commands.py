@@ -5,9 +5,9 @@ import sys
 import tomllib
 
 import pytest
-from support import ROOT, command
+from support import ROOT, command, gpt2_documents, prose, stored, write_jsonl
 
-from prepkit.cli import _COMMANDS
+from prepkit.cli import commands
 from prepkit.recipes import OFFERED
 
 HEAVY = {"torch", "transformers", "datasets"}
@@ -34,13 +34,31 @@ def test_help_status_and_import_need_no_heavy_library(run, save_dir):
     assert not imported("-c", "import prepkit") & {*HEAVY, "pyarrow"}
 
 
+def test_a_small_run_imports_its_modules_once_and_no_other_commands(save_dir, tmp_path):
+    data = write_jsonl(tmp_path / "corpus.jsonl", prose(5))
+    flags = ("--data", data, "--recipe", "lm", "--models", "gpt2", "--save-dir", save_dir)
+    result = command("run", *flags, "--workers", 2, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert stored(save_dir / "gpt2/corpus")["input_ids"] == gpt2_documents(prose(5))
+    assert "prepkit.launch.worker" in result.stderr
+    assert "prepkit.admin" not in result.stderr
+    (log,) = save_dir.glob(".prepkit/runs/run-1/logs/*")
+    assert "Built gpt2/corpus" in log.read_text()
+    assert "prepkit.launch.worker" not in log.read_text()
+
+
+def test_the_help_gives_every_commands_summary():
+    shown = " ".join(command("--help", env={"COLUMNS": "200"}).stdout.split())
+    for function in commands():
+        assert function.__doc__.splitlines()[0] in shown
+
+
 def test_list(cli):
     names = [line.split()[0] for line in cli("list").stdout.splitlines() if line]
     assert len(names) == 17 + 6 + len(OFFERED) + 3
     assert {"squad_v2", "wikitext103", "llama"} < set(names)
 
 
-@pytest.mark.parametrize("name", [command.__name__.rstrip("_") for command in _COMMANDS])
+@pytest.mark.parametrize("name", [command.__name__.rstrip("_") for command in commands()])
 def test_each_command_shows_an_example(cli, name):
     assert f"Example: prepkit {name}" in cli(name, "--help").stdout
 

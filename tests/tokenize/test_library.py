@@ -4,9 +4,11 @@ import json
 import re
 from pathlib import Path
 
-from prepkit.tokenize import library
+import pytest
+
+from prepkit.tokenize import derive, library
+from prepkit.tokenize.engines import EngineError
 from prepkit.tokenize.library import Pipeline
-from prepkit.tokenize.trial import EngineTest
 
 RULES = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 WORDS = {"type": "WordLevel", "vocab": {"?": 0, "a": 1, "<": 2, "s": 3, ">": 4}, "unk_token": "?"}
@@ -45,10 +47,9 @@ def test_a_pipelines_steps_run_alone():
     assert Pipeline(pipeline()).locate(" a")[1].tolist() == [[1, 2]]
 
 
-def test_a_pipeline_that_no_engine_takes_is_named(tmp_path):
-    found = EngineTest(Pipeline(pipeline()), ["<s>"]).choose_engine(tmp_path, pipeline())
-    assert "engine" not in found
-    assert "Lowercase, Whitespace, WordLevel" in found["why_engine"]
+def test_a_pipeline_that_no_engine_takes_is_named():
+    with pytest.raises(EngineError, match="Lowercase, Whitespace, WordLevel"):
+        derive.split_points_of(json.loads(pipeline()))
 
 
 def test_no_other_module_uses_it():

@@ -1,11 +1,17 @@
 """A tokenizer is staged once for a user."""
 
 import json
+import signal
+import subprocess
+from functools import partial
 
 import pytest
 from support import TOKENIZERS, command, prose, write_jsonl
 from support.kinds import saved_kind
 
+from prepkit.job.options import Job
+from prepkit.launch import start
+from prepkit.plan import planner
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize import staging
 from prepkit.tokenize.aliases import parse_model
@@ -39,12 +45,65 @@ def test_a_second_save_folder_gets_a_copy_even_with_no_network(stage, tmp_path, 
 def test_a_newer_commit_or_a_damaged_copy_is_staged_again(stage, tmp_path, monkeypatch):
     monkeypatch.setenv("PREPKIT_CACHE", str(tmp_path / "cache"))
     stage("a")
-    assert len(list((tmp_path / "cache/tokenizers").iterdir())) == 1
-    next((tmp_path / "cache").rglob("engine.json")).write_text("{")
+    assert len(list((tmp_path / "cache/tokenizers").glob("*/staged.json"))) == 1
+    next((tmp_path / "cache").rglob("backend.json")).write_text("{")
     assert stage("b")[1]
     monkeypatch.setattr(staging, "hub_commit", lambda *_: "a newer one")
     assert stage("c")[1]
     assert not stage("a")[1]
+
+
+@pytest.fixture
+def planned_tokenizer(tmp_path, monkeypatch):
+    """Plans a job of some records in one save folder. Gives its tokenizer and its first part."""
+    untried = partial(staging.stage_tokenizers, tries_engines=False)
+    monkeypatch.setattr(planner, "stage_tokenizers", untried)
+
+    def plan(records):
+        data = tmp_path / f"{records}.jsonl"
+        if not data.exists():
+            write_jsonl(data, prose(records))
+        job = Job(data=[str(data)], recipe="lm", models=["gpt2"], save_dir=str(tmp_path / "save"))
+        draft = start.plan_job(job).draft
+        assert draft.stored_plan.tokenizers == draft.plan.tokenizers
+        (staged,) = draft.plan.tokenizers.values()
+        return staged, draft.plan.outputs[0].parts[0].name
+
+    return plan
+
+
+def test_an_engine_is_tried_only_for_a_job_with_enough_text(planned_tokenizer, tmp_path):
+    small, part = planned_tokenizer(5)
+    assert small.engine is None
+    assert not list((tmp_path / "save").rglob("engine.json"))
+
+    large, _ = planned_tokenizer(500)
+    assert (large.engine, large.is_whole()) == ("fastokens", True)
+    assert (large.info, large.cuts) == (small.info, small.cuts)
+    assert small.cuts
+    assert planned_tokenizer(5) == (small, part)
+
+
+def ending_with(status):
+    return lambda *_, **__: subprocess.CompletedProcess([], status, b"")
+
+
+def test_an_engine_that_crashes_is_not_used_and_gets_another_trial(stage, tmp_path, monkeypatch):
+    save_dir = SaveDir(tmp_path / "save")
+    untried = staging.stage_tokenizers([parse_model("gpt2")], save_dir, None, tries_engines=False)
+    with monkeypatch.context() as patch:
+        patch.setenv("PREPKIT_CACHE", str(tmp_path / "empty"))
+        patch.setattr(staging, "_run_module", ending_with(-signal.SIGSEGV))
+        (crashed,) = staging.with_engines(untried, save_dir).values()
+    assert (crashed.engine, crashed.why_engine) == (None, "its engine crashed in the trial")
+    assert stage("save")[0].engine == "fastokens"
+
+
+def test_a_damaged_engine_file_is_replaced(stage):
+    path = stage("a")[0].file("engine.json")
+    content = path.read_bytes()
+    path.write_bytes(content[:100])
+    assert stage("a")[0].file("engine.json").read_bytes() == content
 
 
 def test_a_home_that_cannot_be_written_costs_only_time(stage, tmp_path, monkeypatch):
