@@ -15,15 +15,17 @@ UNLABELLED = -1  # a stored class label that is no class, as on the Hub
 
 
 def id_dtype(vocab_size: int) -> type[np.integer[Any]]:
+    """Return the type in which a vocabulary's ids are stored."""
     return np.uint16 if vocab_size <= 2**16 else np.int32
 
 
 def offsets_of(lengths: npt.ArrayLike) -> Array:
-    """Running totals from 0. They are 64-bit: one part may pass 2**31 tokens."""
+    """Return running totals from 0. They are 64-bit, as one part may pass 2**31 tokens."""
     return np.concatenate([[0], np.cumsum(np.asarray(lengths, np.int64))])
 
 
 def scalars(values: npt.ArrayLike, dtype: npt.DTypeLike) -> pa.Array:
+    """Return a column of numbers, which shares their memory if they have that type already."""
     data = np.ascontiguousarray(values, dtype)
     buffers = [None, pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.from_numpy_dtype(data.dtype), len(data), buffers)
@@ -31,8 +33,8 @@ def scalars(values: npt.ArrayLike, dtype: npt.DTypeLike) -> pa.Array:
 
 def strings(texts: Sequence[str]) -> pa.Array:
     encoded = [text.encode() for text in texts]
-    buffers = [None, offsets_of(list(map(len, encoded))), b"".join(encoded)]
-    buffers[1:] = map(pa.py_buffer, buffers[1:])
+    offsets = offsets_of(list(map(len, encoded)))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
     return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
 
 
@@ -54,23 +56,21 @@ def nest(values: pa.Array, lengths: npt.ArrayLike) -> pa.Array:
 
 
 def lists(rows: Sequence[Sequence[Array]], dtype: npt.DTypeLike) -> pa.Array:
-    """A list column. Each row comes as the segments that make it, and is copied only here."""
+    """Return a list column. Each row comes as its segments, and is copied only here."""
     segments = [segment for row in rows for segment in row] or [np.empty(0)]
     values = np.concatenate(segments, dtype=dtype, casting="unsafe")
     return nest(scalars(values, dtype), [sum(map(len, row)) for row in rows])
 
 
-def spans(rows: Sequence[Array]) -> pa.Array:
-    """A column of [start, end] lists from (n, 2) arrays; a negative start becomes null."""
-    pairs = np.concatenate([np.empty((0, 2), np.int32), *rows])
+def spans(pairs: Array) -> pa.Array:
+    """Return a column of [start, end] from an (n, 2) array. A negative start becomes null."""
     valid = pa.py_buffer(np.packbits(pairs[:, 0] >= 0, bitorder="little"))
     children = [scalars(pairs.ravel(), np.int32)]
-    flat = pa.Array.from_buffers(pa.list_(pa.int32(), 2), len(pairs), [valid], children=children)
-    return nest(flat, list(map(len, rows)))
+    return pa.Array.from_buffers(pa.list_(pa.int32(), 2), len(pairs), [valid], children=children)
 
 
 def as_numpy(column: pa.Array) -> Array:
-    """A read-only view of a numeric column."""
+    """Return a read-only view of a numeric column."""
     dtype = np.dtype(column.type.to_pandas_dtype())
     if not len(column):
         return np.empty(0, dtype)
@@ -78,6 +78,7 @@ def as_numpy(column: pa.Array) -> Array:
 
 
 def count_tokens(column: pa.Array) -> int:
+    """Return how many values a list column holds, at any depth."""
     while pa.types.is_large_list(column.type):
         column = column.values
     return len(column)

@@ -28,7 +28,7 @@ from prepkit.recipes.options import (
 )
 from prepkit.recipes.reader import FittedRecipe, same_text
 from prepkit.recipes.unused_fields import joining_flag
-from prepkit.sources.fields.lookup import column_of, fold, optional_value
+from prepkit.sources.fields.lookup import fold, optional_value
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
@@ -48,22 +48,52 @@ MULTI_LABEL = Option(
 _SECOND_TEXTS = ("text_pair", "text2", "text_b", "hypothesis")
 
 
-class Example(Struct, gc=False):
+class LabelledText(Struct, gc=False):
+    """A text or a pair, with the number of its class, its score, or None if it has no label."""
+
     texts: Sequence[str]
     label: float | None
 
 
+class LabelledColumns(Sequence[LabelledText]):
+    """A batch of examples, held as a list of texts for each side and a list of labels."""
+
+    def __init__(self, sides: list[list[str]], labels: list[float | None]) -> None:
+        self.sides = sides
+        self.labels = labels
+
+    @classmethod
+    def of(cls, examples: Sequence[LabelledText], side_count: int) -> "LabelledColumns":
+        if isinstance(examples, LabelledColumns):
+            return examples
+        sides = [[example.texts[side] for example in examples] for side in range(side_count)]
+        return cls(sides, [example.label for example in examples])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LabelledColumns([side[index] for side in self.sides], self.labels[index])
+        return LabelledText([side[index] for side in self.sides], self.labels[index])
+
+
 @cache
 def label_ids(names: tuple[str, ...], numbered: tuple[str, ...]) -> dict[str | None, int | None]:
-    """Each label's class. `numbered` is what the source's numbers stand for, if it has numbers."""
+    """Return each label's class. `numbered` is what the source's numbers stand for, if any."""
     by_name = {name: index for index, name in enumerate(names)}
-    indices = {str(at): by_name[name] for at, name in enumerate(numbered) if name in by_name}
+    indices = {
+        str(number): by_name[name] for number, name in enumerate(numbered) if name in by_name
+    }
     # A source of indices with names such as "1" to "5" still means the index.
     return {None: None, "-1": None} | by_name | indices
 
 
 class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
+    """Classification if there are `labels`, and otherwise regression."""
+
     summary: ClassVar = "A class or a score for a text or a pair"
+    reads_columns: ClassVar = True
     default_seq_len: ClassVar = MAX_DEFAULT_SEQ_LEN
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, LABELS, MULTI_LABEL, *POLICIES)
 
@@ -105,15 +135,15 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
             return []
         # A pair goes by its passage, or else by its first text, such as a premise or a query.
         is_passage = [fold(name) in PASSAGE_COLUMNS for name in self.text_columns]
-        tied = is_passage.index(True) if any(is_passage) else 0
+        tied_side = is_passage.index(True) if any(is_passage) else 0
         texts = [
-            Part("text", text, ties="passage" if place == tied else None)
-            for place, text in enumerate(example.texts)
+            Part("text", text, ties="passage" if side == tied_side else None)
+            for side, text in enumerate(example.texts)
         ]
         return [*texts, exact_part("label", self._label_of(example))]
 
     def _label_of(self, example: Any) -> object:
-        """By name, as two datasets may number their classes differently."""
+        """Return an example's class by name, as two datasets may number theirs differently."""
         is_class = self.labels and example.label is not None
         return self.labels[int(example.label)] if is_class else example.label
 
@@ -152,6 +182,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         return staged.pair if is_pair else staged.single
 
     def _label(self, value: object) -> float | None:
+        """Return the class's number or the score that a cell gives, or None for no label."""
         key = label_key(value)
         if self.labels:
             ids = label_ids(self.labels, (self.declared or self.labels) if self.by_index else ())
@@ -161,82 +192,102 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         score = None if key is None else score_of(value, key, self.decimal_mark or None)
         return None if score == self.unlabelled_score else score
 
-    def read(self, fields: Fields) -> Example | None:
-        texts, label = (
-            texts_of(fields, self.text_columns),
-            optional_value(fields, self.label_column),
-        )
-        return Example(texts, self._label(label)) if texts else None
-
-    def read_columns(self, records: list[Fields]) -> list[Any] | None:
-        sides = [column_of(records, column, {str}) or [""] for column in self.text_columns]
-        # Not bool or float beside int: a set would take True and 1.0 for 1.
-        labels = column_of(records, self.label_column, {str, int, type(None)})
-        labels = labels or column_of(records, self.label_column, {float})
-        if not labels or "" in sides[0] or any(map(str.isspace, sides[0])) or sides[-1] == [""]:
+    def read(self, fields: Fields) -> LabelledText | None:
+        texts = texts_of(fields, self.text_columns)
+        if not texts:
             return None
-        known = {value: self._label(value) for value in set(labels)}
-        return list(map(Example, zip(*sides, strict=True), map(known.__getitem__, labels)))
+        return LabelledText(texts, self._label(optional_value(fields, self.label_column)))
+
+    def read_columns(self, columns: Any, /) -> LabelledColumns | None:
+        sides = [columns.of_types(name, str) for name in self.text_columns]
+        # Neither bool nor float may stand beside int, as a set would take True and 1.0 for 1.
+        cells = columns.of_types(self.label_column, str, int, type(None))
+        cells = cells or columns.of_types(self.label_column, float)
+        if not (cells and all(sides)):
+            return None
+        if not all(sides[0]) or any(map(str.isspace, sides[0])):  # `read` may find a blank record
+            return None
+        label_of_cell = {cell: self._label(cell) for cell in set(cells)}
+        return LabelledColumns(sides, list(map(label_of_cell.__getitem__, cells)))
 
     def _prompt(self, texts: Sequence[str]) -> str:
+        """Return the one input that a text-to-text model is given for a text or a pair."""
         if self.prompt:
             return self.prompt.format(*texts)
         return " ".join(map("{}: {}".format, self.text_columns, texts))
 
     def _answer(self, label: float) -> str:
+        """Return a label as a text-to-text model writes it."""
         if self.labels:
             return (self.words or self.labels)[int(label)]
         step = self.score_step
         return f"{round(label / step) * step:.1f}" if step else f"{label:g}"
 
     def framed_rows(self, sides: list[list[str]], encoder: Encoder) -> Encoded:
-        """A row for each text, or for each pair of the two sides' texts."""
+        """Return a row for each text, or for each pair of the two sides' texts."""
         staged = encoder.staged
-        result, framer, truncation = Encoded(), self.framer(staged), staged.truncation
-        whole = list(map(encoder.encode_flat, sides))
-        kept = truncation.kept([ids.lengths for ids in whole], self.seq_len - framer.overhead)
-        lengths = np.sum(kept, axis=0)
-        lost = np.sum([ids.lengths for ids in whole], axis=0) - lengths
-        is_empty, is_long = lengths + framer.overhead == 0, (lost > 0) & (self.overlong == "drop")
+        framer = self.framer(staged)
+        whole_sides = [encoder.encode_flat(texts) for texts in sides]
+        whole_lengths = [ids.lengths for ids in whole_sides]
+        kept_lengths = staged.truncation.kept(whole_lengths, self.seq_len - framer.overhead)
+        text_tokens = np.sum(kept_lengths, axis=0)
+        lost_tokens = np.sum(whole_lengths, axis=0) - text_tokens
+
+        result = Encoded()
+        is_empty = text_tokens + framer.overhead == 0
+        is_too_long = (lost_tokens > 0) & (self.overlong == "drop")
         result.drop(is_empty, "empty")
-        result.drop(is_long, TOO_LONG)
-        is_kept = ~(is_empty | is_long)
-        for tokens in lost[is_kept & (lost > 0)].tolist():
+        result.drop(is_too_long, TOO_LONG)
+        is_kept = ~(is_empty | is_too_long)
+        for tokens in lost_tokens[is_kept & (lost_tokens > 0)].tolist():
             encoder.tally.shorten(tokens)
-        texts = (
-            ids.shortened(own, keep_end=truncation.side == "left").take(is_kept)
-            for ids, own in zip(whole, kept, strict=True)
+
+        keep_end = staged.truncation.side == "left"
+        kept_sides = (
+            ids.shortened(lengths, keep_end=keep_end).take(is_kept)
+            for ids, lengths in zip(whole_sides, kept_lengths, strict=True)
         )
-        rows, types = framer.fill_all(*texts)
-        result.add_all(
-            is_kept,
-            input_ids=rows,
-            **({"token_type_ids": types} if staged.info.token_types else {}),
-        )
+        rows, types = framer.fill_all(*kept_sides)
+        result.add_all(is_kept, input_ids=rows)
+        if staged.info.token_types:
+            result.cells["token_type_ids"] = types
         return result
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
-        staged, tally = encoder.staged, encoder.tally
-        if is_text_to_text := staged.info.family == "seq2seq":
-            sides = [[self._prompt(example.texts) for example in examples]]
-        else:
-            sides = [[e.texts[side] for e in examples] for side in range(len(self.text_columns))]
-        result = self.framed_rows(sides, encoder)
-        labels = [examples[index].label for index in result.origins]
-        tally.counts["unlabelled_rows"] += labels.count(None)
-        if self.labels:
-            counts = Counter(labels).items()
-            tally.labels.update({self.labels[int(at)]: n for at, n in counts if at is not None})
-        missing = UNLABELLED if self.labels else math.nan
-        result.cells["labels"] = values = [missing if v is None else v for v in labels]
+    def encode(self, examples: Any, encoder: Encoder) -> Encoded:
+        staged = encoder.staged
+        batch = LabelledColumns.of(examples, len(self.text_columns))
+        is_text_to_text = staged.info.family == "seq2seq"
+        sides = batch.sides
         if is_text_to_text:
-            targets = self._targets(labels, encoder, TemplateFiller(staged.target or staged.single))
-            result.cells |= {"labels": targets, "source_label": values}
+            sides = [list(map(self._prompt, zip(*sides, strict=True)))]
+        result = self.framed_rows(sides, encoder)
+
+        labels = batch.labels
+        if result.dropped:
+            labels = [labels[index] for index in result.origins]
+        counts = Counter(labels)
+        unlabelled = counts.pop(None, 0)
+        encoder.tally.counts["unlabelled_rows"] += unlabelled
+        if self.labels:
+            for number, count in counts.items():
+                encoder.tally.labels[self.labels[int(number or 0)]] += count
+        stored = labels
+        if unlabelled:
+            missing = UNLABELLED if self.labels else math.nan
+            stored = [missing if label is None else label for label in labels]
+
+        if is_text_to_text:
+            framer = TemplateFiller(staged.target or staged.single)
+            result.cells["labels"] = self._targets(labels, encoder, framer)
+            result.cells["source_label"] = stored
+        else:
+            result.cells["labels"] = stored
         return result
 
     def _targets(
         self, labels: list[float | None], encoder: Encoder, framer: TemplateFiller
     ) -> list[Row]:
+        """Return the ids that a text-to-text model must write for each label."""
         distinct = sorted({label for label in labels if label is not None})
         answers = encoder.encode(list(map(self._answer, distinct)), count=False)
         rows = dict(zip(distinct, map(framer.fill, answers), strict=True))

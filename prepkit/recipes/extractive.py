@@ -1,24 +1,21 @@
-"""Extractive QA, as in SQuAD 2.0: sliding windows over the context, so that none of it is lost.
+"""Extractive QA, as in SQuAD 2.0: sliding windows over the context, so that none of it is lost."""
 
-The windows are computed here: some releases of tokenizers lose overflow windows, and panic on a
-large stride.
-"""
-
-import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
+from functools import cache
+from itertools import compress
+from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, RecordError
+from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
+from prepkit.kernels.ragged import Ragged, spread
+from prepkit.recipes.answer_spans import read_answers
 from prepkit.recipes.base import ANSWER_TOO_LONG, RowRecipe
-from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
+from prepkit.recipes.encoded import Encoded, framed_inputs, written_labels
 from prepkit.recipes.options import (
     POLICIES,
     STRIDE,
@@ -27,7 +24,9 @@ from prepkit.recipes.options import (
     column_names,
     present,
 )
-from prepkit.sources.fields.lookup import is_null, optional_value, strings_in, text_of, value_of
+from prepkit.recipes.windows import Span, TokenizedQuestions, Windows, count_below, slide_windows
+from prepkit.sources.fields.columns import FieldColumns
+from prepkit.sources.fields.lookup import optional_value, text_of, value_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
@@ -46,114 +45,70 @@ from prepkit.tokenize.framing import SpecialTokenTemplate, TemplateFiller
 from prepkit.tokenize.staged import StagedTokenizer
 
 NO_ANSWER = "unanswerable"
+_UNUSED_BY_MODELS = ("title", "is_impossible", "plausible_answers")  # of SQuAD's fields
 _MIN_STEP = 8  # tokens by which a window moves on, where a held-out question takes all it can
-Span = tuple[int, int]
 
 
-class Answer(NamedTuple):
-    start: int
-    stop: int
-    is_guess: bool  # no place was given, and its text is in the context more than once
+class Question(NamedTuple):
+    """One record, as it was read."""
 
-
-def _first(value: Any) -> Any:
-    return (value[0] if value else None) if isinstance(value, list) else value
-
-
-def _places_of(text: str, context: str) -> list[int]:
-    """Return the first two places of a text: as whole words if it stands so, else inside words."""
-    before = r"(?<!\w)" if text[:1].isalnum() else ""
-    after = r"(?!\w)" if text[-1:].isalnum() else ""
-    for pattern in (before + re.escape(text) + after, before + re.escape(text), re.escape(text)):
-        if places := [match.start() for match in islice(re.finditer(pattern, context), 2)]:
-            return places
-    return []
-
-
-def find_answer(value: Any, start: Any, context: str) -> Answer | None:
-    """The first of SQuAD's lists, of a list of objects or texts, or a text with its `start`."""
-    if isinstance(value, str) and value.startswith(("{", "[")) and value not in context:
-        with suppress(ValueError, RecursionError):  # a CSV cell
-            value = json.loads(value)
-    text = _first(value)
-    if isinstance(text, dict):
-        if "text" not in text:
-            raise RecordError("its answer has no 'text'")
-        text, start = _first(text["text"]), _first(text.get("answer_start"))
-    if is_null(text) or text == "":
-        return None
-    if not isinstance(text, str):
-        raise RecordError(f"its answer is a {type(text).__name__}, not text")
-    is_given = not is_null(start) and start != ""
-    place = str(start).removesuffix(".0")
-    if not is_given:
-        places = _places_of(text, context)
-    elif place.isdecimal():
-        places = [int(place)]
-    else:
-        places = []
-    at = places[0] if places else -1
-    if at < 0 or not text.strip() or not context.startswith(text, at):
-        where = f"at character {start} of" if is_given else "in"
-        raise RecordError(f"its answer {text!r} is not {where} the context")
-    is_guess = len(places) > 1
-    return Answer(at + len(text) - len(text.lstrip()), at + len(text.rstrip()), is_guess)
-
-
-def _answer_texts(value: Any, context: str) -> list[str]:
-    """Return every answer that a score would take."""
-    if isinstance(value, str) and value.startswith(("{", "[")) and value not in context:
-        with suppress(ValueError, RecursionError):  # a CSV cell
-            value = json.loads(value)
-    answers = value if isinstance(value, list) else [value]
-    texts = strings_in([a.get("text") if isinstance(a, dict) else a for a in answers])
-    return list(dict.fromkeys(filter(None, texts)))
-
-
-class Example(NamedTuple):
     id: str
     question: str
     context: str
     answer: Span | None  # characters of the context
     is_guess: bool
-    references: list[str]
+    references: list[str]  # every answer that a score would take
 
 
-class Window(NamedTuple):
-    question: Array
-    context: Array
-    offsets: Array
-    answer: Span | None  # first and last token, within `context`
+def _question(name: object, question: str, context: str, answers: Any, start: Any) -> Question:
+    """Return a record's example. `name` is its id, which is made up if it has none."""
+    answer, references = read_answers(answers, start, context)
+    example_id = digest(question, context)[:16] if name is None else str(name)
+    if answer is None:
+        return Question(example_id, question, context, None, False, references)
+    return Question(example_id, question, context, answer[:2], answer.is_guess, references)
 
 
-def window_starts(length: int, room: int, stride: int) -> range:
-    """Where the windows start; neighbours share `stride` tokens."""
-    return range(0, max(length - stride, 1), room - stride)
+def _references(examples: list[Question], windows: Windows) -> list[str]:
+    """Return a JSON cell for each window. Only a record's first has its answers and context."""
+    quoted = cache(encode_basestring_ascii)  # many questions share a context
+    cells = [""] * len(windows.example)
+    firsts = np.flatnonzero(windows.start == 0)
+    for row, index in zip(firsts.tolist(), windows.example[firsts].tolist(), strict=True):
+        example = examples[index]
+        answers = ", ".join(map(encode_basestring_ascii, example.references))
+        cells[row] = f'{{"answers": [{answers}], "context": {quoted(example.context)}}}'
+    return cells
 
 
-def answer_tokens(offsets: Array, answer: Span) -> Span:
-    """The first and last token of the smallest span whose offsets cover the characters."""
-    first = max(int(offsets[:, 0].searchsorted(answer[0], "right")) - 1, 0)
-    last = min(int(offsets[:, 1].searchsorted(answer[1], "left")), len(offsets) - 1)
-    return first, max(first, last)
-
-
-def _positions(
-    window: Window, row: Row, framer: TemplateFiller, staged: StagedTokenizer
+def _span_columns(
+    windows: Windows, rows: Ragged, context_starts: Array, offsets: Ragged, cls_id: int | None
 ) -> dict[str, Any]:
-    start = framer.last_text_start(row)
-    if window.answer:
-        first, last = start + window.answer[0], start + window.answer[1]
-    else:  # the CLS token; without one, the first token, which is never context
-        first = last = int((np.concatenate(row) == staged.cls_id).argmax())
-    mapping = np.full((sum(map(len, row)), 2), -1, np.int32)
-    mapping[start : start + len(window.context)] = window.offsets
-    return {"start_positions": first, "end_positions": last, "offset_mapping": mapping}
+    """Return the columns by which an encoder learns, and is scored on, each window's answer.
+
+    `context_starts` are the positions in the rows at which the contexts, with `offsets`, begin.
+    """
+    row_starts = rows.offsets[:-1]
+    # No answer points at the CLS token; without one, at the first token, which is never context.
+    cls_tokens = np.append(np.flatnonzero(rows.values == cls_id), len(rows.values))
+    first_cls = cls_tokens[cls_tokens.searchsorted(row_starts)]
+    no_answer = np.where(first_cls < rows.offsets[1:], first_cls - row_starts, 0)
+    shift = context_starts - windows.start
+
+    # A pair of offsets is moved as one 64-bit number, which is several times quicker.
+    mapping = np.full(len(rows.values), -1, np.int64)
+    mapping[spread(row_starts + context_starts, offsets.lengths)] = offsets.values
+    return {
+        "start_positions": np.where(windows.has_answer, windows.answer_first + shift, no_answer),
+        "end_positions": np.where(windows.has_answer, windows.answer_last + shift, no_answer),
+        "offset_mapping": Ragged(mapping.view(np.int32).reshape(-1, 2), rows.offsets),
+    }
 
 
 class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
     version: ClassVar = 2
     needs_offsets: ClassVar = True
+    reads_columns: ClassVar = True
     points_into_text: ClassVar = True
 
     summary: ClassVar = "An answer's span in a context, or no answer"
@@ -181,8 +136,9 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         return cls(stride=given.get("stride"), text_columns=names, target_column=target)
 
     def with_sample(self, sample: list[Fields]) -> Self:
-        found = present(sample, ("answers", "answer"))
-        is_singular = not self.target_column and found == ["answer"]
+        is_singular = not self.target_column and present(sample, ("answers", "answer")) == [
+            "answer"
+        ]
         return replace(self, target_column="answer") if is_singular else self
 
     @property
@@ -214,12 +170,7 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         return replace(super().for_held_out(limit), longest=limit)
 
     def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
-        is_squads = name in (
-            "title",
-            "is_impossible",
-            "plausible_answers",
-        )  # no model is given them
-        return None if is_squads else super().advice(name, kind, reading)
+        return None if name in _UNUSED_BY_MODELS else super().advice(name, kind, reading)
 
     def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
         return staged.single if staged.info.family == "seq2seq" else staged.pair
@@ -231,11 +182,11 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
                 "Choose a tokenizer that has a fast version."
             )
         recipe = super().for_tokenizer(seq_len, staged)
-        most = seq_len - self.framer(staged).overhead - 2
+        max_stride = seq_len - self.framer(staged).overhead - 2
         stride = min(128, seq_len // 3) if self.stride is None else self.stride
-        if stride > most:
+        if stride > max_stride:
             raise InputError(
-                f"--stride {stride} is too large for --seq-len {seq_len}: at most {most}."
+                f"--stride {stride} is too large for --seq-len {seq_len}: at most {max_stride}."
             )
         return replace(recipe, stride=stride)
 
@@ -248,94 +199,150 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         offsets = {"offset_mapping": ColumnInfo("offsets", in_batch=False)}
         return framed_inputs(tokenizer) | span | offsets | for_scores
 
-    def read(self, fields: Fields) -> Example | None:
-        question, context = (text_of(fields, column) for column in self.text_fields)
+    def read(self, fields: Fields) -> Question | None:
+        question_column, context_column = self.text_fields
+        question = text_of(fields, question_column)
+        context = text_of(fields, context_column)
         if question is None or not context:
             return None
-        given = value_of(fields, self.target_column or "answers")
-        found = find_answer(given, optional_value(fields, "answer_start"), context)
-        name = optional_value(fields, "id")
-        name = digest(question, context)[:16] if name is None else str(name)
-        is_guess = bool(found and found.is_guess)
-        references = _answer_texts(given, context)
-        return Example(name, question, context, found and found[:2], is_guess, references)
+        answers = value_of(fields, self.target_column or "answers")
+        start = optional_value(fields, "answer_start")
+        return _question(optional_value(fields, "id"), question, context, answers, start)
 
-    def _windows(
-        self,
-        example: Example,
-        question: Array,
-        context: Array,
-        offsets: Array,
-        framer: TemplateFiller,
-    ) -> list[Window]:
-        stride, space = self.stride or 0, self.seq_len - framer.overhead
-        if len(question) + len(context) > space:
-            # The question may take half of what the overlap leaves, so that windows move on.
-            question_room = max((space - stride) // 2, space - len(context))
-            if self.is_held_out and len(question) > question_room:
-                space = min(space + len(question) - question_room, self.longest - framer.overhead)
-                question_room = max(space - stride - _MIN_STEP, question_room)
-            question = question[:question_room]
-        room = space - len(question)
-        span = answer_tokens(offsets, example.answer) if example.answer and len(context) else None
-        windows = []
-        for start in window_starts(len(context), room, stride) if len(context) > room else [0]:
-            stop = start + room
-            inside = (
-                (span[0] - start, span[1] - start)
-                if span and start <= span[0] <= span[1] < stop
-                else None
-            )
-            windows.append(Window(question, context[start:stop], offsets[start:stop], inside))
-        return windows
+    def read_columns(self, columns: FieldColumns, /) -> list[Question] | None:
+        questions, contexts = (columns.of_types(name, str) for name in self.text_fields)
+        answers = columns.get(self.target_column or "answers")
+        if not (questions and contexts and answers and all(contexts)):
+            return None
+        ids = columns.optional("id")
+        starts = columns.optional("answer_start")
+        if ids is None or starts is None:
+            return None
+        return list(map(_question, ids, questions, contexts, answers, starts))
 
     @staticmethod
-    def _prompted(
-        examples: list[Example], encoder: Encoder
-    ) -> Iterator[tuple[Array, Array, Array]]:
-        """T5's one text, split again into the ids before the context and the context's."""
+    def _tokenize_prompts(examples: list[Question], encoder: Encoder) -> TokenizedQuestions:
+        """Tokenize T5's one text, and split it again into the context and what comes before it."""
         leads = [f"question: {example.question} context: " for example in examples]
-        located = encoder.locate([a + e.context for a, e in zip(leads, examples, strict=True)])
-        for lead, ids, offsets in zip(leads, *(found.rows() for found in located), strict=True):
-            seam = int(offsets[:, 1].searchsorted(len(lead), "left"))
-            yield ids[:seam], ids[seam:], np.maximum(offsets[seam:] - len(lead), 0)
+        texts = [lead + example.context for lead, example in zip(leads, examples, strict=True)]
+        ids, offsets = encoder.locate(texts)
+        lead_lengths = np.array(list(map(len, leads)), np.int64)
+        every = np.arange(len(examples))
+        lead_tokens = count_below(offsets.values[:, 1], offsets.offsets, every, lead_lengths)
+        context_tokens = ids.lengths - lead_tokens
+        offsets = offsets.shortened(context_tokens, keep_end=True)
+        shifted = np.maximum(offsets.values - lead_lengths.repeat(context_tokens)[:, None], 0)
+        return TokenizedQuestions(
+            questions=ids.shortened(lead_tokens),
+            contexts=ids.shortened(context_tokens, keep_end=True),
+            offsets=shifted.astype(np.int32),
+            context_of=every,
+        )
 
     @staticmethod
-    def _paired(examples: list[Example], encoder: Encoder) -> Iterator[tuple[Array, Array, Array]]:
-        contexts = list(dict.fromkeys(example.context for example in examples))  # many share one
-        ids, offsets = (found.rows() for found in encoder.locate(contexts))
-        located = dict(zip(contexts, zip(ids, offsets, strict=True), strict=True))
-        questions = encoder.encode([example.question for example in examples])
-        return ((q, *located[e.context]) for q, e in zip(questions, examples, strict=True))
+    def _tokenize_pairs(examples: list[Question], encoder: Encoder) -> TokenizedQuestions:
+        """Tokenize the questions, and each distinct context once."""
+        numbers: dict[str, int] = {}
+        context_of = [numbers.setdefault(example.context, len(numbers)) for example in examples]
+        contexts, offsets = encoder.locate(list(numbers))
+        return TokenizedQuestions(
+            questions=encoder.encode_flat([example.question for example in examples]),
+            contexts=contexts,
+            offsets=np.ascontiguousarray(offsets.values, np.int32),
+            context_of=np.array(context_of, np.int64),
+        )
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
-        framer = self.framer(encoder.staged)
-        is_text_to_text = encoder.staged.info.family == "seq2seq"
-        encoded = (self._prompted if is_text_to_text else self._paired)(examples, encoder)
-        result, answers = Encoded(framer), []
-        for index, (example, ids) in enumerate(zip(examples, encoded, strict=True)):
-            own = self._windows(example, *ids, framer)
-            if example.answer and not any(window.answer for window in own):
-                if not self.is_held_out:
-                    result.dropped[index] = ANSWER_TOO_LONG  # every window would say "no answer"
-                    continue
-                encoder.tally.counts["answers_in_no_window"] += 1
-            if not self.keeps(result, index, len(ids[0]) - len(own[0].question), encoder):
-                continue
-            encoder.tally.counts["unanswerable_records"] += example.answer is None
-            encoder.tally.counts["guessed_answers"] += example.is_guess
-            references = json.dumps({"answers": example.references, "context": example.context})
-            for window in own:
-                if is_text_to_text:
-                    row, cells = framer.fill(np.concatenate(window[:2])), dict[str, Any]()
-                    span = window.answer and example.answer
-                    answers.append(example.context[slice(*span)] if span else NO_ANSWER)
-                else:
-                    row = framer.fill(window.question, window.context)
-                    cells = _positions(window, row, framer, encoder.staged)
-                result.add(index, row, **cells, example_id=example.id, references=references)
-                references = ""
+    def _question_and_context_room(
+        self, tokenized: TokenizedQuestions, overhead: int
+    ) -> tuple[Array, Array]:
+        """Return how many of each question's tokens stay, and the room left for its context."""
+        stride = self.stride or 0
+        question_lengths = tokenized.questions.lengths
+        context_lengths = tokenized.context_lengths
+        space = np.full(len(question_lengths), self.seq_len - overhead)
+        # The question may take half of what the overlap leaves, so that windows move on.
+        question_room = np.maximum((space - stride) // 2, space - context_lengths)
+        if self.is_held_out:  # a row grows, so that its question stays whole
+            is_cut = question_lengths > question_room
+            grown = np.minimum(space + question_lengths - question_room, self.longest - overhead)
+            space = np.where(is_cut, grown, space)
+            grown_room = np.maximum(space - stride - _MIN_STEP, question_room)
+            question_room = np.where(is_cut, grown_room, question_room)
+        kept_lengths = np.minimum(question_lengths, question_room)
+        return kept_lengths, space - kept_lengths
+
+    def _drop_and_count(
+        self,
+        examples: list[Question],
+        windows: Windows,
+        lost_tokens: Array,
+        result: Encoded,
+        encoder: Encoder,
+    ) -> Array:
+        """Return a mask of the examples that give rows, and account for every example."""
+        counts = encoder.tally.counts
+        is_answerable = np.array([example.answer is not None for example in examples], bool)
+        is_lost = is_answerable.copy()
+        is_lost[windows.example[windows.has_answer]] = False
+        is_kept = np.ones(len(examples), bool)
+        if self.is_held_out:
+            counts["answers_in_no_window"] += int(np.count_nonzero(is_lost))
+        else:  # every window would say "no answer"
+            result.drop(is_lost, ANSWER_TOO_LONG)
+            is_kept = ~is_lost
+        for index in np.flatnonzero(is_kept & (lost_tokens > 0)).tolist():
+            is_kept[index] = self.keeps(result, index, int(lost_tokens[index]), encoder)
+        counts["unanswerable_records"] += int(np.count_nonzero(is_kept & ~is_answerable))
+        kept_examples = compress(examples, is_kept.tolist())
+        counts["guessed_answers"] += sum(example.is_guess for example in kept_examples)
+        return is_kept
+
+    @staticmethod
+    def _written_answers(examples: list[Question], windows: Windows, encoder: Encoder) -> Ragged:
+        """Return the ids that a text-to-text model must write for each window."""
+        answers = []
+        for index, has_answer in zip(windows.example.tolist(), windows.has_answer, strict=True):
+            example = examples[index]
+            if has_answer and example.answer:
+                answers.append(example.context[slice(*example.answer)])
+            else:
+                answers.append(NO_ANSWER)
+        framer = TemplateFiller(encoder.staged.target or encoder.staged.single)
+        return framer.fill_all(encoder.encode_flat(answers, count=False))[0]
+
+    def encode(self, examples: list[Question], encoder: Encoder) -> Encoded:
+        staged = encoder.staged
+        framer = self.framer(staged)
+        is_text_to_text = staged.info.family == "seq2seq"
+        tokenize = self._tokenize_prompts if is_text_to_text else self._tokenize_pairs
+        tokenized = tokenize(examples, encoder)
+        question_lengths, room = self._question_and_context_room(tokenized, framer.overhead)
+        answers = [example.answer for example in examples]
+        windows = slide_windows(tokenized, answers, room, self.stride or 0)
+
+        result = Encoded()
+        lost_tokens = tokenized.questions.lengths - question_lengths
+        is_kept = self._drop_and_count(examples, windows, lost_tokens, result, encoder)
+        windows = windows.where(is_kept[windows.example])
+        result.origins = windows.example.tolist()
+        result.cells["example_id"] = [examples[index].id for index in result.origins]
+        result.cells["references"] = _references(examples, windows)
+
+        questions = tokenized.questions.shortened(question_lengths).take(windows.example)
+        contexts = tokenized.in_windows(tokenized.contexts.values, windows)
         if is_text_to_text:
-            target = TemplateFiller(encoder.staged.target or encoder.staged.single)
-            result.cells["labels"] = list(map(target.fill, encoder.encode(answers, count=False)))
+            result.cells["input_ids"], _ = framer.fill_all(Ragged.joined([questions, contexts]))
+            result.cells["labels"] = self._written_answers(examples, windows, encoder)
+            return result
+        rows, types = framer.fill_all(questions, contexts)
+        result.cells["input_ids"] = rows
+        if staged.info.token_types:
+            result.cells["token_type_ids"] = types
+        offsets = tokenized.in_windows(tokenized.offsets.view(np.int64).ravel(), windows)
+        context_starts = framer.last_text_starts(questions, contexts)
+        result.cells |= _span_columns(windows, rows, context_starts, offsets, staged.cls_id)
         return result
+
+
+def window_starts(length: int, room: int, stride: int) -> range:
+    return range(0, max(length - stride, 1), room - stride)

@@ -9,17 +9,19 @@ from msgspec.structs import asdict, replace
 
 from prepkit.declarations import Option
 from prepkit.errors import InputError
-from prepkit.kernels.columns import Array
+from prepkit.kernels.columns import Array, id_dtype
 from prepkit.kernels.ragged import Ragged
 from prepkit.recipes.base import Recipe, end_token, require_mask, require_room
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.options import CONTROL_TOKENS, TEXT_COLUMN
 from prepkit.recipes.unused_fields import joining_flag
-from prepkit.sources.fields.lookup import column_of, each_column, joined_text
+from prepkit.sources.fields.columns import FieldColumns
+from prepkit.sources.fields.lookup import each_column, joined_text
 from prepkit.sources.parts import Part
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import FieldUsage, Layout
 from prepkit.tokenize.encoder import Encoder
+from prepkit.tokenize.framing import framed
 from prepkit.tokenize.staged import StagedTokenizer
 
 FIM_RATE = Option(
@@ -63,6 +65,8 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     summary: ClassVar = "Documents, with the objective of the tokenizer's model"
     options: ClassVar[tuple[Option, ...]] = (TEXT_COLUMN, CONTROL_TOKENS, FIM_RATE)
     counted: ClassVar = {"infilled": (False, "document(s) have their middle at their end")}
+
+    reads_columns: ClassVar = True
 
     text_column: str = "text"
     fim_rate: float | UnsetType = UNSET
@@ -112,22 +116,24 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     def exported(self, fields: Fields) -> Fields:
         return {"text": self.read(fields)}
 
-    def read_columns(self, records: list[Fields]) -> list[str | None] | None:
-        texts = column_of(records, self.text_column, {str, type(None)})
-        return texts and [text or None for text in texts]
+    def read_columns(self, columns: FieldColumns, /) -> list[str] | None:
+        texts = columns.of_types(self.text_column, str)
+        return texts if texts and all(texts) else None
 
     def encode(self, examples: list[str], encoder: Encoder) -> Encoded:
         staged = encoder.staged
         has_bos = staged.info.family == "causal" and self.layout == "blocks"  # others are framed
-        start = staged.single.prefix.tolist() if has_bos else []
-        ids, result = encoder.encode_flat(examples), Encoded()
+        prefix = staged.single.prefix.tolist() if has_bos else []
+        ids = encoder.encode_flat(examples)
+        result = Encoded()
         if self.fim_rate:
             lengths = ids.lengths
             ids = Ragged.of([_infilled(row, self.fim_rate, staged.fim_ids) for row in ids.rows()])
             encoder.tally.counts["infilled"] += int(np.count_nonzero(ids.lengths > lengths))
         is_kept = ids.lengths > 0
         result.drop(~is_kept, "empty")
-        rows = Ragged.joined([*start, ids.take(is_kept), *end_token(staged).tolist()])
+        suffix = end_token(staged).tolist()
+        rows = framed(ids.take(is_kept), prefix, suffix, id_dtype(staged.info.vocab_size))
         result.add_all(is_kept, input_ids=rows)
         return result
 

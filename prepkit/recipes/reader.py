@@ -1,6 +1,6 @@
 """The half of a recipe that knows no tokenizer: its options, and what it reads of a record."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec.structs import asdict, replace
@@ -37,6 +37,7 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
     file_forms: ClassVar[tuple[str, ...]] = ()  # publishers' files that it takes as a user's data
     has_text: ClassVar[bool] = True  # that rules about words can judge
     takes_conll: ClassVar[bool] = False
+    reads_columns: ClassVar[bool] = False  # it has `read_columns`
     points_into_text: ClassVar[bool] = False  # by offsets or tags, so its texts must not change
 
     @classmethod
@@ -96,15 +97,21 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
         """One record's example; None if it has no text. Raises RecordError."""
         raise NotImplementedError
 
-    def read_columns(self, records: list[Fields]) -> list[Any] | None:
-        """What `read` gives for each, by a quicker way; None if these records need `read`."""
+    def read_columns(self, columns: Any, /) -> Sequence[Any] | None:
+        """Return what `read` would for each record, by a quicker way, if every one has an example.
+
+        None means that these records need `read`. It is called only if `reads_columns` is set.
+        """
         return None
 
-    def read_all(self, records: list[Fields], ledger: FieldTracker | None) -> list[Any]:
-        """As `accounted`, for records whose texts are known to be valid Unicode."""
-        examples = self.read_columns(records) or list(map(self.read, records))
-        if ledger:
-            ledger.account_all(records, self.roles)
+    def read_all(self, records: list[Fields], tracker: FieldTracker | None, /) -> list[Any]:
+        """Return each record's example, and tell the tracker what became of each field.
+
+        The records' texts are known to be valid Unicode.
+        """
+        examples = list(map(self.read, records))
+        if tracker:
+            tracker.account_all(records, self.roles)
         return examples
 
     def accounted(self, ledger: FieldTracker) -> Callable[[Fields], Any]:

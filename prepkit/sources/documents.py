@@ -1,6 +1,6 @@
 """Documents: a slice's records, as they were read or as a rewrite has left them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,9 +11,11 @@ from msgspec import Struct
 
 from prepkit.errors import RecordError, SkippableError
 from prepkit.kernels.columns import Array
+from prepkit.sources.blocks import TableBlock
+from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.kept import Kept
 from prepkit.sources.fields.lookup import NoColumnError, has_column
-from prepkit.sources.fields.parsing import fields_of, parsed
+from prepkit.sources.fields.parsing import fields_of, fields_of_all
 from prepkit.sources.fields.usage import KEPT, Roles
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Record, Slice
@@ -49,6 +51,7 @@ Content = Fields | RecordError | Omitted
 
 
 def cause_of(error: RecordError) -> str:
+    """Return an error's text with one full stop at its end."""
     return f"{str(error).removesuffix('.')}."
 
 
@@ -79,11 +82,12 @@ class Documents:
     rows: Array  # among the slice's documents
     positions: Array  # of their records, among the slice's
     pieces: Array  # 0, but for the further documents that a rewrite made of a record
-    records: list[Record]
+    records: Sequence[Record]
     originals: list[Record] | None = None  # as they were before any rewrite, if asked for
 
     @classmethod
-    def of(cls, records: list[Record], start: int = 0) -> "Documents":
+    def of(cls, records: Sequence[Record], start: int = 0) -> "Documents":
+        """Return a document for each record. `start` is the first one's position in its slice."""
         rows = np.arange(start, start + len(records))
         return cls(rows, rows, np.zeros(len(records), np.int64), records)
 
@@ -93,7 +97,19 @@ class Documents:
     @cached_property
     def clean_fields(self) -> list[Fields] | None:
         """Every document's fields, if all are objects whose texts are valid Unicode."""
-        return parsed(self.records)
+        return fields_of_all(self.records)
+
+    def columns(self) -> FieldColumns | None:
+        """Return the fields by column, if all are clean and every document has the same ones."""
+        block = self.records
+        # Fields that have been handed out may have been edited since the table was read.
+        if isinstance(block, TableBlock) and block.is_untouched and not self._is_parsed:
+            return FieldColumns(block.columns)
+        return FieldColumns.of_records(self.clean_fields) if self.clean_fields else None
+
+    @property
+    def _is_parsed(self) -> bool:
+        return "clean_fields" in vars(self)
 
     @cached_property
     def contents(self) -> list[Content]:
@@ -104,16 +120,16 @@ class Documents:
         """Return some of the documents, given in order. What has been parsed stays so."""
         if len(indices) == len(self):
             return self
-        places = indices.tolist()
+        index_list = indices.tolist()
 
         def chosen(values: list[Any]) -> list[Any]:
-            return [values[place] for place in places]
+            return [values[index] for index in index_list]
 
         taken = Documents(
             self.rows[indices],
             self.positions[indices],
             self.pieces[indices],
-            chosen(self.records),
+            chosen(list(self.records)),
             self.originals and chosen(self.originals),
         )
         for name in ("clean_fields", "contents"):
@@ -156,6 +172,8 @@ class SourceReceipt(Struct, frozen=True):
 
 
 class DocumentReader(Protocol):
+    """Reads a slice's documents, from its source or from what a rewrite has stored."""
+
     def batches(self) -> Iterator[Documents]: ...
 
     def receipt(self) -> SourceReceipt:
@@ -177,5 +195,5 @@ class SourceDocuments:
     def receipt(self) -> SourceReceipt:
         reader = self._reader
         return SourceReceipt(
-            reader.sha256, self._records, reader.lines, passed_over=reader.passed_over
+            reader.content_hash, self._records, reader.lines, passed_over=reader.passed_over
         )

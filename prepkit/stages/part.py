@@ -168,7 +168,7 @@ class _PartBuilder:
             dropped,
             sorted(skipped)[:_MAX_LISTED],
             self._encoder.tally,
-            self._maker.take_reading(),
+            self._maker.take_field_usage(),
             self._excerpts(documents, dropped) if self._rewrite is not None else {},
             documents.positions,
             documents.pieces,

@@ -1,15 +1,16 @@
 """The fast engines, behind one signature. `derive` decides which one a tokenizer gets."""
 
 import json
-import os
 import re
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from prepkit.kernels.columns import offsets_of
 from prepkit.kernels.ragged import Ragged
 from prepkit.tokenize import library
 
@@ -42,21 +43,18 @@ def _fastokens(path: Path) -> Encode:
 def _tokie(path: Path) -> Encode:
     import tokie
 
-    engine = tokie.Tokenizer.from_json(str(path))
+    engine: Any = tokie.Tokenizer.from_json(str(path))  # its stubs lack encode_batch_flat
 
     def encode(texts: list[str]) -> Ragged:
-        # Only from a file does tokie give flat ids; Python lists would double the time.
-        # The guard keeps NUL and empty texts away, so the documents come back one for one.
-        with os.fdopen(os.memfd_create("texts"), "wb") as file:
-            file.write(b"\0".join(map(str.encode, texts)))
-            file.flush()
-            ids, offsets = engine.encode_files([f"/proc/self/fd/{file.fileno()}"], separator=b"\0")
-        return Ragged(ids, offsets.astype(np.int64))
+        ids, lengths = engine.encode_batch_flat(texts, add_special_tokens=False)
+        return Ragged(ids, offsets_of(lengths))
 
     return encode
 
 
 class _Gigatoken:
+    """gigatoken, loaded anew now and then so that its memory has a bound."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._renew()
@@ -65,12 +63,12 @@ class _Gigatoken:
         import gigatoken
 
         self._engine = gigatoken.Tokenizer.from_json(self._path.read_bytes())
-        self._seen = 0
+        self._characters_seen = 0
 
     def __call__(self, texts: list[str]) -> Ragged:
-        if self._seen > _GIGATOKEN_LIFE:
+        if self._characters_seen > _GIGATOKEN_LIFE:
             self._renew()
-        self._seen += sum(map(len, texts))
+        self._characters_seen += sum(map(len, texts))
         return Ragged.of(list(map(self._engine.encode, texts)))
 
 

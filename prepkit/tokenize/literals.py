@@ -16,7 +16,7 @@ Span = tuple[int, int]
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Matches as `tokenizers` does: the leftmost token, and there the longest."""
+    """Return a pattern that matches as `tokenizers` does: the leftmost token, then the longest."""
     longest_first = sorted(filter(None, tokens), key=lambda token: (-len(token), token))
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -61,6 +61,12 @@ class Literals:
             return True
         return self._unknown in ids and bool(self._pattern.search(text))
 
+    def rows_with_any(self, texts: list[str], rows: Array, ids: Array) -> list[int]:
+        """Apply `are_in` to a batch, given the row and the id of each of its special tokens."""
+        with_control = set(rows[self._is_control[ids]].tolist())
+        with_unknown = set(rows[ids == self._unknown].tolist()) - with_control
+        return [*with_control, *(row for row in with_unknown if self._pattern.search(texts[row]))]
+
     def locate_as_text(self, text: str, typed: list[Span]) -> Located:
         """Return a text's ids and offsets, with the special tokens at `typed` as ordinary text.
 
@@ -69,8 +75,9 @@ class Literals:
         """
         edges = [0, *(edge for span in typed for edge in span), len(text)]
         stretches = [self._reference.locate(text[: edges[1]])]
-        for place, (start, stop) in enumerate(pairwise(edges[1:])):
-            locate = self._reference.locate if place % 2 else self._spelled_out
+        for number, (start, stop) in enumerate(pairwise(edges[1:])):
+            is_typed_token = number % 2 == 0
+            locate = self._spelled_out if is_typed_token else self._reference.locate
             ids, offsets = locate("\n" + text[start:stop])
             skip = len(self._line_break)
             if np.array_equal(ids[:skip], self._line_break):
@@ -82,13 +89,14 @@ class Literals:
         return np.concatenate(all_ids), np.concatenate(all_offsets)
 
     def locate_plain(self, text: str) -> tuple[Located, int]:
-        """As `split_special_tokens=True` gives it, with the number of tokens that were typed."""
+        """Return what `split_special_tokens=True` gives, and how many tokens were typed."""
         typed = self.within(text, [(0, len(text))])
         if typed and self._live_pattern.search(text):
             return self.locate_as_text(text, typed), len(typed)
         return self._spelled_out(text), max(len(typed), 1)
 
     def _spelled_out(self, text: str) -> Located:
+        """Return a text's ids and offsets, with every special token as ordinary text."""
         with self._reference.splitting():
             ids, offsets = self._reference.locate(text)
             if not (is_control := self._is_control[ids]).any():
@@ -98,12 +106,13 @@ class Literals:
             starts = {start for start, _ in self.within(text, [(0, len(text))])}
             starts |= {start for start, stop in offsets[is_control].tolist() if stop}
             edges = [0, *sorted(start + 1 for start in starts), len(text)]
-            pieces = [(self._reference.locate(text[a:b]), a) for a, b in pairwise(edges)]
-        ids = np.concatenate([located[0] for located, _ in pieces])
+            pieces = [self._reference.locate(text[start:stop]) for start, stop in pairwise(edges)]
+        ids = np.concatenate([piece_ids for piece_ids, _ in pieces])
         if (is_control := self._is_control[ids]).any():
             raise InputError(
                 f"The tokenizer {self._name} cannot write "
                 f"{self._reference.decode(ids[is_control][:1].tolist())} as ordinary text. "
                 "Remove it with --map, or use --control-tokens keep."
             )
-        return ids, np.concatenate([located[1] + at for located, at in pieces])
+        shifted = [offsets + start for (_, offsets), start in zip(pieces, edges, strict=False)]
+        return ids, np.concatenate(shifted)

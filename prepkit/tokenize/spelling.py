@@ -15,137 +15,184 @@ from prepkit.tokenize.library import Spec
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _NEVER = 1 << 30  # the length of a token that stands for no fixed text
+_ASCII_RUNS = re.compile("[ -~]+")  # printable ones, which no normalizer removes
+
+Trimming = Literal["no", "all", "but a first space"]
 
 
 class OffsetRules(Struct, frozen=True):
+    """How a tokenizer's tokens cover the characters of a text."""
+
     covers: Literal["all", "visible"]  # WordPiece's tokens leave white space out
     is_composed: bool = False  # the text is put in NFC first
-    trims: Literal["no", "all", "but a first space"] = "no"  # spaces, from the reference's offsets
+    trims: Trimming = "no"  # which spaces the reference leaves out of a token's offsets
     is_exact: bool = False  # the trial found the reference's offsets, and not only the same seams
 
 
-class Table(NamedTuple):
-    """For each id."""
+class TokenSizes(NamedTuple):
+    """What each token of a vocabulary covers, as arrays that are indexed by id."""
 
     lengths: Array  # the characters that begin in it
-    goes_on: Array  # 1 if it starts inside a character
-    leading: Array  # spaces
-    trailing: Array
+    starts_inside: Array  # 1 if it starts inside a character
+    leading_spaces: Array
+    trailing_spaces: Array
 
 
-def _bytes_of(backend: Spec) -> dict[int, bytes]:
+def _token_bytes(backend: Spec) -> dict[int, bytes]:
+    """Return the text that each id of a pipeline's model stands for."""
     model = backend["model"]
+    vocabulary = model["vocab"].items()
     if model["type"] == "WordPiece":
         mark = model["continuing_subword_prefix"]
-        return {token: name.removeprefix(mark).encode() for name, token in model["vocab"].items()}
+        return {token: name.removeprefix(mark).encode() for name, token in vocabulary}
     if "ByteLevel" in kinds_of(backend["pre_tokenizer"]):
         to_bytes = {ord(char): byte for byte, char in byte_characters().items()}
         return {
             token: name.translate(to_bytes).encode("latin-1", "replace")
-            for name, token in model["vocab"].items()
+            for name, token in vocabulary
         }
-    return {
-        token: bytes.fromhex(byte[1])
-        if (byte := _BYTE_TOKEN.fullmatch(name))
-        else name.replace("▁", " ").encode()
-        for name, token in model["vocab"].items()
-    }
+
+    def sentencepiece_bytes(name: str) -> bytes:
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        return name.replace("▁", " ").encode()
+
+    return {token: sentencepiece_bytes(name) for name, token in vocabulary}
 
 
-def _table(backend: Spec) -> Table:
-    added, model = backend["added_tokens"], backend["model"]
-    known = _bytes_of(backend) | {token["id"]: token["content"].encode() for token in added}
-    names = [known.get(token, b"") for token in range(max(known) + 1)]
-    offsets, raw = offsets_of(list(map(len, names))), np.frombuffer(b"".join([*names, b" "]), "u1")
-    begins = raw & 0xC0 != 0x80
-    lengths = np.diff(offsets_of(begins)[offsets])
-    leading = np.array([len(name) - len(name.lstrip(b" ")) for name in names])
-    trailing = np.array([len(name) - len(name.rstrip(b" ")) for name in names])
+def _token_sizes(backend: Spec) -> TokenSizes:
+    added = backend["added_tokens"]
+    model = backend["model"]
+    by_id = _token_bytes(backend) | {token["id"]: token["content"].encode() for token in added}
+    texts = [by_id.get(token, b"") for token in range(max(by_id) + 1)]
+    offsets = offsets_of(list(map(len, texts)))
+    joined = np.frombuffer(b"".join([*texts, b" "]), np.uint8)
+    begins_character = joined & 0xC0 != 0x80
+    lengths = np.diff(offsets_of(begins_character)[offsets])
     lengths[[token["id"] for token in added if any(map(token.get, MATCHING_RULES))]] = _NEVER
     # A byte-level vocabulary has no unknown text, whatever it calls its end token.
-    if (
-        "ByteLevel" not in kinds_of(backend["pre_tokenizer"])
-        and model["unk_token"] in model["vocab"]
-    ):
+    is_byte_level = "ByteLevel" in kinds_of(backend["pre_tokenizer"])
+    if not is_byte_level and model["unk_token"] in model["vocab"]:
         lengths[model["vocab"][model["unk_token"]]] = _NEVER
-    return Table(lengths, ~begins[offsets[:-1]], leading, trailing)
+    return TokenSizes(
+        lengths=lengths,
+        starts_inside=~begins_character[offsets[:-1]],
+        leading_spaces=np.array([len(text) - len(text.lstrip(b" ")) for text in texts]),
+        trailing_spaces=np.array([len(text) - len(text.rstrip(b" ")) for text in texts]),
+    )
+
+
+def _trimming(backend: Spec) -> Trimming:
+    for step in steps_of(backend["post_processor"]):
+        if step.get("trim_offsets"):
+            return "but a first space" if step["add_prefix_space"] else "all"
+    return "no"
 
 
 def spelling_of(backend: Spec) -> tuple[OffsetRules, Array] | None:
-    """How a pipeline's tokens spell a text, if they do, and their Table as one array."""
-    kind, steps = backend["model"]["type"], steps_of(backend["normalizer"])
-    spaces = ({"type": "Prepend", "prepend": "▁"}, {"pattern": {"String": " "}, "content": "▁"})
-    others = {s["type"] for s in steps if not any(s.items() >= same.items() for same in spaces)}
-    if kind == "WordPiece":
-        spelling = OffsetRules("visible")
-    elif kind == "BPE" and others <= {"NFC"} and not backend["model"]["end_of_word_suffix"]:
-        trimming = [
-            step for step in steps_of(backend["post_processor"]) if step.get("trim_offsets")
-        ]
-        spares = trimming and trimming[0]["add_prefix_space"]
-        trims = "but a first space" if spares else "all" if trimming else "no"
-        spelling = OffsetRules("all", bool(others), trims)  # type: ignore[arg-type]
+    """Return a pipeline's rules and its TokenSizes as one array, if its tokens spell a text."""
+    model = backend["model"]
+    space_steps = (
+        {"type": "Prepend", "prepend": "▁"},
+        {"pattern": {"String": " "}, "content": "▁"},
+    )
+    other_normalizers = {
+        step["type"]
+        for step in steps_of(backend["normalizer"])
+        if not any(step.items() >= space_step.items() for space_step in space_steps)
+    }
+    if model["type"] == "WordPiece":
+        rules = OffsetRules("visible")
+    elif (
+        model["type"] == "BPE" and other_normalizers <= {"NFC"} and not model["end_of_word_suffix"]
+    ):
+        rules = OffsetRules("all", is_composed=bool(other_normalizers), trims=_trimming(backend))
     else:
         return None
-    return spelling, np.stack(_table(backend)).astype(np.int32)
+    return rules, np.stack(_token_sizes(backend)).astype(np.int32)
 
 
 @cache
-def _stays_one(char: str) -> bool:
-    """Whether BERT's normalizer makes one visible character of it, or it is plain white space."""
+def _stays_one_character(char: str) -> bool:
+    """Return whether BERT's normalizer makes one visible character of it, or it is white space."""
     bases = [c for c in unicodedata.normalize("NFD", char) if unicodedata.category(c) != "Mn"]
     is_visible = unicodedata.ucd_3_2_0.category(char)[0] in "LNPS" and char != "\ufffd"
     return char in " \t\n\r" or (is_visible and len(bases) == len(char.lower()) == 1)
 
 
 class OffsetCalculator:
-    def __init__(self, spelling: OffsetRules, table: Array) -> None:
-        self.spelling, self._table = spelling, Table(*table)
+    """Works out where each token lies in its text by adding up the tokens' lengths.
 
-    def _is_unchanged(self, text: str) -> bool:
-        if self.spelling.covers == "visible":
-            return all(map(_stays_one, set(text)))
-        return not self.spelling.is_composed or unicodedata.is_normalized("NFC", text)
+    Where the lengths do not add up to the text's own, the text is left to the reference.
+    """
 
-    def _over_all(self, texts: list[str], ids: Ragged, spelled: Array) -> tuple[Array, Array]:
-        filled = ids.lengths > 0
-        firsts = ids.offsets[:-1][filled]
-        has_space = np.zeros(len(ids), bool)  # one that the tokenizer has put before the text
-        has_space[filled] = self._table.leading[ids.values[firsts]] > 0
-        has_space &= np.array([text[:1] not in " ▁" for text in texts], bool)
-        is_spelled = np.diff(spelled[ids.offsets]) == has_space + np.array(list(map(len, texts)))
-        before = (spelled[ids.offsets[:-1]] + has_space).repeat(ids.lengths)
+    def __init__(self, rules: OffsetRules, sizes: Array) -> None:
+        self.rules = rules
+        self._sizes = TokenSizes(*sizes)
+
+    def _survives_normalizing(self, text: str) -> bool:
+        """Return whether a text that is not ASCII keeps its characters, one for one."""
+        if self.rules.covers == "visible":
+            return all(map(_stays_one_character, set(_ASCII_RUNS.sub("", text))))
+        return not self.rules.is_composed or unicodedata.is_normalized("NFC", text)
+
+    def _covering_all(self, texts: list[str], ids: Ragged, totals: Array) -> tuple[Array, Array]:
+        """Return the offsets of tokens that cover every character, and a mask of where they hold.
+
+        `totals` is the running total of the tokens' lengths.
+        """
+        has_tokens = ids.lengths > 0
+        first_tokens = ids.offsets[:-1][has_tokens]
+        has_added_space = np.zeros(len(ids), bool)  # one that the tokenizer put before the text
+        has_added_space[has_tokens] = self._sizes.leading_spaces[ids.values[first_tokens]] > 0
+        has_added_space &= np.array([text[:1] not in " ▁" for text in texts], bool)
+        text_lengths = np.array(list(map(len, texts)))
+        adds_up = np.diff(totals[ids.offsets]) == text_lengths + has_added_space
+        before_text = (totals[ids.offsets[:-1]] + has_added_space).repeat(ids.lengths)
         offsets = np.empty((len(ids.values), 2), np.int32)
-        offsets[:, 0] = spelled[:-1] - before - self._table.goes_on.take(ids.values)
-        offsets[:, 1] = spelled[1:] - before
-        offsets[firsts, 0] = 0
-        return offsets, is_spelled
+        offsets[:, 0] = totals[:-1] - before_text - self._sizes.starts_inside.take(ids.values)
+        offsets[:, 1] = totals[1:] - before_text
+        offsets[first_tokens, 0] = 0
+        return offsets, adds_up
 
-    def _over_visible(self, texts: list[str], ids: Ragged, spelled: Array) -> tuple[Array, Array]:
-        codes = np.frombuffer("".join([*texts, "."]).encode("utf-32-le"), np.uint32)
-        places, starts = np.flatnonzero(codes > 32), offsets_of(list(map(len, texts)))
-        firsts = places.searchsorted(starts)
-        is_spelled = np.diff(spelled[ids.offsets]) == np.diff(firsts)
-        shift = (firsts - spelled[ids.offsets])[:-1].repeat(ids.lengths)
-        edges = np.stack([spelled[:-1] + shift, spelled[1:] + shift - 1], axis=1)
-        offsets = places.take(edges, mode="clip") - starts[:-1].repeat(ids.lengths)[:, None]
-        return (offsets + np.array([0, 1])).astype(np.int32), is_spelled
+    def _covering_visible(
+        self, texts: list[str], ids: Ragged, totals: Array
+    ) -> tuple[Array, Array]:
+        """Return the same as `_covering_all`, for tokens that leave white space out."""
+        # Only white space matters here, so any other character may become a question mark.
+        codes = np.frombuffer("".join([*texts, "."]).encode("ascii", "replace"), np.uint8)
+        visible = np.flatnonzero(codes > 32)
+        text_starts = offsets_of(list(map(len, texts)))
+        first_visible = visible.searchsorted(text_starts)
+        adds_up = np.diff(totals[ids.offsets]) == np.diff(first_visible)
+        shift = (first_visible - totals[ids.offsets])[:-1].repeat(ids.lengths)
+        before_text = text_starts[:-1].repeat(ids.lengths)
+        offsets = np.empty((len(ids.values), 2), np.int32)
+        offsets[:, 0] = visible.take(totals[:-1] + shift, mode="clip") - before_text
+        offsets[:, 1] = visible.take(totals[1:] + shift - 1, mode="clip") - before_text + 1
+        return offsets, adds_up
 
-    def _as_the_reference(self, ids: Ragged, offsets: Array) -> None:
+    def _trim_as_the_reference(self, ids: Ragged, offsets: Array) -> None:
+        """Move the offsets, in place, past the spaces that the reference leaves out."""
         starts, stops = offsets.T
         np.maximum(stops, 1, out=stops)  # a space that was put first lies on the first character
-        if self.spelling.trims != "no":
-            leading, trailing = self._table.leading[ids.values], self._table.trailing[ids.values]
-            if self.spelling.trims == "but a first space":
-                leading[(starts == 0) & (leading == 1)] = 0
-            np.minimum(starts + leading, stops, out=starts)
-            np.maximum(np.where(stops >= trailing, stops - trailing, stops), starts, out=stops)
+        if self.rules.trims == "no":
+            return
+        leading = self._sizes.leading_spaces[ids.values]
+        trailing = self._sizes.trailing_spaces[ids.values]
+        if self.rules.trims == "but a first space":
+            leading[(starts == 0) & (leading == 1)] = 0
+        np.minimum(starts + leading, stops, out=starts)
+        np.maximum(np.where(stops >= trailing, stops - trailing, stops), starts, out=stops)
 
     def locate(self, texts: list[str], ids: Ragged, *, exactly: bool) -> tuple[Ragged, Array]:
-        """Each token's start and end, and a mask of the texts for which they hold."""
-        measure = self._over_all if self.spelling.covers == "all" else self._over_visible
-        offsets, is_spelled = measure(texts, ids, offsets_of(self._table.lengths.take(ids.values)))
-        is_spelled &= np.array([t.isascii() or self._is_unchanged(t) for t in texts], bool)
+        """Return each token's start and end, and a mask of the texts for which they hold."""
+        totals = offsets_of(self._sizes.lengths.take(ids.values))
+        covering = self._covering_all if self.rules.covers == "all" else self._covering_visible
+        offsets, is_located = covering(texts, ids, totals)
+        is_located &= np.array(
+            [text.isascii() or self._survives_normalizing(text) for text in texts], bool
+        )
         if exactly:
-            self._as_the_reference(ids, offsets)
-        return Ragged(offsets, ids.offsets), is_spelled
+            self._trim_as_the_reference(ids, offsets)
+        return Ragged(offsets, ids.offsets), is_located

@@ -44,7 +44,12 @@ class Kept(Struct, frozen=True):
         return cls(name, next(kind for kind in _KINDS if _arrow_type(kind) == stored))
 
     def cell(self, fields: Fields) -> Any:
-        if is_null(value := optional_value(fields, self.name)):
+        """Return a record's value for this column, or raise RecordError if its type is another."""
+        return self.converted(optional_value(fields, self.name))
+
+    def converted(self, value: Any) -> Any:
+        """Return a value as this column stores it, or raise RecordError if it cannot."""
+        if is_null(value):
             return None
         if self.kind == "text":
             return _as_text(value)

@@ -3,7 +3,6 @@
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 from prepkit.errors import InputError, RecordError, suggest
@@ -148,15 +147,6 @@ def each_column(columns: str) -> list[str]:
 def split_commas(values: list[str] | None) -> list[str]:
     items = (item.strip() for value in values or [] for item in value.split(","))
     return list(dict.fromkeys(filter(None, items)))
-
-
-def column_of(records: list[Fields], column: str, kinds: set[type]) -> list[Any] | None:
-    """A whole column at once, if every record has it under just that name and of those types."""
-    try:
-        values = list(map(itemgetter(column), records))
-    except KeyError:
-        return None
-    return values if kinds.issuperset(map(type, values)) else None
 
 
 def strings_in(value: Any) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """From a record as it was read to its fields."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from prepkit.errors import RecordError
+from prepkit.sources.blocks import RecordBlock
 from prepkit.sources.formats.lines import BARE_CR, not_utf8
 from prepkit.sources.records import Fields, Record
 
@@ -13,7 +15,7 @@ _decode = msgspec.json.Decoder().decode
 
 
 def _decode_as_python(raw: bytes) -> object:
-    """Python writes NaN and lone surrogates, which msgspec refuses; its messages are better too."""
+    """Parse JSON that msgspec refused: Python writes NaN and lone surrogates, and reads them."""
     try:
         return json.loads(raw.decode("utf-8-sig"))  # joined files keep their BOMs
     except UnicodeDecodeError as error:
@@ -30,7 +32,7 @@ def _decode_as_python(raw: bytes) -> object:
 
 
 def fields_of(record: Record) -> Fields:
-    """A record's fields, or RecordError."""
+    """Return a record's fields, or raise RecordError."""
     payload: object = record.payload
     if isinstance(payload, str):
         raise RecordError(payload)
@@ -44,10 +46,16 @@ def fields_of(record: Record) -> Fields:
     return payload
 
 
-def parsed(records: list[Record]) -> list[Fields] | None:
-    """All their fields, if every one is an object whose texts are valid Unicode."""
-    payloads: list[Any] = [record.payload for record in records]
-    if set(map(type, payloads)) == {bytes}:
+def fields_of_all(records: Sequence[Record]) -> list[Fields] | None:
+    """Return each record's fields, if every one is an object whose texts are valid Unicode."""
+    payloads: list[Any]
+    if isinstance(records, RecordBlock) and records.is_untouched:
+        payloads = list(records.payloads())
+        are_json = type(payloads[0]) is bytes
+    else:
+        payloads = [record.payload for record in records]
+        are_json = set(map(type, payloads)) == {bytes}
+    if are_json:
         try:
             payloads = list(map(_decode, payloads))
         except (ValueError, RecursionError):

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, get_args
 
 from prepkit.errors import RecordError
+from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import fold, is_null, ways_in
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import FieldKind, FieldUsage
@@ -155,15 +156,22 @@ class FieldTracker:
             left = self._left(key[0], roles, at)
             if len(self._layouts) < _MAX_LAYOUTS:
                 self._layouts[key] = left
-        for name, path, inside in left:
-            value = fields[name]
-            if inside and isinstance(value, dict | list):
-                inner = (
-                    value if isinstance(value, dict) else {str(n): v for n, v in enumerate(value)}
-                )
-                self._walk(inner, inside, f"{path}.", repeats)
+        for name, path, inner_roles in left:
+            if inner_roles:
+                self._account_inside(path, fields[name], inner_roles, repeats)
             else:
-                self.leave(path, value, repeats)
+                self.leave(path, fields[name], repeats)
+
+    def _account_inside(
+        self, path: str, value: object, roles: Roles, repeats: Callable[[Any], bool]
+    ) -> None:
+        """Account for a field of which only nested columns are used."""
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        if isinstance(value, dict):
+            self._walk(value, roles, f"{path}.", repeats)
+        else:
+            self.leave(path, value, repeats)
 
     def account(
         self, fields: Mapping[Any, Any], roles: Roles, repeats: Callable[[Any], bool] = _never
@@ -171,16 +179,21 @@ class FieldTracker:
         self._walk(fields, roles + self.extra, "", repeats)
 
     def account_all(self, records: list[Fields], roles: Roles) -> None:
-        """As `account` for each, but a column at a time where the records are alike."""
-        layouts = set(map(tuple, records))
-        left = self._left(layouts.pop(), roles + self.extra, "") if len(layouts) == 1 else None
-        if left is None or any(inside for *_, inside in left):
-            for fields in records:
-                self.account(fields, roles)
+        """Account for each record's fields, a column at a time where the records are alike."""
+        if columns := FieldColumns.of_records(records):
+            self.account_columns(columns, roles)
             return
-        for name, path, _ in left:
-            if self._unused.get(path) != "prose":
-                for value in _telling([fields[name] for fields in records]):
+        for fields in records:
+            self.account(fields, roles)
+
+    def account_columns(self, columns: FieldColumns, roles: Roles) -> None:
+        """Account for the fields of records that are given by column."""
+        for name, path, inner_roles in self._left(tuple(columns), roles + self.extra, ""):
+            if inner_roles:
+                for value in columns[name]:
+                    self._account_inside(path, value, inner_roles, _never)
+            elif self._unused.get(path) != "prose":
+                for value in _telling(columns[name]):
                     self.leave(path, value)
 
     def reading(self) -> FieldUsage:

@@ -3,26 +3,29 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate, chain, count
+from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
+from prepkit.sources.blocks import BLOCK_BYTES, MAX_BLOCK_RECORDS, TableBlock
 from prepkit.sources.fields.lookup import change_value, columns_holding, fold, ways_in
 from prepkit.sources.records import Fields, File, Origin, Piece, Record
 from prepkit.sources.storage.streams import is_streamed, local_path, open_raw
 from prepkit.store.network import is_outage
 
-_BATCH_BYTES, _MAX_BATCH_BYTES = 1 << 20, 32 << 20
+_MAX_BATCH_BYTES = 32 << 20
 _MAX_FETCHED_BYTES = 128 << 20
 # A buffer makes it read page by page, so a giant row group takes no more memory.
-_BY_PAGE = {"buffer_size": _BATCH_BYTES, "pre_buffer": False}
+_BY_PAGE = {"buffer_size": BLOCK_BYTES, "pre_buffer": False}
 
 
 @contextmanager
-def _readable(file: File) -> Iterator[None]:
+def _reporting_damage(file: File) -> Iterator[None]:
+    """Turn Arrow's errors about a file into one that names it."""
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -38,7 +41,7 @@ def _readable(file: File) -> Iterator[None]:
 def _open_parquet(file: File) -> Iterator[tuple[Any, Any]]:
     import pyarrow.parquet as pq
 
-    with open_raw(file, remote_block=1 << 20) as raw, _readable(file):
+    with open_raw(file, remote_block=1 << 20) as raw, _reporting_damage(file):
         yield pq.ParquetFile(raw, **_BY_PAGE), raw
 
 
@@ -54,27 +57,28 @@ def count_rows(file: File) -> int:
 
 
 def row_groups(parquet: Any) -> list[tuple[int, int, int]]:
-    """The first row, end row and uncompressed bytes of each row group."""
+    """Return the first row, the end row and the uncompressed bytes of each row group."""
     groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
     ends = accumulate(group.num_rows for group in groups)
     return [(end - g.num_rows, end, g.total_byte_size) for end, g in zip(ends, groups, strict=True)]
 
 
-def _rows_a_batch(rows: int, size: int) -> int:
-    return max(1, min(1024, rows * _BATCH_BYTES // max(size, 1)))
+def _rows_per_batch(rows: int, size: int) -> int:
+    """Return how many of some rows, which have `size` bytes in all, make a batch."""
+    return max(1, min(MAX_BLOCK_RECORDS, rows * BLOCK_BYTES // max(size, 1)))
 
 
-def _wanted(names: list[str], columns: list[str] | None) -> list[str]:
-    """All columns if one is missing, so that the error can list them."""
-    found = [columns_holding(names, column) for column in columns or []]
-    return list(dict.fromkeys(chain(*found))) if found and all(found) else names
+def _columns_to_read(names: list[str], columns: list[str] | None) -> list[str]:
+    """Return the names that hold `columns`; or all if one is missing, for the error to list."""
+    holders = [columns_holding(names, column) for column in columns or []]
+    return list(dict.fromkeys(chain(*holders))) if holders and all(holders) else names
 
 
 Convert = Callable[[Any], Any]
 
 
 def _inside(convert: Convert) -> Convert:
-    """Applies to a value, or to every item of its lists at any depth."""
+    """Return a function that converts a value, or every item of its lists at any depth."""
 
     def apply(value: Any) -> Any:
         if isinstance(value, list):
@@ -85,12 +89,19 @@ def _inside(convert: Convert) -> Convert:
 
 
 def _json_decoder(kind: pa.DataType) -> Convert | None:
-    """`datasets` stores a value of mixed types as JSON text, at any depth, and reads it back."""
+    """Return a function that parses the JSON text in values of a type, if they hold any.
+
+    `datasets` stores a value of mixed types as JSON text, at any depth, and reads it back.
+    """
     if isinstance(kind, pa.JsonType):
         return _inside(_loads)
     if pa.types.is_struct(kind):
-        inner = {f.name: decode for f in kind if (decode := _json_decoder(f.type))}
-        return _inside(lambda v: v | {n: inner[n](v[n]) for n in inner}) if inner else None
+        decoders = {field.name: decode for field in kind if (decode := _json_decoder(field.type))}
+
+        def decode_fields(value: Fields) -> Fields:
+            return value | {name: decode(value[name]) for name, decode in decoders.items()}
+
+        return _inside(decode_fields) if decoders else None
     return _json_decoder(kind.value_type) if hasattr(kind, "value_type") else None
 
 
@@ -102,37 +113,57 @@ def _loads(text: str) -> Any:
 
 
 def _reordering(file: File) -> dict[str, Convert]:
-    """By column: from the file's own numbers for its classes to the dataset's."""
+    """Return, by column, a function from the file's numbers for its classes to the dataset's."""
 
     def converter(column: str, names: tuple[str, ...]) -> Convert:
-        places = dict(enumerate(map(names.index, _declared_classes(file, column) or [])))
-        return _inside(lambda number: places.get(number, number))
+        new_numbers = dict(enumerate(map(names.index, _declared_classes(file, column) or [])))
+        return _inside(lambda number: new_numbers.get(number, number))
 
     return {column: converter(column, names) for column, names in file.classes}
 
 
-def _rows(batch: pa.RecordBatch, reordering: dict[str, Convert]) -> list[Fields]:
-    rows: list[Fields] = batch.to_pylist()
-    if decode := _json_decoder(pa.struct(batch.schema)):
-        rows = decode(rows)
+def _blocks(
+    batch: pa.RecordBatch, origin: Origin, rows_before: int, reordering: dict[str, Convert]
+) -> Iterator[TableBlock]:
+    """Yield a record batch as Python values, about a megabyte at a time."""
+    step = _rows_per_batch(batch.num_rows, batch.nbytes)
+    for start in range(0, batch.num_rows, step):
+        yield _block(batch[start : start + step], origin, rows_before + start, reordering)
+
+
+def _block(
+    batch: pa.RecordBatch, origin: Origin, rows_before: int, reordering: dict[str, Convert]
+) -> TableBlock:
+    columns = {}
+    for field, values in zip(batch.schema, batch.columns, strict=True):
+        columns[field.name] = values.to_pylist()
+        if decode := _json_decoder(field.type):
+            columns[field.name] = decode(columns[field.name])
     for column, convert in reordering.items():
-        for row in rows:
-            change_value(row, column, convert)
-    return rows
+        change_value(columns, column, convert)
+    return TableBlock(origin, range(rows_before + 1, rows_before + batch.num_rows + 1), columns)
 
 
 def _longest_in_dictionary(values: pa.Array) -> int:
-    import pyarrow.compute as pc
-
+    """Return the bytes of the longest value in a column's dictionaries, at any depth."""
     if pa.types.is_dictionary(values.type):
-        return int(pc.max(pc.binary_length(values.dictionary)).as_py() or 0)
+        # By its offsets, as pyarrow.compute is slow to import.
+        entries = values.dictionary
+        if not len(entries):
+            return 0
+        width = np.int64 if entries.type in (pa.large_string(), pa.large_binary()) else np.int32
+        offsets = np.frombuffer(entries.buffers()[1], width, entries.offset + len(entries) + 1)
+        return int(np.diff(offsets).max())
     if pa.types.is_struct(values.type):
         return max(map(_longest_in_dictionary, map(values.field, range(values.type.num_fields))))
     return _longest_in_dictionary(values.values) if hasattr(values, "values") else 0
 
 
 def _longest_repeated(parquet: Any, raw: Any, index: int, names: list[str]) -> int:
-    """A dictionary can give one long text to every row, which no size in the file shows."""
+    """Return the most bytes that a row of a row group can take from dictionaries.
+
+    A dictionary can give one long text to every row, which no size in the file shows.
+    """
     import pyarrow.parquet as pq
 
     group = parquet.metadata.row_group(index)
@@ -146,8 +177,8 @@ def _longest_repeated(parquet: Any, raw: Any, index: int, names: list[str]) -> i
     if not paths:
         return 0
     probe = pq.ParquetFile(raw, metadata=parquet.metadata, read_dictionary=paths, **_BY_PAGE)
-    wanted = [name for name in names if any(path.startswith(name) for path in paths)]
-    first = next(probe.iter_batches(1, [index], wanted, use_threads=False), None)
+    probed = [name for name in names if any(path.startswith(name) for path in paths)]
+    first = next(probe.iter_batches(1, [index], probed, use_threads=False), None)
     return sum(map(_longest_in_dictionary, first.columns)) if first else 0
 
 
@@ -160,7 +191,7 @@ def _chunk_spans(parquet: Any, groups: list[int], names: list[str]) -> list[tupl
                 continue
             start = column.dictionary_page_offset or column.data_page_offset
             stop = start + column.total_compressed_size
-            if spans and 0 <= start - spans[-1][1] <= _BATCH_BYTES:
+            if spans and 0 <= start - spans[-1][1] <= BLOCK_BYTES:
                 start = spans.pop()[0]
             spans.append((start, stop))
     return spans
@@ -169,10 +200,10 @@ def _chunk_spans(parquet: Any, groups: list[int], names: list[str]) -> list[tupl
 def parquet_batches(
     piece: Piece, columns: list[str] | None
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Each with the number of rows before it."""
+    """Yield a piece's record batches, each with the number of the file's rows before it."""
     with _open_parquet(piece.file) as (parquet, raw):
         start, stop = piece.span or (0, parquet.metadata.num_rows)
-        names = _wanted(parquet.schema_arrow.names, columns)
+        names = _columns_to_read(parquet.schema_arrow.names, columns)
         groups = {
             index: (row, end, size)
             for index, (row, end, size) in enumerate(row_groups(parquet))
@@ -184,27 +215,36 @@ def parquet_batches(
             if sum(last - first for first, last in spans) <= _MAX_FETCHED_BYTES:
                 raw.raw.expect(spans)
         for index, (row, end, size) in groups.items():
-            most = _MAX_BATCH_BYTES // max(_longest_repeated(parquet, raw, index, names), 1)
-            batch_size = min(_rows_a_batch(end - row, size), max(most, 1))
+            max_rows = _MAX_BATCH_BYTES // max(_longest_repeated(parquet, raw, index, names), 1)
+            batch_size = min(_rows_per_batch(end - row, size), max(max_rows, 1))
             for batch in parquet.iter_batches(batch_size, [index], names, use_threads=False):
-                if row + batch.num_rows > (first := max(start, row)):
+                first = max(start, row)
+                if row + batch.num_rows > first:
                     yield first, batch[first - row : stop - row]
                 row += batch.num_rows
                 if row >= stop:
                     return
 
 
+def _parquet_blocks(
+    file: File, batches: Iterable[tuple[int, pa.RecordBatch]], columns: list[str] | None = None
+) -> Iterator[TableBlock]:
+    origin = Origin(file.path, "row")
+    reordering = _reordering(file)
+    with _reporting_damage(file):
+        for rows_before, batch in batches:
+            origin.schema = batch.schema
+            if columns:
+                batch = batch.select(_columns_to_read(batch.schema.names, columns))
+            yield from _blocks(batch, origin, rows_before, reordering)
+
+
 def parquet_records(
     file: File, batches: Iterable[tuple[int, pa.RecordBatch]], columns: list[str] | None = None
 ) -> Iterator[Record]:
-    origin, reordering = Origin(file.path, "row"), _reordering(file)
-    with _readable(file):
-        for first, batch in batches:
-            origin.schema = batch.schema
-            rows = _rows(
-                batch.select(_wanted(batch.schema.names, columns)) if columns else batch, reordering
-            )
-            yield from map(Record, rows, [origin] * len(rows), count(first + 1))
+    """Yield the records of a file's batches, each of which comes with the rows before it."""
+    for block in _parquet_blocks(file, batches, columns):
+        yield from block
 
 
 def read_parquet(piece: Piece, columns: list[str] | None) -> Iterator[Record]:
@@ -214,13 +254,14 @@ def read_parquet(piece: Piece, columns: list[str] | None) -> Iterator[Record]:
 @contextmanager
 def _open_arrow(file: File) -> Iterator[tuple[Any, Any]]:
     path = local_path(file)
-    with _readable(file), pa.memory_map(path) if path else open_raw(file) as source:
+    with _reporting_damage(file), pa.memory_map(path) if path else open_raw(file) as source:
         is_file_format = source.read(6) == b"ARROW1"
         source.seek(0)
         yield source, (pa.ipc.open_file if is_file_format else pa.ipc.open_stream)(source)
 
 
 def _arrow_batches(piece: Piece) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yield the record batches of a piece's share of its file, each with its index."""
     share, shares = piece.share or (0, 1)
     with _open_arrow(piece.file) as (source, reader):
         if isinstance(reader, pa.ipc.RecordBatchFileReader):
@@ -240,21 +281,30 @@ def _arrow_batches(piece: Piece) -> Iterator[tuple[int, pa.RecordBatch]]:
             raise pa.ArrowInvalid("the stream ends early")
 
 
-def read_arrow(piece: Piece, columns: list[str] | None) -> Iterator[Record]:
+def _arrow_blocks(piece: Piece, columns: list[str] | None) -> Iterator[TableBlock]:
     reordering = _reordering(piece.file)
     for index, whole in _arrow_batches(piece):
         origin = Origin(piece.file.path, f"record batch {index + 1}, row", schema=whole.schema)
-        with _readable(piece.file):
-            batch = whole.select(_wanted(whole.schema.names, columns))
+        with _reporting_damage(piece.file):
+            batch = whole.select(_columns_to_read(whole.schema.names, columns))
             batch.validate(full=True)  # Arrow trusts a file's offsets, and bad ones crash it
-            step = _rows_a_batch(batch.num_rows, batch.nbytes)
-            for start in range(0, batch.num_rows, step):
-                rows = _rows(batch[start : start + step], reordering)
-                yield from map(Record, rows, [origin] * len(rows), count(start + 1))
+            yield from _blocks(batch, origin, 0, reordering)
+
+
+def read_arrow(piece: Piece, columns: list[str] | None) -> Iterator[Record]:
+    for block in _arrow_blocks(piece, columns):
+        yield from block
+
+
+def table_blocks(piece: Piece, columns: list[str] | None) -> Iterator[TableBlock]:
+    """Yield the records of a piece of a Parquet or Arrow file in blocks."""
+    if piece.file.format == "arrow":
+        return _arrow_blocks(piece, columns)
+    return _parquet_blocks(piece.file, parquet_batches(piece, columns))
 
 
 def _item_feature(feature: Any) -> Any:
-    """Of the items of a list, as any version of `datasets` describes one."""
+    """Return the feature of a list's items, as any version of `datasets` describes one."""
     if isinstance(feature, list):
         return _item_feature(feature[0])
     is_list = isinstance(feature, dict) and feature.keys() >= {"_type", "feature"}
@@ -262,7 +312,7 @@ def _item_feature(feature: Any) -> Any:
 
 
 def _declared_classes(file: File, column: str) -> list[str] | None:
-    """The names of a `datasets.ClassLabel` column, from its card or the file's schema."""
+    """Return the names of a `datasets.ClassLabel` column, from its card or the file's schema."""
     for name, names in file.card_classes:
         if fold(name) == fold(column):
             return list(names)
@@ -278,18 +328,21 @@ def _declared_classes(file: File, column: str) -> list[str] | None:
     feature = described.get("info", {}).get("features", {})
     while column and isinstance(feature, dict):
         ways = ways_in(column, tuple(feature))
-        feature, column = (feature[ways[0][0]], ways[0][1] or "") if ways else (None, "")
-        feature = _item_feature(feature)
+        if not ways:
+            return None
+        name, rest = ways[0]
+        feature = _item_feature(feature[name])
+        column = rest or ""
     return feature.get("names") if isinstance(feature, dict) else None
 
 
 def class_names(file: File, column: str) -> list[str] | None:
-    """What the numbers in a column stand for, as the file is read."""
+    """Return what the numbers in a column stand for, as the file is read."""
     return list(dict(file.classes).get(column, ())) or _declared_classes(file, column)
 
 
 def with_one_order(splits: dict[str, list[File]], column: str) -> dict[str, list[File]]:
-    """Files that declare other classes or another order are mapped to the first one's, by name."""
+    """Return the files, set to number a column's classes by name as the first of them does."""
     declared = {file: _declared_classes(file, column) for file in chain(*splits.values())}
     names = list(dict.fromkeys(chain(*filter(None, declared.values()))))
 
