@@ -4,46 +4,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+from prepkit.cli.blend import blend_weights
 from prepkit.cli.targets import for_job_file
-from prepkit.cli.terminal import say, warn
+from prepkit.cli.terminal import say
 from prepkit.errors import InputError, unknown
 from prepkit.export.destination import Destination, destination
 from prepkit.export.documents import DEFAULT_SHARD_BYTES, FORMATS, DocumentExport
 from prepkit.export.for_trainers import TRAINER_FORMATS
 from prepkit.export.ids import IdExport
 from prepkit.export.mixtures import times_drawn, write_tables
-from prepkit.job.job_file import MixTable
 from prepkit.job.options import JSON_OBJECT
 from prepkit.loading.model_types import NO_MODEL
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.storage import remote
 from prepkit.steps.budget import parse_tokens
 from prepkit.store.index import brief_manifest
-from prepkit.store.manifest import trained_tokens
 from prepkit.store.paths import OutputDir
 from prepkit.training import JobMixture
 
 _TEXT_FORMATS = ("jsonl", *TRAINER_FORMATS)
-
-
-def _blended(job_file: Path, mixture: JobMixture) -> dict[Path, float]:
-    table = mixture.table
-    if table.schedule is not None:
-        raise InputError(f"{job_file} has a schedule, and a blend holds one set of weights.")
-    if table.passes is not None:
-        raise InputError(
-            f"{job_file} limits the passes over its sources, and a blend holds only weights: the "
-            "trainer would repeat them without end. Remove `passes`, or train with load_mix."
-        )
-    usual = MixTable(weights=table.weights, by=table.by)
-    if others := [n for n in table.__struct_fields__ if getattr(table, n) != getattr(usual, n)]:
-        warn(f"Warning: a blend holds only weights. Give the trainer these: {', '.join(others)}.")
-    weights = table.weights or {
-        name: trained_tokens(brief_manifest(OutputDir(path)).splits.values())
-        for name, path in mixture.outputs.items()
-    }
-    total = sum(weights.values()) or 1
-    return {mixture.outputs[name]: weight / total for name, weight in weights.items()}
 
 
 def _check_document_export(
@@ -149,7 +128,7 @@ def export(
         elif mixture and formats == ["parquet"] and set(id_flags.values()) == {None}:
             written = _mixture_tables(mixture, splits, target, overwrite=overwrite)
         else:
-            weights = _blended(output, mixture) if mixture else {output: 1.0}
+            weights = blend_weights(output, mixture, formats) if mixture else {output: 1.0}
             written = IdExport(
                 formats=formats,
                 to=target,

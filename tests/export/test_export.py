@@ -173,17 +173,50 @@ def test_a_changed_tokenizer_is_exported_and_named(build, cli, tmp_path):
     assert json.loads((tmp_path / "train.olmo.json").read_bytes())["identifier"] == name
 
 
-def test_a_mixture_gives_its_blend(build, cli, tmp_path):
-    paths = [build("lm", prose(size), "gpt2").path for size in (40, 70)]
+@pytest.fixture(scope="module")
+def blended(build, tmp_path_factory):
+    """Writes a job file whose two outputs, with rows of 16 and 48 tokens, have weights 3 and 1."""
+    paths = [build("lm", prose(40), "gpt2", seq_len=length).path for length in (16, 48)]
     a, b = (path.name for path in paths)
-    (tmp_path / "job.toml").write_text(
-        f'models = ["{paths[0].parent.name}=gpt2"]\nsave_dir = "{paths[0].parents[1]}"\n'
-        f"[mix]\nweights = {{ {a} = 3, {b} = 1 }}\n"
-    )
-    sharded(cli, tmp_path / "job.toml", "megatron", tmp_path / "out")
+    job = tmp_path_factory.mktemp("blend") / "job.toml"
+
+    def write(settings):
+        job.write_text(
+            f'models = ["{paths[0].parent.name}=gpt2"]\nsave_dir = "{paths[0].parents[1]}"\n'
+            f"[mix]\nweights = {{ {a} = 3, {b} = 1 }}\n{settings}"
+        )
+        return job, (a, b)
+
+    return write
+
+
+@pytest.mark.parametrize(("by", "expected"), [("tokens", [0.75, 0.25]), ("rows", [0.5, 0.5])])
+def test_a_blend_has_the_mixtures_shares_of_tokens(blended, cli, tmp_path, by, expected):
+    job, names = blended(f'by = "{by}"\nseed = 3')
+    sharded(cli, job, "megatron", tmp_path / "out")
     lines = [line.split() for line in (tmp_path / "out/train.blend").read_text().splitlines()]
-    shares = [sum(float(w) for w, prefix in lines if f"/out/{n}/" in prefix) for n in (a, b)]
-    assert shares == pytest.approx([0.75, 0.25])
+    shares = [sum(float(w) for w, prefix in lines if f"/out/{n}/" in prefix) for n in names]
+    assert shares == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "passes = 2",
+        'stop = "first"',
+        "rows = 9",
+        "tokens = 99",
+        "seq_len = 8",
+        'pack = "best_fit"',
+        "positions = true",
+        "shuffle_documents = true",
+    ],
+)
+def test_a_blend_that_would_lose_a_setting_is_refused(blended, cli, tmp_path, setting):
+    job, _ = blended(setting)
+    result = cli("export", job, "--format", "olmo", "--to", tmp_path / "out")
+    assert result.returncode == 2 and f"Take `{setting.split()[0]}` out of [mix]" in result.stderr
+    assert not (tmp_path / "out").exists()
 
 
 def test_nanotrons_reader_gets_the_tokens_and_the_documents_ends(in_parts, cli, tmp_path):
