@@ -39,7 +39,7 @@ from prepkit.store.waiting import still_working
 log = logging.getLogger("prepkit")
 
 MAX_SCANNED_BYTES = 2 << 30
-_SCAN_VERSION = 3
+_SCAN_VERSION = 4
 _REGRESSIONS: dict[str, DecimalMark | msgspec.UnsetType] = {
     "regression": UNSET,
     "decimal-comma": ",",
@@ -71,6 +71,11 @@ def texts_of(fields: Fields, columns: tuple[str, ...]) -> list[str] | None:
     return texts if len(texts) == len(values) and any(map(str.strip, texts)) else None
 
 
+def can_scan(data: SlicedData) -> bool:
+    """Return whether a dataset is small enough to be read whole while the run is planned."""
+    return sum(size for slices in data.splits.values() for _, size in slices) <= MAX_SCANNED_BYTES
+
+
 @dataclass(frozen=True)
 class _LabelScanner:
     """Reads a dataset for its labels. Each slice's result is cached."""
@@ -79,6 +84,7 @@ class _LabelScanner:
     text_columns: tuple[str, ...]
     label_column: str
     keys_of: Callable[[Fields], list[str]] | None = None  # for records with several labels
+    purpose: object = None  # all that decides what `keys_of` returns, for the cache's key
 
     def _map_records(
         self, slice_: Slice, function: Callable[[Fields], object]
@@ -103,7 +109,9 @@ class _LabelScanner:
         skip_bad = self.data.read_options.skip_bad
         recipe = self.data.options["recipe"] if self.keys_of else None
         content = slice_.identity(), slice_.change_times()
-        key = key_of("labels", _SCAN_VERSION, content, columns, rewrites, skip_bad, recipe)
+        key = key_of(
+            "labels", _SCAN_VERSION, content, columns, rewrites, skip_bad, recipe, self.purpose
+        )
         return self.data.save_dir.scans / f"{key[:32]}.json"
 
     def _add_record(self, labels: SliceLabels, fields: Fields) -> None:
@@ -133,8 +141,7 @@ class _LabelScanner:
 
     def scan(self) -> list[dict[Slice, SliceLabels]]:
         """Scan every slice for its labels. Return one dict for each split."""
-        splits = self.data.splits
-        if sum(size for slices in splits.values() for _, size in slices) > MAX_SCANNED_BYTES:
+        if not can_scan(self.data):
             raise InputError(
                 f"The data is over {MAX_SCANNED_BYTES >> 30} GB, too much to read here for its "
                 "labels. Give them: --labels A,B,C or --labels regression."
@@ -142,7 +149,7 @@ class _LabelScanner:
         with still_working("reading the labels"):
             return [
                 {slice_: self._scan_slice(slice_) for slice_ in self.data.scanned_slices(split)}
-                for split in splits
+                for split in self.data.splits
             ]
 
     def first_occurrence(self, key: str, slice_: Slice) -> str:
@@ -203,16 +210,31 @@ def log_classes(names: tuple[str, ...]) -> None:
     log.info("Labels: %s", ", ".join(shown))
 
 
+def count_keys(
+    data: SlicedData, columns: list[str], keys_of: Callable[[Fields], list[str]], purpose: object
+) -> Counter[str]:
+    """Read these columns of all records, and count the keys that `keys_of` returns for them.
+
+    The counts are cached, so `purpose` must hold all that decides what `keys_of` returns.
+    """
+    scanner = _LabelScanner(data, tuple(columns[:-1]), columns[-1], keys_of, purpose)
+    return _added_up(scan for split in scanner.scan() for scan in split.values())
+
+
 def distinct_labels(
-    data: SlicedData, columns: list[str], keys_of: Callable[[Fields], list[str]]
+    data: SlicedData,
+    columns: list[str],
+    keys_of: Callable[[Fields], list[str]],
+    *,
+    label_column: str,
+    purpose: object,
 ) -> list[str]:
-    """Return the sorted labels of records that have several. The last of `columns` holds them."""
-    scanner = _LabelScanner(data, tuple(columns[:-1]), columns[-1], keys_of)
-    scans = {slice_: scan for split in scanner.scan() for slice_, scan in split.items()}
-    keys = _added_up(scans.values())
+    """Return the sorted keys of `count_keys`, or refuse if there are none or too many."""
+    keys = count_keys(data, columns, keys_of, purpose)
     if not 0 < len(keys) <= MAX_CLASSES:
+        first_file = next(iter(data.files.values()))[0]
         raise InputError(
-            f"{next(iter(scans)).pieces[0].file.path}: {columns[-1]!r} has "
+            f"{first_file.path}: {label_column!r} has "
             f"{f'over {MAX_CLASSES:,}' if keys else 'no'} labels. Check the data and "
             "--label-column, or give the classes with --labels."
         )

@@ -8,16 +8,28 @@ from prepkit.recipes.labels import label_key
 
 OUTSIDE = "O"
 _LABEL_KEYS = ("label", "labels", "type", "entity", "entity_group", "entity_type", "tag")
+_EDGE_KEYS = (
+    ("start", "end"),
+    ("start_offset", "end_offset"),
+    ("start_char", "end_char"),
+    ("begin", "end"),
+)
+_EDGE_PAIR_KEYS = ("span", "offset", "offsets", "char_span")
+_QUOTE_KEYS = ("text", "span_text", "entity_text", "surface")
+_LOOSE_QUOTE_KEYS = ("mention", "name", "word", "value")  # these may hold a canonical name instead
+# A table with gaps makes floats of whole numbers, and some tools write them as text.
+_OFFSET = re.compile(r"-?[0-9]{1,15}(\.0)?")
 # A character of a script with no spaces, a run of letters, or any other mark.
 _WORD = re.compile(r"[\u3040-\u9fff]|(?:(?![\u3040-\u9fff])[\w\u0300-\u036f\u0900-\u0dff])+|\S")
 
 
 class EntitySpan(NamedTuple):
-    """An entity, which is `text[start:end]`."""
+    """An entity's offsets and its label. `quote` is its text, if the record gives that too."""
 
     start: int
     end: int
     label: str
+    quote: str = ""
 
 
 class TaggedWord(NamedTuple):
@@ -28,20 +40,67 @@ class TaggedWord(NamedTuple):
     tag: str
 
 
-def parse_span(item: Any, text: str) -> EntitySpan:
-    """Read a span that is written as an object, or as [start, end, label]."""
+def _unwrapped(value: Any) -> Any:
+    """Return the only item of a list, or any other value as it is."""
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _edges(item: dict[str, Any]) -> list[Any]:
+    """Return the start and the end of a span that is an object, or nothing if it lacks them."""
+    for keys in _EDGE_KEYS:
+        if all(item.get(key) is not None for key in keys):
+            return [item[key] for key in keys]
+    for key in _EDGE_PAIR_KEYS:
+        pair = _unwrapped(item.get(key))
+        if isinstance(pair, list | tuple) and len(pair) == 2:
+            return list(pair)
+    return []
+
+
+def _offsets_and_label(item: Any) -> tuple[int, int, Any] | None:
+    """Return a span's start, end and label, or None if it does not have those."""
     if isinstance(item, dict):
         label = next((item[key] for key in _LABEL_KEYS if item.get(key) is not None), None)
-        if isinstance(label, list) and len(label) == 1:
-            label = label[0]
-        edges = (item.get(key, item.get(f"{key}_offset")) for key in ("start", "end"))
-        item = [*edges, label]
-    if not (isinstance(item, list | tuple) and len(item) == 3 and (name := label_key(item[2]))):
-        raise RecordError("a span needs a start, an end and a label")
-    start, end = item[:2]
-    if not (type(start) is type(end) is int and 0 <= start < end <= len(text)):
-        raise RecordError(f"the span from {start} to {end} is not in its {len(text)} characters")
-    return EntitySpan(start, end, name)
+        item = [*_edges(item), _unwrapped(label)]
+    if not (isinstance(item, list | tuple) and len(item) == 3):
+        return None
+    start, end, label = item
+    if not isinstance(label, str | int) or not label_key(label):
+        return None
+    if not (_OFFSET.fullmatch(str(start)) and _OFFSET.fullmatch(str(end))):
+        return None
+    return int(float(start)), int(float(end)), label
+
+
+def is_span(item: Any) -> bool:
+    """Return whether an item is a span, or one of Label Studio's annotations, which hold spans."""
+    return _offsets_and_label(item) is not None or (isinstance(item, dict) and "result" in item)
+
+
+def _quote(item: dict[str, Any], text: str) -> str:
+    """Return the text that a span says that it covers, or "" if it does not say."""
+    for key in _QUOTE_KEYS:
+        quote = _unwrapped(item.get(key))
+        if isinstance(quote, str):
+            return quote
+    for key in _LOOSE_QUOTE_KEYS:
+        quote = item.get(key)
+        if isinstance(quote, str) and quote in text:
+            return quote
+    return ""
+
+
+def parse_span(item: Any, text: str) -> EntitySpan:
+    """Read a span that is an object, or [start, end, label]. Its offsets stay as they are."""
+    parsed = _offsets_and_label(item)
+    if parsed is None:
+        raise RecordError(
+            f"its span {str(item)[:100]} is not [start, end, label], or an object with the keys "
+            "start, end and one label. Convert it with --map"
+        )
+    start, end, label = parsed
+    quote = _quote(item, text) if isinstance(item, dict) else ""
+    return EntitySpan(start, end, str(label_key(label)), quote)
 
 
 def tagged_words(text: str, spans: list[EntitySpan]) -> list[TaggedWord]:
@@ -53,7 +112,7 @@ def tagged_words(text: str, spans: list[EntitySpan]) -> list[TaggedWord]:
             words.append(TaggedWord(match[0], match.end(), later_tag if index else first_tag))
 
     position = 0
-    for span in sorted(set(spans)):
+    for span in sorted({span._replace(quote="") for span in spans}):
         if span.start < position:
             raise RecordError(
                 f"two spans overlap at character {span.start}, and a word has one tag"

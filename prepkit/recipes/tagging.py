@@ -4,16 +4,25 @@ A long sentence goes on in further rows. Each word is labelled in just one of th
 `word_ids` and `window` lead from a row's predictions back to its record's words.
 """
 
-import ast
+import logging
 import re
 from contextlib import suppress
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, counted, suggest
 from prepkit.kernels.columns import IGNORE, Array
+from prepkit.recipes.annotation_tools import (
+    REJECTED,
+    agreed_spans,
+    are_label_studio_annotations,
+    find_review_column,
+    is_rejected,
+    is_reviewed,
+    label_studio_spans,
+)
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.classify import label_ids
 from prepkit.recipes.encoded import Encoded, framed_inputs
@@ -24,11 +33,25 @@ from prepkit.recipes.label_scan import (
     log_classes,
 )
 from prepkit.recipes.labels import label_key, numbered_classes, numbering
-from prepkit.recipes.options import LABEL_COLUMN, LABELS, POLICIES, STRIDE, TEXT_COLUMN, present
+from prepkit.recipes.options import LABEL_COLUMN, LABELS, POLICIES, STRIDE, TEXT_COLUMN
 from prepkit.recipes.reader import FittedRecipe
+from prepkit.recipes.span_offsets import (
+    OFFSETS,
+    AnnotatedText,
+    OffsetScheme,
+    cuts_word,
+    infer_scheme,
+)
 from prepkit.recipes.spans import OUTSIDE, parse_span, tagged_words
-from prepkit.recipes.word_tokens import WordTokens, encode_texts, encode_words, token_windows
-from prepkit.sources.fields.lookup import is_null, optional_value, require_column, text_of, value_of
+from prepkit.recipes.tag_columns import TAG_COLUMNS, WORD_COLUMNS, as_list, find_tag_columns
+from prepkit.recipes.word_tokens import (
+    WordTokens,
+    encode_texts,
+    encode_words,
+    give_entities_a_start,
+    token_windows,
+)
+from prepkit.sources.fields.lookup import is_null, optional_value, split_commas, text_of, value_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
@@ -38,19 +61,12 @@ from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer
 
-_WORD_COLUMNS = ("tokens", "words", "text", "sentence")
-_TAG_COLUMNS = (
-    "ner_tags",
-    "tags",
-    "ner",
-    "spans",
-    "entities",
-    "labels",
-    "label",
-    "upos",
-    "pos_tags",
-)
+log = logging.getLogger("prepkit")
+
+_OFFSET_SAMPLE = 1000  # records of each file
 _NO_TAG = "-1"
+
+_Annotation = Literal["labelled", "unlabelled", "rejected"]
 
 
 class Sentence(NamedTuple):
@@ -60,18 +76,8 @@ class Sentence(NamedTuple):
     tags: list[int] | None = None  # None in a record that has none
     text: str | None = None  # with spans: the text that was divided into the words
     word_ends: tuple[int, ...] = ()  # with spans: where each word ends in the text
-
-
-def _as_list(value: Any) -> Any:
-    """Return a list as one, also where a table's cell holds it as JSON or with spaces."""
-    if isinstance(value, dict):  # how `datasets` stores a list of objects
-        return [dict(zip(value, row, strict=False)) for row in zip(*value.values(), strict=False)]
-    if isinstance(value, str):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            if value.startswith("[") and isinstance(items := ast.literal_eval(value), list):
-                return items
-        return value.split()
-    return value
+    spans_inside_words: int = 0
+    is_rejected: bool = False  # by its annotator, so it gives no row
 
 
 def _tag_order(tag: str) -> tuple[bool, str, str]:
@@ -89,14 +95,16 @@ def _complete_iob2(labels: tuple[str, ...]) -> tuple[str, ...]:
 class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     """The `ner` recipe. A record has words and their tags, or a text and its entities' spans."""
 
+    version: ClassVar = 2
     summary: ClassVar = "A tag for each word, such as its named entity"
-    options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, LABELS, STRIDE, *POLICIES)
+    options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, LABELS, OFFSETS, STRIDE, *POLICIES)
     default_seq_len: ClassVar = 512
     takes_conll: ClassVar = True
     points_into_text: ClassVar = True
     counted: ClassVar = {
         "further_windows": (False, "row(s) go on with a sentence that is longer than a row"),
         "words_without_token": (True, "word(s) start no token of their own, and so have no label"),
+        "spans_inside_words": (True, "span(s) start or end inside a word. Check their offsets"),
     }
 
     text_column: str = ""
@@ -105,34 +113,57 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     numbered: tuple[str, ...] = ()  # what the data's numbers stand for
     has_spans: bool = False
     stride: int = 0
+    offsets: OffsetScheme = OffsetScheme()
+    review_column: str = ""  # an annotation tool's, which says that a record was seen or rejected
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> Self:
-        return cls(**{name: value for name, value in options.items() if name != "labels"})
+        recipe = cls(**{name: options[name] for name in options.keys() - {"labels", "offsets"}})
+        if words := split_commas(options.get("offsets")):
+            return replace(recipe, offsets=OffsetScheme.parse(words))
+        return recipe
 
     def _with_columns(self, sample: list[Fields]) -> Self:
-        def choose(named: str, usual: tuple[str, ...], flag: str) -> str:
-            column = named or next(iter(present(sample, usual)), usual[0])
-            require_column(flag, column, sample)
-            return column
+        columns = find_tag_columns(sample, self.text_column, self.label_column)
+        if self.offsets.is_stated and not columns.has_spans:
+            raise InputError(f"--offsets goes with spans, and {columns.tags!r} holds tags.")
+        return replace(
+            self,
+            text_column=columns.text,
+            label_column=columns.tags,
+            has_spans=columns.has_spans,
+            review_column=find_review_column(sample) if columns.has_spans else "",
+        )
 
-        tags = choose(self.label_column, _TAG_COLUMNS, "--label-column")
-        values = [_as_list(optional_value(fields, tags)) for fields in sample]
-        items = [item for value in values if isinstance(value, list) for item in value]
-        has_spans = any(isinstance(item, dict | list | tuple) for item in items)
-        has_spans |= not items and tags in ("spans", "entities")
-        usual = _WORD_COLUMNS[2:] if has_spans else _WORD_COLUMNS
-        words = choose(self.text_column, usual, "--text-column")
-        return replace(self, text_column=words, label_column=tags, has_spans=has_spans)
+    def _with_offsets(self, data: SlicedData) -> Self:
+        """Return the recipe with the way of counting that fits the first records' spans."""
+        sample = []
+        for files in data.files.values():
+            for fields in data.sample(files, _OFFSET_SAMPLE).contents:
+                with suppress(RecordError):  # reading the record will name its line
+                    if isinstance(fields, dict):
+                        sample.append(self._annotated_text(fields)[0])
+        scheme = infer_scheme(sample, self.label_column)
+        if not scheme.is_usual:
+            log.info("The offsets in %r are read as %s.", self.label_column, scheme)
+        return replace(self, offsets=scheme)
 
     def _scanned_tags(self, data: SlicedData) -> tuple[str, ...]:
         """Read all the data, and return its tags in the order of their classes."""
-        tags = distinct_labels(data, self.fields, lambda fields: self._parse(fields)[1] or [])
+        tags = distinct_labels(
+            data,
+            self.fields,
+            lambda fields: self._parse(fields)[1] or [],
+            label_column=self.label_column,
+            purpose=(self.has_spans, self.offsets),
+        )
         tags = [tag for tag in tags if tag not in (_NO_TAG, str(IGNORE))]
         return numbered_classes(tags) or tuple(sorted(tags, key=_tag_order))
 
     def learn(self, data: SlicedData) -> FittedRecipe:
         recipe = self._with_columns(data.first_records(everywhere=True))
+        if recipe.has_spans and not recipe.offsets.is_stated:
+            recipe = recipe._with_offsets(data)
         for files in data.files.values():
             data.peek(files, recipe._parse)
         declared = () if recipe.has_spans else declared_classes(data, recipe.label_column)
@@ -144,12 +175,14 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
 
     @property
     def roles(self) -> Roles:
-        roles = ("text", "spans") if self.has_spans else ("words", "tags")
-        return tuple(zip((self.text_column, self.label_column), roles, strict=True))
+        if not self.has_spans:
+            return (self.text_column, "words"), (self.label_column, "tags")
+        roles = (self.text_column, "text"), (self.label_column, "spans")
+        return (*roles, (self.review_column, "review")) if self.review_column else roles
 
     @property
     def class_columns(self) -> list[str]:
-        return [self.label_column] if self.label_column else list(_TAG_COLUMNS)
+        return [self.label_column] if self.label_column else list(TAG_COLUMNS)
 
     @property
     def label_names(self) -> list[str]:
@@ -163,17 +196,16 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         tags = [self.labels[tag] if tag >= 0 else None for tag in sentence.tags or ()]
         # A word may hold a space, so the joined text alone does not say where the words end.
         spaces = [word.count(" ") for word in sentence.words]
-        return [
-            Part("words", text, ties="passage"),
-            exact_part("tags", [tags, spaces, sentence.word_ends]),
-        ]
+        # A rejected record is no copy of an accepted one, which must not be dropped in its place.
+        labels = REJECTED if sentence.is_rejected else [tags, spaces, sentence.word_ends]
+        return [Part("words", text, ties="passage"), exact_part("tags", labels)]
 
     def echoes(self, fields: Fields) -> bool:
         sentence, tags = self._parse(fields)
         return sentence.words == tags
 
     def advice(self, name: str, kind: FieldKind, usage: FieldUsage) -> str | None:
-        is_annotation = name in _WORD_COLUMNS or name.endswith("_tags")
+        is_annotation = name in WORD_COLUMNS or name.endswith("_tags")
         return None if is_annotation else super().advice(name, kind, usage)
 
     def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
@@ -201,30 +233,53 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
             columns["offset_mapping"] = ColumnInfo("offsets", in_batch=False)
         return columns | {"window": NUMBER}
 
+    def _label_items(self, fields: Fields) -> list[Any] | None:
+        """Return a record's tags or spans as they are written, or None if it has none."""
+        items = as_list(optional_value(fields, self.label_column))
+        if isinstance(items, list):
+            return items
+        if is_null(items):
+            return None
+        raise RecordError(f"its {self.label_column!r} is not a list")
+
     def _parse(self, fields: Fields) -> tuple[Sentence, list[str] | None]:
         """Return a record's words, and the names of their tags if it has any."""
-        items = _as_list(optional_value(fields, self.label_column))
-        if is_null(items):
-            items = None
-        elif not isinstance(items, list):
-            raise RecordError(f"its {self.label_column!r} is not a list")
-        parse = self._parse_spans if self.has_spans else self._parse_tags
-        return parse(fields, items)
+        return self._parse_spans(fields) if self.has_spans else self._parse_tags(fields)
 
-    def _parse_spans(
-        self, fields: Fields, items: list[Any] | None
-    ) -> tuple[Sentence, list[str] | None]:
+    def _annotated_text(self, fields: Fields) -> tuple[AnnotatedText, _Annotation]:
+        """Return a record's text with its spans as they are written, and whether it has labels."""
         text = text_of(fields, self.text_column) or ""
-        words = tagged_words(text, [parse_span(item, text) for item in items or []])
-        sentence = Sentence(
-            [word.text for word in words], text=text, word_ends=tuple(word.end for word in words)
-        )
-        return sentence, None if items is None else [word.tag for word in words]
+        items = self._label_items(fields)
+        if is_rejected(fields, self.review_column):
+            return AnnotatedText(text, []), "rejected"
+        # Label Studio's task that nobody has opened has its text in `data`, and an empty list.
+        is_unopened = self.label_column == "annotations" and "." in self.text_column and not items
+        if is_unopened or (items is None and not is_reviewed(fields, self.review_column)):
+            return AnnotatedText(text, []), "unlabelled"
+        if items and are_label_studio_annotations(items):
+            items = agreed_spans(items, self.label_column)
+            if items is None:
+                return AnnotatedText(text, []), "rejected"
+        spans = [parse_span(item, text) for item in label_studio_spans(items or [])]
+        return AnnotatedText(text, spans), "labelled"
 
-    def _parse_tags(
-        self, fields: Fields, tags: list[Any] | None
-    ) -> tuple[Sentence, list[str] | None]:
-        words = _as_list(value_of(fields, self.text_column))
+    def _parse_spans(self, fields: Fields) -> tuple[Sentence, list[str] | None]:
+        annotated, annotation = self._annotated_text(fields)
+        text = annotated.text
+        spans = annotated.located(self.offsets)
+        words = tagged_words(text, spans)
+        sentence = Sentence(
+            [word.text for word in words],
+            text=text,
+            word_ends=tuple(word.end for word in words),
+            spans_inside_words=sum(cuts_word(text, span) for span in spans),
+            is_rejected=annotation == "rejected",
+        )
+        return sentence, [word.tag for word in words] if annotation == "labelled" else None
+
+    def _parse_tags(self, fields: Fields) -> tuple[Sentence, list[str] | None]:
+        tags = self._label_items(fields)
+        words = as_list(value_of(fields, self.text_column))
         if is_null(words):
             words = []
         if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
@@ -253,7 +308,11 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         if not self.has_spans:
             return encode_words([sentence.words for sentence in sentences], encoder)
         texts = [sentence.text or "" for sentence in sentences]
-        return encode_texts(texts, [sentence.word_ends for sentence in sentences], encoder)
+        encoded = encode_texts(texts, [sentence.word_ends for sentence in sentences], encoder)
+        for sentence, tokens in zip(sentences, encoded, strict=True):
+            tags = [self.labels[tag] for tag in sentence.tags or ()]
+            give_entities_a_start(tokens, tags, sentence.word_ends)
+        return encoded
 
     def encode(self, examples: list[Sentence], encoder: Encoder) -> Encoded:
         framer = self.framer(encoder.staged)
@@ -273,8 +332,8 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         for index, tokens in enumerate(self._tokenize(examples, encoder)):
             sentence = examples[index]
             length = len(tokens.ids)
-            if not length:
-                result.dropped[index] = "empty"
+            if sentence.is_rejected or not length:
+                result.dropped[index] = REJECTED if sentence.is_rejected else "empty"
                 continue
             word_starts = tokens.word_starts.tolist()
             labels = np.full(length, IGNORE)
@@ -289,6 +348,7 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
                 continue
             counts["further_windows"] += len(windows) - 1
             counts["words_without_token"] += len(sentence.words) - len(word_starts)
+            counts["spans_inside_words"] += sentence.spans_inside_words
             counts["unlabelled_rows"] += len(windows) if sentence.tags is None else 0
             encoder.tally.labels.update(self.labels[tag] for tag in labels[labels >= 0].tolist())
             for number, (start, labelled_start, end) in enumerate(windows):

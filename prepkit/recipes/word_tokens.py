@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prepkit.kernels.columns import Array
+from prepkit.recipes.spans import OUTSIDE
 from prepkit.tokenize.encoder import Encoder
 
 
@@ -61,6 +62,30 @@ def encode_texts(
         word_ids = np.maximum.accumulate(np.minimum(word_ids, len(ends) - 1))
         encoded.append(WordTokens(ids, word_ids, offsets))
     return encoded
+
+
+def give_entities_a_start(tokens: WordTokens, tags: list[str], word_ends: tuple[int, ...]) -> None:
+    """Change `tokens.word_ids` so that each word with a B- tag starts a token, if one can be had.
+
+    A token may begin before an entity and reach into it, as one for `("` or for a whole word does
+    when the span starts inside it. The entity would then be lost, or start with an I- tag.
+    """
+    assert tokens.offsets is not None
+    word_ids = tokens.word_ids
+    words_with_token = set(word_ids.tolist())
+    for word, tag in enumerate(tags):
+        if not tag.startswith("B-") or word in words_with_token:
+            continue
+        next_token = int(np.searchsorted(word_ids, word))
+        previous_token = next_token - 1
+        is_covered = next_token > 0 and tokens.offsets[previous_token, 1] >= word_ends[word]
+        if is_covered and tags[word_ids[previous_token]] == OUTSIDE:
+            word_ids[previous_token] = word
+        elif next_token < len(word_ids):
+            # The tokenizer drops this word, or its token is another entity's.
+            next_word = word_ids[next_token]
+            if all(later.startswith("I-") for later in tags[word + 1 : next_word + 1]):
+                word_ids[word_ids == next_word] = word
 
 
 def _last_up_to(positions: list[int], limit: int) -> int:

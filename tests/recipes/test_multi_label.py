@@ -4,7 +4,7 @@ import re
 
 import datasets
 import pytest
-from support import stored
+from support import ROOT, stored
 from support.mirrors import write_split
 
 import prepkit
@@ -24,6 +24,11 @@ def records(column, values):
         (["joy, anger", "fear", ""], {}),
         (["anger|joy", "fear", ""], {}),
         (["['joy', 'anger']", '["fear"]', "[]"], {}),
+        (["['joy' 'anger']", "['fear']", "[]"], {}),
+        ([{"choices": ["joy", "anger"]}, "fear", ""], {}),
+        ([{"anger": 1, "joy": True, "fear": None}, "{'fear': 1.0}", {"joy": 0}], {}),
+        (["joy anger", "fear", ""], {"labels": NAMES}),
+        (["1 0 1", "0 1 0", "0 0 0"], {"labels": NAMES}),
         ([[2, 0], [1], []], {"labels": NAMES}),
         (["0,2", 1, ""], {"labels": NAMES}),
         ([[1, 0, 1], [0, 1, 0], [0, 0, 0]], {"labels": NAMES}),
@@ -97,3 +102,58 @@ def test_thousands_of_classes_are_stored_as_those_that_a_row_has(build):
     assert sum(path.stat().st_size for path in made.path.rglob("data.arrow")) < 500_000
     labels = prepkit.load(made.path, numpy=True)[7]["labels"]
     assert (labels.shape, labels.nonzero()[0].tolist()) == ((6000,), [7, 3007])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "classes"),
+    [
+        (
+            "classes_joined_by_spaces.csv",
+            {},
+            {"rot": [0, 0, 0, 1], "rust": [1, 0, 1, 0], "scab": [1, 1, 0, 1]},
+        ),
+        ("spacy_cats.jsonl", {"label_column": "cats"}, {"bread": [1, 1], "eggs": [0, 1]}),
+        ("spacy_cats.jsonl", {}, {"bread": [1, 1], "eggs": [0, 1]}),
+        (
+            "classes_in_two_columns.csv",
+            {"label_column": "label1,label2"},
+            {"anger": [1, 1, 0], "fear": [0, 0, 1], "joy": [1, 0, 1]},
+        ),
+    ],
+)
+def test_files_from_the_field(build, name, options, classes):
+    output = build("classify", ROOT / "tests/inputs" / name, "bert", multi_label=True, **options)
+    columns = map(list, zip(*output.columns["labels"], strict=True))
+    assert dict(zip(output.manifest.label_names, columns, strict=True)) == classes
+
+
+@pytest.mark.parametrize("joined", ["a b / c", "<a b><c>", "a b\r\nc", "a b+c"])
+def test_other_separators_are_found_where_their_pieces_recur(build, joined):
+    output = build("classify", records("labels", [joined, "a b", "c"]), "bert", multi_label=True)
+    assert (output.manifest.label_names, output.columns["labels"][0]) == (["a b", "c"], [1, 1])
+
+
+def test_a_set_in_which_no_record_has_two_classes(build):
+    towns = records("labels", ["New York", "Los Angeles"])
+    assert "No record has two classes" in build.refusal("classify", towns, "bert", multi_label=True)
+    named = build("classify", towns, "bert", multi_label=True, labels="New York,Los Angeles")
+    assert named.columns["labels"] == [[1, 0], [0, 1]]
+    late = records("labels", ["deep sea", "deep fog"] * 60 + ["deep sea, deep fog"])
+    names = build("classify", late, "bert", multi_label=True).manifest.label_names
+    assert names == ["deep fog", "deep sea"]
+
+
+def test_columns_of_other_flag_words_are_not_taken_for_classes(build):
+    rows = [{"text": "Fog", "joy": "Y", "fear": "N"}, {"text": "Sun", "joy": "N", "fear": "Y"}]
+    message = build.refusal("classify", rows, "bert", multi_label=True, label_column="joy,fear")
+    assert "its flag for 'joy' is 'Y'" in message
+
+
+def test_prodigys_rejected_records_are_dropped(build):
+    rows = [
+        {"text": "Fog", "accept": [], "answer": "ignore"},
+        {"text": "Sun", "accept": ["fear", "joy"], "answer": "accept"},
+    ]
+    output = build("classify", rows, "bert", multi_label=True, keep_columns="text")
+    assert (output.columns["text"], output.columns["labels"]) == (["Sun"], [[1, 1]])
+    assert output.manifest.splits["train"].dropped == {"rejected in annotation": 1}
