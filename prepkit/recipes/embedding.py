@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, unknown
 from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, RowRecipe, models_limit
+from prepkit.recipes.class_lists import FLAG_WORDS
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.labels import label_key, score_of
 from prepkit.recipes.options import (
@@ -23,7 +24,8 @@ from prepkit.recipes.options import (
     column_names,
     present,
 )
-from prepkit.recipes.reader import FittedRecipe
+from prepkit.recipes.pair_labels import find_pair_label
+from prepkit.recipes.reader import FittedRecipe, same_text
 from prepkit.recipes.unused_fields import joining_flag
 from prepkit.sources.fields.lookup import (
     fold,
@@ -33,7 +35,7 @@ from prepkit.sources.fields.lookup import (
     text_of,
     value_of,
 )
-from prepkit.sources.fields.usage import Roles, flag_in, holds_prose
+from prepkit.sources.fields.usage import Roles, holds_prose
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
@@ -56,10 +58,6 @@ _USUAL_PAIRS = (
     ("text1", "text2"),
 )
 _NEGATIVE_COLUMNS = ("negative", "neg", "negatives", "hard_negative", "rejected_response")
-_SCORE_COLUMNS = (
-    *("score", "label", "similarity", "similarity_score", "relatedness_score", "relevance"),
-    *("is_duplicate", "is_paraphrase", "is_similar", "is_relevant"),
-)
 _MAX_TEXTS = 64
 
 NEGATIVES = Option(
@@ -126,6 +124,8 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
     counted: ClassVar = {
         "unused_negatives": (False, "negative(s) past --negatives were left out"),
         "repeated_negatives": (False, "record(s) have too few negatives, and repeat some"),
+        "identical_pairs": (False, "row(s) have the same text twice, as anchor and positive"),
+        "false_negatives": (True, "row(s) have a negative that is also their anchor or positive"),
     }
     default_seq_len: ClassVar = MAX_DEFAULT_SEQ_LEN
     heeds_verdicts: ClassVar = True
@@ -163,7 +163,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         if label:
             require_column("--label-column", label, sample)
         elif len(columns) == 2:
-            label = next(iter(present(sample, _SCORE_COLUMNS)), "")
+            label = find_pair_label(data, sample, columns)
         if self.negatives and len(columns) < 3:
             raise InputError(
                 "--negatives needs a column of negatives. Name it, as --text-column A,B,NEGATIVE."
@@ -234,7 +234,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
 
     def echoes(self, fields: Fields) -> bool:
         anchor, positive = (_texts_in(fields, column) for column in self.text_columns[:2])
-        return anchor == positive
+        return len(anchor) == len(positive) and all(map(same_text, anchor, positive))
 
     def flag_for(self, name: str, usage: FieldUsage) -> str:
         return f"{joining_flag(name, self.text_columns)} if it is a negative"
@@ -254,11 +254,12 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         if not self.label_column:
             return None
         value = optional_value(fields, self.label_column)
-        flag = flag_in(value)
-        if flag is not None:
-            return float(flag)
         key = label_key(value)
-        return None if key is None else score_of(value, key, None)
+        if key is None:
+            return None
+        if key.casefold() in FLAG_WORDS:
+            return FLAG_WORDS[key.casefold()]
+        return score_of(value, key, None)
 
     def read(self, fields: Fields) -> EmbeddingExample | None:
         """Return a record's rows. Shorter lists of texts are repeated until each text has a row."""
@@ -287,6 +288,11 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
             counts["repeated_negatives"] += 1
         if self.label_column and example.score is None:
             counts["unlabelled_rows"] += len(example.rows)
+        for anchor, positive, *negatives in example.rows:
+            if anchor == positive and not self.label_column:
+                counts["identical_pairs"] += 1
+            if anchor in negatives or positive in negatives:
+                counts["false_negatives"] += 1
 
     def encode(self, examples: list[EmbeddingExample], encoder: Encoder) -> Encoded:
         framer = self.framer(encoder.staged)

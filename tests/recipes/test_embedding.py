@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
-from support import MIRROR, auto_tokenizer
+from support import MIRROR, ROOT, auto_tokenizer
 
 import prepkit
 
@@ -92,3 +92,22 @@ def test_sentence_transformers_gets_the_loss_that_it_gets_from_the_texts(build, 
     texts |= {"n": ["Fog.", "Flour."], "m": ["Gulls.", "Flour."]}
     ours = loss(rows.to_hf(), data_collator=prepkit.SentenceCollator(rows))
     assert ours == pytest.approx(loss(datasets.Dataset.from_dict(texts)), abs=1e-5)
+
+
+def test_a_column_of_flags_beside_pairs_is_their_label(build):
+    path = ROOT / "tests/inputs/pairs_with_quality.tsv"
+    assert build("embed", path, "bert", text_column="first,second").columns["labels"] == [1, 0, 0]
+    good = build("embed", path, "bert", text_column="first,second", where="Quality = 1")
+    assert (list(good.columns), len(good.rows)) == (["input_ids", "positive_input_ids"], 1)
+
+
+def test_flags_under_an_unknown_name_stop_the_run_even_in_a_sorted_file(build):
+    flags = ["yes"] * 120 + ["no"]
+    records = [{"anchor": "Fog", "positive": "Mist", "ok": flag, "version": 1} for flag in flags]
+    assert build.following_advice("embed", records, "bert").columns["labels"] == [1] * 120 + [0]
+    assert "labels" not in build("embed", records, "bert", keep_columns="ok").columns
+
+
+def test_a_negative_that_is_also_the_positive_is_counted(build):
+    records = [{"query": "tide", "pos": ["At six."], "neg": ["Fog.", "At six."]}]
+    assert build("embed", records, "bert").manifest.splits["train"].counts["false_negatives"] == 1
