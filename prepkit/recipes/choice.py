@@ -14,6 +14,7 @@ from prepkit.recipes.answer_marks import place_of_answer, require_known_start
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded, framed_inputs, written_labels
 from prepkit.recipes.labels import label_key
+from prepkit.recipes.list_cells import parse_cell
 from prepkit.recipes.options import (
     LABELS,
     PASSAGE_COLUMNS,
@@ -157,7 +158,7 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         """Return a record's choices, and the marks that it gives them, if any, as ARC does."""
         if len(self._columns) > 2:
             return [value_of(fields, column) for column in self._columns[1:]], []
-        choices = value_of(fields, self._columns[1])
+        choices = parse_cell(value_of(fields, self._columns[1]))
         marks = None
         if isinstance(choices, dict):
             marks = choices.get("label")

@@ -27,7 +27,7 @@ from prepkit.recipes.options import (
 )
 from prepkit.recipes.prompted import Prompting
 from prepkit.recipes.reader import same_text
-from prepkit.sources.fields.lookup import names_in, text_of
+from prepkit.sources.fields.lookup import fold, names_in, text_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
 from prepkit.sources.records import Fields
@@ -52,10 +52,22 @@ def _language_column(code: str, sample: list[Fields]) -> str:
     """Return the column, nested or not, that is named for a language, as en is for en_XX."""
     if not code:
         return ""
-    language = re.split("[_-]", code)[0]
-    columns = dict.fromkeys(name for fields in sample for name in names_in(fields))
-    for name in (code, language, language[:2]):
-        matches = [column for column in columns if column.rpartition(".")[2] == name]
+    # Each column's last name, without its case and spaces: `translation.en-US ` is en_us.
+    codes = {
+        column: fold(column.rpartition(".")[2].replace("-", "_"))
+        for fields in sample
+        for column in names_in(fields)
+    }
+    whole_code = fold(code.replace("-", "_"))
+    language = whole_code.partition("_")[0]
+    with_region = rf"{re.escape(language)}_([a-z]{{2}}|latn|cyrl|arab|hans|hant)"
+    for pattern in (
+        re.escape(whole_code),
+        re.escape(language),
+        with_region,
+        re.escape(language[:2]),
+    ):
+        matches = [column for column in codes if re.fullmatch(pattern, codes[column])]
         if len(matches) == 1:
             return matches[0]
     return ""
@@ -72,6 +84,9 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
 
     summary: ClassVar = "A target text for a source text"
     options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, *_OPTIONS, *POLICIES)
+    counted: ClassVar = {
+        "copied_targets": (False, "target(s) are the same as their sources, so they teach copying")
+    }
     default_seq_len: ClassVar = 512
     heeds_verdicts: ClassVar = True
     keeps_whole_questions: ClassVar = True
@@ -224,4 +239,7 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
             shorter = [_without_end_token(target, encoder.staged) for target in targets]
             encoder.tally.counts["absorbed_end_tokens"] += sum(map(operator.ne, targets, shorter))
             targets = shorter
-        return prompting.rows([source for source, _ in examples], targets)
+        result = prompting.rows([source for source, _ in examples], targets)
+        copies = [origin for origin in result.origins if same_text(*examples[origin])]
+        encoder.tally.counts["copied_targets"] += len(copies)
+        return result
