@@ -15,28 +15,33 @@ from prepkit.store.paths import OutputDir, SaveDir, damage_mark
 
 
 def find_exported(save_dir: SaveDir) -> list[Leftover]:
-    found = []
+    """Return every exported file that the outputs' manifests list."""
+    leftovers = []
     for output in save_dir.outputs():
         with suppress(InputError, PermissionError):  # what cannot be read is left alone
-            found += [
-                Leftover(f".{suffix} files", output.export(split, suffix), file.size, 1, True)
-                for split, info in brief_manifest(output).splits.items()
-                for suffix, file in info.files.items()
-            ]
-    return found
+            for split, info in brief_manifest(output).splits.items():
+                for suffix, file in info.files.items():
+                    path = output.export(split, suffix)
+                    kind = f".{suffix} files"
+                    leftovers.append(Leftover(kind, path, file.size, inodes=1, is_due=True))
+    return leftovers
 
 
 def _remove_from(output: OutputDir) -> list[Path]:
+    """Remove one output's exported files, unless its parts are damaged. Return their paths."""
     manifest = read_manifest(output)
     if find_damage(output, manifest, exports=False):  # then they may be all that is left
         return []
     splits = {name: replace(info, pt=None, exports={}) for name, info in manifest.splits.items()}
-    # The manifest goes first, so that no kill leaves an output that lacks a file which it lists.
+    new_manifest = replace(manifest, splits=splits)
+    # The manifest is written first, so that after a kill it lists no file that has gone.
     if is_large(manifest):
-        keep_version(output, replace(manifest, splits=splits))
-    write_json(output.manifest, replace(manifest, splits=splits))
+        keep_version(output, new_manifest)
+    write_json(output.manifest, new_manifest)
     paths = [
-        output.export(s, suffix) for s, info in manifest.splits.items() for suffix in info.files
+        output.export(split, suffix)
+        for split, info in manifest.splits.items()
+        for suffix in info.files
     ]
     for path in (*paths, *map(damage_mark, paths)):
         path.unlink(missing_ok=True)
@@ -44,7 +49,7 @@ def _remove_from(output: OutputDir) -> list[Path]:
 
 
 def remove_exported(save_dir: SaveDir, files: list[Leftover]) -> list[Leftover]:
-    """Return those that went. An output that a run is working on keeps its files."""
+    """Remove exported files, but not of outputs that a run is working on. Return those removed."""
     removed = set[Path]()
     for root in {file.path.parent for file in files} - busy_outputs(save_dir):
         with suppress(PermissionError), lock(save_dir.locks, str(root)):

@@ -7,6 +7,7 @@ from pathlib import Path
 from prepkit.errors import UnreachableError
 from prepkit.job import choices
 from prepkit.job.options import Job, check_ranges
+from prepkit.plan.task_inputs import shard_count
 from prepkit.sources.benchmarks.mirror import fill_mirror
 from prepkit.store.commit import new_file, require_writable, temporary_folder
 from prepkit.store.hub import hub_errors, hub_fault, mirrored_model, read_file
@@ -22,6 +23,7 @@ _TOKENIZER_FILE = re.compile(
 
 
 def _fetch_tokenizer(repo: str, mirror: Path) -> None:
+    """Download a Hub model's tokenizer into the mirror, unless it is there already."""
     from huggingface_hub import HfApi
 
     target = mirrored_model(mirror, repo)
@@ -47,7 +49,7 @@ def fetch(job: Job, mirror: Path) -> list[str]:
     repos = [model.name for model in choices.chosen_models(job) if not model.is_folder]
     require_writable(mirror)
     for task in tasks:
-        fill_mirror(task.source, mirror, task.shards and (job.c4_shards or task.shards))
+        fill_mirror(task.source, mirror, shard_count(task, job))
     for repo in repos:
         _fetch_tokenizer(repo, mirror)
     return [*(task.source.name for task in tasks), *repos]

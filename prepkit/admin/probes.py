@@ -32,6 +32,8 @@ _LOCK_REMEDY = "prepkit needs no flock there. Keep other tools' HF_HOME off this
 
 
 class Finding(Struct, frozen=True):
+    """The result of one probe: one line of what `doctor` prints."""
+
     topic: str
     level: Literal["ok", "note", "problem"]
     text: str
@@ -40,13 +42,14 @@ class Finding(Struct, frozen=True):
 
 def python_environment() -> Finding:
     try:
-        found = [f"{name} {version(name)}" for name in ("torch", "transformers", "submitit")]
+        packages = [f"{name} {version(name)}" for name in ("torch", "transformers", "submitit")]
     except PackageNotFoundError as error:
         return Finding("python", "problem", f"{error.name} is missing", "Install prepkit again.")
-    return Finding("python", "ok", f"{sys.executable}, with {', '.join(found)}")
+    return Finding("python", "ok", f"{sys.executable}, with {', '.join(packages)}")
 
 
 def _try_locks(path: Path) -> str:
+    """Lock a file twice, and say what flock does. Where it works, the second try is refused."""
     with path.open("a") as first, path.open("a") as second:
         try:
             fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -62,9 +65,13 @@ def _try_locks(path: Path) -> str:
 
 
 def flock_behaviour(path: Path) -> str:
-    """In a child that is killed and not waited for: no time-out ends a flock that hangs."""
+    """Say what flock does with a file: "works", "held" (by another process), "hangs" or otherwise.
+
+    It is tried in a child that is killed and not waited for, as nothing ends a flock that hangs.
+    """
     reader, writer = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         try:
             os.write(writer, _try_locks(path).encode())
         finally:
@@ -79,6 +86,7 @@ def flock_behaviour(path: Path) -> str:
 
 
 def locks(folder: Path, *, held_elsewhere: bool = False) -> Finding:
+    """Try flock and hard links. With `held_elsewhere`, the head node is holding the lock."""
     path = folder / "lock"
     behaviour = flock_behaviour(path)
     try:
@@ -88,12 +96,15 @@ def locks(folder: Path, *, held_elsewhere: bool = False) -> Finding:
         return Finding("locks", "note", text, "prepkit works without locks.")
     if behaviour == "works" and held_elsewhere:
         behaviour = "works within one node only"
-    if behaviour in ("works", "held"):
-        return Finding("locks", "ok", "flock works" + " between nodes" * (behaviour == "held"))
+    if behaviour == "works":
+        return Finding("locks", "ok", "flock works")
+    if behaviour == "held":
+        return Finding("locks", "ok", "flock works between nodes")
     return Finding("locks", "note", f"flock {behaviour}", _LOCK_REMEDY)
 
 
 def scratch(folder: Path) -> Finding:
+    """See whether the save folder's file system has bytes and inodes to spare."""
     disk = os.statvfs(folder)
     free = disk.f_bavail * disk.f_frsize
     room = f"{free / 2**30:,.0f} GB"
@@ -107,7 +118,7 @@ def scratch(folder: Path) -> Finding:
 
 
 def answer_nodes(folder: Path) -> None:
-    """On the head node: make the file that each job in `caching` has looked for."""
+    """Do the head node's side of the `caching` probe: make each file that a job has looked for."""
     names = names_in(folder)
     for name in names:
         if name.startswith("looked-") and f"made-{name}" not in names:
@@ -116,18 +127,23 @@ def answer_nodes(folder: Path) -> None:
 
 
 def caching(folder: Path, step: str) -> Finding:
-    """How long this node takes to see the head node's file, once it has found it missing."""
-    (draft := folder / f"looking-{step}").mkdir()
-    (draft / "file").exists()
+    """Time how long this node takes to see a new file, once it has found that file missing.
+
+    The node looks for the file, and renames its folder to looked-STEP to say so. The head node then
+    makes the file, and after it the mark made-looked-STEP.
+    """
+    draft = folder / f"looking-{step}"
+    draft.mkdir()
+    (draft / "file").exists()  # so that this node may remember it as missing
     looked = draft.rename(folder / f"looked-{step}")
-    is_seen = (looked / "file").exists
+    file = looked / "file"
     started = time.monotonic()
-    while not (is_seen() or refresh(folder / f"made-{looked.name}")):
+    while not (file.exists() or refresh(folder / f"made-{looked.name}")):
         if time.monotonic() - started > _ANSWER_SECONDS:
             return Finding("caching", "note", "the head node's file did not come in time")
         time.sleep(0.05)
     started = time.monotonic()
-    while not is_seen():
+    while not file.exists():
         if time.monotonic() - started > _CACHING_SECONDS:
             text = f"the node takes over {_CACHING_SECONDS} s to see another's new file"
             remedy = "prepkit allows for that. Other tools may not, such as load_from_disk."
@@ -138,10 +154,12 @@ def caching(folder: Path, step: str) -> Finding:
 
 
 def local_space(local_dir: str | None, slurm_tmp: str | None) -> Finding:
+    """See where workers would keep their temporary files, and whether that is a good place."""
     remedy = "Name a folder on the node's own disk: --local-dir, or local_dir in the site profile."
     try:
         space = choose_local_space(local_dir, slurm_tmp)
-        kind, free = filesystem_type(space), shutil.disk_usage(space).free
+        kind = filesystem_type(space)
+        free = shutil.disk_usage(space).free
     except (PrepkitError, OSError) as error:
         return Finding("local space", "problem", explain(error), remedy)
     text = f"{space} ({kind or 'unknown type'}, {free / 2**30:.0f} GB free)"
@@ -153,7 +171,9 @@ def local_space(local_dir: str | None, slurm_tmp: str | None) -> Finding:
 
 
 def hub(*, on_node: bool) -> Finding:
-    if not (fault := hub_fault("nyu-mll/glue", "dataset")):
+    """See whether the Hub answers. A compute node can do without it."""
+    fault = hub_fault("nyu-mll/glue", "dataset")
+    if fault is None:
         return Finding("hub", "ok", "the Hub answers")
     remedy = "Make a mirror elsewhere with `prepkit fetch`, and give it as --data-root."
     if on_node:
@@ -173,11 +193,12 @@ def _cuda_here() -> Finding:
 
 
 def print_cuda() -> None:
+    """Print the finding on CUDA as JSON. The child process of `cuda` calls this."""
     print(msgspec.json.encode(_cuda_here()).decode())
 
 
 def cuda(*, has_gpu: bool) -> Finding:
-    """In a process of its own, as a broken driver can hang or crash it."""
+    """Try torch on the GPU, in a process of its own, as a broken driver can hang or crash it."""
     if not has_gpu:
         remedy = "Name a --check-partition that has GPUs."
         return Finding("cuda", "note", "this job was given no GPU", remedy)
@@ -195,21 +216,26 @@ def cuda(*, has_gpu: bool) -> Finding:
 
 
 def _main(folder: str, step: str, held: str, gpu: str, local_dir: str, slurm_tmp: str) -> None:
-    place = Path(folder)
+    """Run the probes on a compute node, and write the findings to FOLDER/STEP.json.
+
+    The arguments come from the command line, where "" stands for no or for none.
+    """
+    shared_folder = Path(folder)
     findings = [
-        *(
-            Finding("setup", "problem", text, "Fix it, or leave it out.")
-            for text in setup_failures()
-        ),
+        Finding("setup", "problem", text, "Fix it, or leave it out.") for text in setup_failures()
+    ]
+    findings += [
         python_environment(),
         Finding("scratch", "ok", "the node reads and writes the save folder"),
-        locks(place, held_elsewhere=bool(held)),
+        locks(shared_folder, held_elsewhere=bool(held)),
         local_space(local_dir or None, slurm_tmp or None),
         hub(on_node=True),
         cuda(has_gpu=bool(gpu)),
     ]
-    if (place / "from-head").exists():  # and not a folder of the same name on the node's own disk
-        write_json(place / f"{step}.json", [*findings, caching(place, step)])
+    # Without the head node's mark, this is only a folder of the same name on the node's own disk.
+    if (shared_folder / "from-head").exists():
+        findings.append(caching(shared_folder, step))
+        write_json(shared_folder / f"{step}.json", findings)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A plan's slices in bundles, so that an element reads its own share and status reads none.
+"""Storing a plan's slices in bundles, so that an element reads only its own, and status none.
 
 The bundles lie one after another in a file of the run's folder. Once a bundle's parts are built, a
 mark says so, and holds their receipts if there are several.
@@ -15,113 +15,143 @@ import msgspec
 from msgspec.structs import replace
 
 from prepkit.errors import DamagedError
-from prepkit.plan.lanes import Stored
-from prepkit.plan.plan import Bundle, Cutting, OutputPlan, PartPlan, Plan, SplitPlan
+from prepkit.plan.lanes import BundleLocation
+from prepkit.plan.plan import Bundle, FileToCut, OutputPlan, PartPlan, Plan
 from prepkit.sources.records import File, Slice
 from prepkit.store.commit import new_file, read_json
 from prepkit.store.parts import Receipt
 
 MAX_BUNDLES = 2048  # of one stage
 # A run's folders of marks, which go once every output is sealed.
-MARK_FOLDERS = BUILT_MARKS, STEP_MARKS = "built", "done"
+BUILT_MARKS = "built"
+STEP_MARKS = "done"
+MARK_FOLDERS = (BUILT_MARKS, STEP_MARKS)
 
 T = TypeVar("T")
 
 
-def _path(run: Path) -> Path:
+def _bundles_path(run: Path) -> Path:
     return run / "bundles"
 
 
 class BundleWriter:
+    """Gathers compressed bundles in memory, until the run has a folder to write them to."""
+
     def __init__(self) -> None:
         self._data = bytearray()
 
-    def add(self, content: object) -> Stored:
+    def add(self, content: object) -> BundleLocation:
         offset = len(self._data)
-        self._data += zlib.compress(msgspec.json.encode(content), 1)
-        return Stored(offset, len(self._data) - offset)
+        self._data += zlib.compress(msgspec.json.encode(content), level=1)
+        return BundleLocation(offset, size=len(self._data) - offset)
 
     def write(self, run: Path) -> None:
-        with new_file(_path(run)) as path:
+        with new_file(_bundles_path(run)) as path:
             path.write_bytes(self._data)
 
 
-def read_bundle(run: Path, stored: Stored, kind: type[T]) -> list[T]:
+def read_bundle(run: Path, location: BundleLocation, kind: type[T]) -> list[T]:
+    """Read one bundle of the run in the folder `run`, as a list of `kind`."""
     try:
-        with _path(run).open("rb") as file:
-            file.seek(stored.offset)
-            return msgspec.json.decode(zlib.decompress(file.read(stored.size)), type=list[kind])  # type: ignore[valid-type]
+        with _bundles_path(run).open("rb") as file:
+            file.seek(location.offset)
+            content = zlib.decompress(file.read(location.size))
     except (FileNotFoundError, zlib.error):
         raise DamagedError(
-            f"{_path(run)} is lost or cut short. Run the same command again, which goes on from "
-            "the finished parts."
+            f"{_bundles_path(run)} is lost or cut short. Run the same command again, which goes on "
+            "from the finished parts."
         ) from None
+    return msgspec.json.decode(content, type=list[kind])  # type: ignore[valid-type]
 
 
 def files_to_cut(slices: Iterable[Slice]) -> Iterator[tuple[File, str]]:
+    """Yield each file that must be cut before it is read, with its setting of --document."""
     for slice_ in slices:
-        yield from ((piece.file, slice_.document) for piece in slice_.pieces if piece.needs_cut)
+        for piece in slice_.pieces:
+            if piece.needs_cut:
+                yield piece.file, slice_.document
+
+
+def _bundle(number: int, parts: list[PartPlan], location: BundleLocation) -> Bundle:
+    missing = [part for part in parts if part.missing]
+    label = ""
+    if len(parts) == 1:
+        label = f"{parts[0].name[:12]} from {parts[0].slice.describe()}"
+    return Bundle(
+        number=number,
+        parts=len(parts),
+        weight=sum(part.weight for part in parts),
+        missing=len(missing),
+        missing_weight=sum(part.weight for part in missing),
+        location=location,
+        label=label,
+    )
 
 
 def in_bundles(plan: Plan, writer: BundleWriter, read_by_steps: dict[Slice, set[str]]) -> Plan:
-    """Return the plan as a run stores it. `read_by_steps` has the outputs that wait for each."""
-    size = ceil(sum(len(output.parts) for output in plan.outputs) / MAX_BUNDLES)
+    """Return the plan as a run stores it: with bundles in place of parts, and the files to cut.
+
+    `read_by_steps` has each slice that the steps will read, with the outputs that wait for it.
+    """
+    bundle_size = ceil(sum(len(output.parts) for output in plan.outputs) / MAX_BUNDLES)
+    # For each file that needs cutting, the outputs and the numbers of the bundles that read it.
     readers = defaultdict[tuple[File, str], set[tuple[str, int]]](set)
-    count = 0
+    number = 0
+    outputs = []
+    for output in plan.outputs:
+        splits = dict(output.splits)
+        for name, split in output.splits.items():
+            if not split.parts:
+                continue
+            bundles = []
+            for start in range(0, len(split.parts), bundle_size):
+                parts = split.parts[start : start + bundle_size]
+                for file in files_to_cut(part.slice for part in parts if part.missing):
+                    readers[file].add((output.path, number))
+                # The parts of a cached output are never read back.
+                location = writer.add(parts) if output.reason else BundleLocation()
+                bundles.append(_bundle(number, parts, location))
+                number += 1
+            splits[name] = replace(split, parts=[], bundles=bundles)
+        outputs.append(replace(output, splits=splits))
 
-    def bundle(output: OutputPlan, parts: list[PartPlan]) -> Bundle:
-        nonlocal count
-        missing = [part for part in parts if part.missing]
-        for file in files_to_cut(part.slice for part in missing):
-            readers[file].add((output.path, count))
-        count += 1
-        return Bundle(
-            *(count - 1, len(parts), sum(part.weight for part in parts)),
-            *(len(missing), sum(part.weight for part in missing)),
-            stored=writer.add(parts) if output.reason else Stored(),
-            label=f"{parts[0].name[:12]} from {parts[0].slice.describe()}"
-            if len(parts) == 1
-            else "",
-        )
+    read_by_a_step = set[tuple[File, str]]()
+    for slice_, waiting_outputs in read_by_steps.items():
+        for file in files_to_cut([slice_]):
+            readers[file] |= {(path, -1) for path in waiting_outputs}  # no bundle has that number
+            if waiting_outputs:
+                read_by_a_step.add(file)
 
-    def bundled(output: OutputPlan, split: SplitPlan) -> SplitPlan:
-        if not split.parts:
-            return split
-        runs = (split.parts[start : start + size] for start in range(0, len(split.parts), size))
-        return replace(split, parts=[], bundles=[bundle(output, parts) for parts in runs])
-
-    outputs = [
-        replace(output, splits={name: bundled(output, s) for name, s in output.splits.items()})
-        for output in plan.outputs
-    ]
-    for slice_, waiting in read_by_steps.items():
-        for file in files_to_cut([slice_]):  # they read it before any part is built, and after
-            readers[file] |= {(path, number) for path in waiting for number in (-1, -2)}
-    # A file that lies within one bundle of each output is cut by whoever builds that.
-    cuts = [
-        Cutting(*file, paths)
-        for file, bundles in readers.items()
-        if len(paths := sorted({path for path, _ in bundles})) < len(bundles) or size == 1
-    ]
+    cuts = []
+    for file, file_readers in readers.items():
+        paths = sorted({path for path, _ in file_readers})
+        is_read_again = file in read_by_a_step or len(file_readers) > len(paths)
+        # In a large run, a file that lies within one bundle of each output is cut by its builder.
+        if is_read_again or bundle_size == 1:
+            cuts.append(FileToCut(*file, outputs=paths))
     return replace(plan, outputs=outputs, cuts=cuts)
 
 
 def parts_of(run: Path, bundle: Bundle) -> list[PartPlan]:
-    return read_bundle(run, bundle.stored, PartPlan)
+    return read_bundle(run, bundle.location, PartPlan)
 
 
 def built_mark(run: Path, bundle: Bundle) -> Path:
+    """Return the path of the mark that says that all of a bundle's parts are built."""
     return run / BUILT_MARKS / f"{bundle.number}.json"
 
 
 def receipts_of(run: Path, bundle: Bundle) -> dict[str, Receipt]:
-    is_listed = bundle.parts > 1
-    return (is_listed and read_json(built_mark(run, bundle), dict[str, Receipt])) or {}
+    """Return the receipts in a bundle's mark, by part. A bundle of one part has none there."""
+    if bundle.parts <= 1:
+        return {}
+    return read_json(built_mark(run, bundle), dict[str, Receipt]) or {}
 
 
 def with_parts(run: Path, output: OutputPlan) -> OutputPlan:
-    def whole(split: SplitPlan) -> SplitPlan:
-        listed = [part for bundle in split.bundles for part in parts_of(run, bundle)]
-        return replace(split, parts=listed, bundles=[])
-
-    return replace(output, splits={name: whole(split) for name, split in output.splits.items()})
+    """Return an output's plan with its bundles read back, so that it lists every part."""
+    splits = {}
+    for name, split in output.splits.items():
+        parts = [part for bundle in split.bundles for part in parts_of(run, bundle)]
+        splits[name] = replace(split, parts=parts, bundles=[])
+    return replace(output, splits=splits)

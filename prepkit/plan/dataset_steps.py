@@ -14,9 +14,15 @@ from prepkit.declarations import flag
 from prepkit.errors import InputError, UnreachableError, blaming, suggest
 from prepkit.job.choices import catalogue, find_task
 from prepkit.job.options import Data, Job, given_options
-from prepkit.plan.inputs import Input, PlanContext
+from prepkit.plan.inputs import DatasetInput, PlanContext
 from prepkit.plan.lanes import documents_name
-from prepkit.plan.step_planner import folder_name, freshness_of, rewrite_keys, source_key
+from prepkit.plan.slice_keys import (
+    NO_SALTS,
+    freshness_of,
+    rewrite_keys,
+    slice_folder_name,
+    source_key,
+)
 from prepkit.plan.task_inputs import task_input
 from prepkit.plan.user_files import user_files, with_reading
 from prepkit.recipes.base import Recipe
@@ -36,29 +42,44 @@ from prepkit.store.manifest import DOCUMENT_LAYOUTS
 
 
 def step_options(data: Data) -> Options:
+    """Return the options that the user gave for a dataset's steps."""
     return {name: value for name, value in given_options(data).items() if name in STEP_OPTIONS}
 
 
-def _first_given(kind: type[Step], options: Options) -> str | None:
+def _option_to_blame(kind: type[Step], options: Options) -> str | None:
+    """Return the first of a step's options that the user gave, to name in an error."""
     return next((option.name for option in kind.options if option.name in options), None)
 
 
 def check_steps(options: Options) -> None:
+    """Raise InputError for steps' options that no data could make right."""
     for name, value in options.items():
         if value in ("", [], [""]):
             with blaming(name):
                 raise InputError(f"{flag(name)} cannot be empty.")
     for kind in STEPS:
-        with blaming(_first_given(kind, options)):
+        with blaming(_option_to_blame(kind, options)):
             kind.check(options)
 
 
 def _require_distinct_columns(steps: list[Step]) -> None:
-    with_columns = (step for step in steps if isinstance(step, ColumnStep))
-    names = Counter(name for step in with_columns for name in step.columns.names or ())
-    for name, count in names.most_common(1):
+    column_steps = (step for step in steps if isinstance(step, ColumnStep))
+    names = Counter(name for step in column_steps for name in step.columns.names or ())
+    for name, count in names.most_common():
         if count > 1:
             raise InputError(f"Two steps would have a column {name!r}. Give it another name.")
+
+
+def _require_kept_columns(dataset: DatasetInput, step_columns: list[str]) -> None:
+    """Raise InputError if --keep-columns names a column that neither the data nor a step has."""
+    for name in dataset.kept_step_columns:
+        if name not in step_columns:
+            data_columns = [column for fields in dataset.sample for column in names_in(fields)]
+            choices = dict.fromkeys([*data_columns, *step_columns])
+            with blaming("keep_columns"):
+                raise InputError(
+                    f"The data has no column {name!r} for --keep-columns. {suggest(name, choices)}"
+                )
 
 
 @dataclass
@@ -67,31 +88,40 @@ class DatasetSteps:
 
     job: Job
     context: PlanContext
-    job_options: list[Options]
-    pinned_files: dict[Path, bytes] = field(default_factory=dict)
+    job_options: list[Options]  # the steps' options of each dataset
+    pinned_files: dict[Path, bytes] = field(default_factory=dict)  # for the run to write first
     _job_cache: dict[Any, Any] = field(default_factory=dict)
     _scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def _find_benchmark(self, name: str) -> Benchmark:
-        tasks = {known for key, task in catalogue().items() for known in (key, task.output)}
-        if name.lower() in tasks:
-            try:
-                task = task_input(find_task(name), Job(data_root=self.job.data_root), self.context)
-            except UnreachableError as error:
-                raise InputError(f"Cannot get the test items of {name}. {error}") from None
-            held_out = [
-                sized
-                for split in task.splits
-                if split in task.held_out
-                for sized in task.splits[split]
-            ]
-            return Benchmark(uncut(held_out), task.recipe.text_fields)
-        if not (Path(name).expanduser().exists() or set(name) & set("/*?.")):
-            raise InputError(f"{name!r} is no task and no file. {suggest(name, catalogue())}")
-        data = Data(data=[name], recipe="qa")  # which knows SQuAD's nested files
+        """Find the test items that --decontaminate names: a task, a path or a Hub dataset."""
+        tasks = catalogue()
+        if name.lower() in tasks or any(name.lower() == task.output for task in tasks.values()):
+            return self._benchmark_from_task(name)
+        looks_like_path = any(character in name for character in "/*?.")
+        if not (Path(name).expanduser().exists() or looks_like_path):
+            raise InputError(f"{name!r} is no task and no file. {suggest(name, tasks)}")
+        return self._benchmark_from_files(name)
+
+    def _benchmark_from_task(self, name: str) -> Benchmark:
+        try:
+            task = task_input(find_task(name), Job(data_root=self.job.data_root), self.context)
+        except UnreachableError as error:
+            raise InputError(f"Cannot get the test items of {name}. {error}") from None
+        held_out_slices = []
+        for split, slices in task.splits.items():
+            if split in task.held_out:
+                held_out_slices += slices
+        return Benchmark(uncut(held_out_slices), task.recipe.text_fields)
+
+    def _benchmark_from_files(self, name: str) -> Benchmark:
+        """Take the held-out splits of a path or a Hub dataset, or all if none is held out."""
+        # The recipe is qa because its reading knows SQuAD's nested files.
         if names_hub_dataset(name):
-            dataset, _, config = name.partition(":")
-            data = Data(dataset=dataset, config=config or None, recipe="qa")
+            repo, _, config = name.partition(":")
+            data = Data(dataset=repo, config=config or None, recipe="qa")
+        else:
+            data = Data(data=[name], recipe="qa")
         try:
             pinned, _, data = user_files(data, self.context)
         except InputError as error:
@@ -103,44 +133,53 @@ class DatasetSteps:
             ) from None
         files = with_reading(pinned, data)
         splits = [split for split in files if split in held_out_splits(files)] or list(files)
-        return Benchmark([Slice((Piece(file),)) for split in splits for file in files[split]], [])
+        slices = [Slice((Piece(file),)) for split in splits for file in files[split]]
+        return Benchmark(slices, text_fields=[])
 
-    def _step_context(
-        self, dataset: str, data: SlicedData, recipe: Recipe, **more: Any
-    ) -> StepContext:
+    def _step_context(self, name: str, data: SlicedData, recipe: Recipe) -> StepContext:
+        """Return what a step may know of a dataset before the recipe has seen any record."""
         return StepContext(
             has_text=recipe.has_text,
             text_column=recipe.document_column,
             has_offsets=recipe.points_into_text,
             has_linked_rows=recipe.layout == "sentence_pairs",
-            dataset=dataset,
+            dataset=name,
             data=data,
             job_options=self.job_options,
             find_benchmark=self._find_benchmark,
             job_cache=self._job_cache,
             pinned_files=self.pinned_files,
-            **more,
         )
+
+    def _scratch_folder(self) -> Path:
+        """Return a temporary folder that lasts as long as this object."""
+        if self._scratch is None:
+            self._scratch = tempfile.TemporaryDirectory(prefix="prepkit-")
+        return Path(self._scratch.name)
 
     def _read_rewritten(
         self, slice_: Slice, steps: list[Rewrite], skip_bad: bool
     ) -> DocumentReader:
         """Rewrite a whole slice for a scan, into the files that the run will look for."""
         save_dir = self.context.save_dir
-        folder = save_dir.slice_folder(
-            folder_name(source_key(slice_, ("", "")), slice_, freshness_of(steps), [])
+        folder_name = slice_folder_name(
+            source_key(slice_, NO_SALTS), slice_, freshness_of(steps), rebuild_salts=[]
         )
+        folder = save_dir.slice_folder(folder_name)
+        cuts = save_dir.cuts
         names = [
-            documents_name(s.tag(), key) for s, key in zip(steps, rewrite_keys(steps), strict=True)
+            documents_name(step.tag(), key)
+            for step, key in zip(steps, rewrite_keys(steps), strict=True)
         ]
         receipt = rewrite_receipt(folder / names[-1])
-        opened = receipt.source.opened_files if receipt else {}
-        is_stale = self.context.rebuild or any(version_of(path) != opened[path] for path in opened)
-        cuts = save_dir.cuts
+        opened_files = receipt.source.opened_files if receipt else {}
+        is_stale = self.context.rebuild or any(
+            version_of(path) != version for path, version in opened_files.items()
+        )
+        # A stale result must not be read, and a dry run must not write to the save folder.
         if is_stale or (self.context.is_dry_run and not receipt):
-            self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="prepkit-")
-            cuts = Path(self._scratch.name)
-            folder = cuts / folder.name
+            cuts = self._scratch_folder()
+            folder = cuts / folder_name
         reader: DocumentReader = SourceDocuments(slice_, None, cuts)
         for step, name in zip(steps, names, strict=True):
             if rewrite_receipt(folder / name) is None:
@@ -149,17 +188,17 @@ class DatasetSteps:
         return reader
 
     def with_rewrites(
-        self, dataset: str, options: Options, data: SlicedData, recipe: Recipe
+        self, name: str, options: Options, data: SlicedData, recipe: Recipe
     ) -> tuple[SlicedData, list[Step]]:
-        """Return the data as its rewrites leave it, and those steps."""
+        """Plan a dataset's rewrites. Return the data as they leave it, and the steps."""
         steps: list[Rewrite] = []
         for kind in STEPS:
             if not issubclass(kind, Rewrite):
                 continue
-            with blaming(_first_given(kind, options)):
-                step = kind.plan(options, self._step_context(dataset, data, recipe))
-            if step:
-                steps = [*steps, step]
+            with blaming(_option_to_blame(kind, options)):
+                new_step = kind.plan(options, self._step_context(name, data, recipe))
+            if new_step:
+                steps = [*steps, new_step]  # a new list, as `data` so far holds on to the old one
                 rewrites = Rewrites(
                     [step.load() for step in steps],
                     key_of("rewrites", rewrite_keys(steps), freshness_of(steps)),
@@ -168,51 +207,50 @@ class DatasetSteps:
                 data = dataclasses.replace(data, rewrites=rewrites)
         return data, list(steps)
 
-    def with_steps(self, given: Input, options: Options) -> Input:
-        """Return a dataset with its other steps, and with the splits that they draw."""
-        reader = given.recipe.as_reader()
-        context = self._step_context(
-            given.name,
-            given.data,
-            reader,
-            sample=given.sample,
+    def _plan_column_steps(self, dataset: DatasetInput, options: Options) -> list[Step]:
+        """Return all of a dataset's steps in order: its rewrites, and those that add columns."""
+        reader = dataset.recipe.as_reader()
+        context = dataclasses.replace(
+            self._step_context(dataset.name, dataset.data, reader),
+            sample=dataset.sample,
             parts_of=reader.parts,
             recipe_fields=reader.fields,
             recipe_key=key_of("reader", reader.version, reader),
             may_give_no_row=reader.layout not in (*DOCUMENT_LAYOUTS, "text"),
         )
-        steps = list(given.steps)
+        steps = list(dataset.steps)
+        # A step that can read other steps' columns is planned once those are known.
         for kind in sorted(STEPS, key=lambda kind: kind.sees_step_columns):
             if not issubclass(kind, ColumnStep):
                 continue
-            with blaming(_first_given(kind, options)):
-                planned = kind.plan_all(options, context)
-            for step in planned:
+            with blaming(_option_to_blame(kind, options)):
+                new_steps = kind.plan_all(options, context)
+            for step in new_steps:
                 steps.append(step)
-                names = [name for name in step.columns.names or () if name in step.public]
-                context.step_columns.update({name: step.columns[name] for name in names})
+                for name in step.columns.names or ():
+                    if name in step.public:
+                        context.step_columns[name] = step.columns[name]
         steps.sort(key=lambda step: STEPS.index(type(step)))
         _require_distinct_columns(steps)
-        for name in given.kept_of_steps:
-            if name not in context.step_columns:
-                known = [n for fields in given.sample for n in names_in(fields)]
-                with blaming("keep_columns"):
-                    raise InputError(
-                        f"The data has no column {name!r} for --keep-columns. "
-                        + suggest(name, dict.fromkeys([*known, *context.step_columns]))
-                    )
+        _require_kept_columns(dataset, list(context.step_columns))
+        return steps
 
-        drawn = {new: source for step in steps for new, source in step.new_splits.items()}
-        splits = given.splits | {new: given.splits[source] for new, source in drawn.items()}
-        roles = (
-            *given.read_options.other_roles,
-            *(role for step in steps for role in step.fields_used),
-        )
+    def with_steps(self, dataset: DatasetInput, options: Options) -> DatasetInput:
+        """Return a dataset with the steps that follow its rewrites, and the splits they draw."""
+        steps = self._plan_column_steps(dataset, options)
+        drawn_from = {new: source for step in steps for new, source in step.new_splits.items()}
+        splits = dict(dataset.splits)
+        if drawn_from:
+            splits |= {new: dataset.splits[source] for new, source in drawn_from.items()}
+            splits = {split: splits[split] for split in in_usual_order(splits)}
+        roles = dataset.read_options.other_roles
+        for step in steps:
+            roles = (*roles, *step.fields_used)
         data = dataclasses.replace(
-            given.data,
-            splits={split: splits[split] for split in in_usual_order(splits)} if drawn else splits,
-            read_options=replace(given.read_options, other_roles=roles),
+            dataset.data,
+            splits=splits,
+            read_options=replace(dataset.read_options, other_roles=roles),
         )
         return dataclasses.replace(
-            given, data=data, steps=steps, drawn=set(drawn), step_options=options
+            dataset, data=data, steps=steps, drawn=set(drawn_from), step_options=options
         )

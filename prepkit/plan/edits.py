@@ -1,7 +1,8 @@
-"""Edits that a part's name does not show: to a file that kept its size and modification time, and
-to the files that a rewrite has read.
+"""Finding the edits that a part's name does not show.
 
-A part's receipt is the evidence. A slice that has been edited gets a salt, and so new parts.
+Those are edits to a file that kept its size and modification time, and to the files that a rewrite
+has read. A part's receipt is the evidence. An edited slice gets a *salt*, which enters its key, and
+so it gets new parts.
 """
 
 import logging
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from prepkit.plan.slice_keys import NO_SALTS, Salts
 from prepkit.sources.read import content_hash
 from prepkit.sources.records import SizedSlice, Slice
 from prepkit.steps.opened_files import Versions, version_of
@@ -21,127 +23,154 @@ from prepkit.store.waiting import still_working
 
 log = logging.getLogger("prepkit")
 
-# After a chmod or a restore, every file's change time has moved. Past this, the jobs hash them.
+# After a chmod or a restore, every file's change time has moved. Planning hashes up to this many
+# bytes to see if they were edited, and leaves the rest to the jobs.
 MAX_HASHED_HERE = 1 << 30
 
-Salts = tuple[str, str]  # for edits to a slice's files, and to those that its rewrites have read
 
+class _EditRecord(Struct):
+    """What earlier commands have found out about edits, as the save folder stores it."""
 
-class _Known(Struct):
-    salts: dict[str, str] = {}
+    salts: dict[str, str] = {}  # by a hash of the slice, or of the slice and its rewrites
     # For a slice whose change time has moved and that was not hashed: its salt before that.
     unverified: dict[str, str] = {}
-    confirmed: dict[str, list[int]] = {}  # the change times at which a content still held
+    # By a hash of a slice and its content: the change times at which it still had that content.
+    confirmed: dict[str, list[int]] = {}
 
 
-class Edits:
+class EditDetector:
+    """Compares inputs with the receipts of their parts, and gives edited slices new salts.
+
+    Use it in a `with` block. With `verifies_all`, it hashes every input, whatever its times say.
+    """
+
     def __init__(self, save_dir: SaveDir, *, verifies_all: bool) -> None:
         self._path = save_dir.edits
-        self._known = read_json(self._path, _Known) or _Known()
+        self._record = read_json(self._path, _EditRecord) or _EditRecord()
         self._verifies_all = verifies_all
-        self._hashes: dict[str, str] = {}
-        self._versions: dict[str, str] = {}
+        self._content_hashes: dict[str, str] = {}
+        self._file_versions: dict[str, str] = {}
         self._hashed_bytes = 0
         self._announced = set[str]()
-        self._changed = set[str]()  # in this round of planning
+        self._newly_salted = set[str]()  # in this round of planning
         self._is_unsaved = False
+
+    def __enter__(self) -> "EditDetector":
+        self._scratch = tempfile.TemporaryDirectory(prefix="prepkit-")
+        # Files are cut afresh, as a cut in the save folder may be older than the edit.
+        self._cuts = Path(self._scratch.name)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scratch.cleanup()
 
     @property
     def has_new_salts(self) -> bool:
         """Whether what has been planned in this round must be planned again."""
-        return bool(self._changed)
+        return bool(self._newly_salted)
 
     def start_round(self) -> None:
-        self._changed.clear()
+        self._newly_salted.clear()
 
     def salts(self, slice_: Slice, rewrites: list[str]) -> Salts:
-        salts = self._known.salts
+        """Return a slice's salts. `rewrites` are the keys of the rewrites that it goes through."""
+        salts = self._record.salts
         if not salts:
-            return "", ""
+            return NO_SALTS
         identity = slice_.identity()
-        of_rewrites = salts.get(digest(identity, rewrites), "") if rewrites else ""
-        return salts.get(digest(identity), ""), of_rewrites
+        return Salts(
+            source=salts.get(digest(identity), ""),
+            rewrites=salts.get(digest(identity, rewrites), "") if rewrites else "",
+        )
 
     def unverified_salts(self, slice_: Slice) -> Salts | None:
         """Return the salts of an earlier part that a job may keep, if the content is the same."""
-        if not self._known.unverified:
+        if not self._record.unverified:
             return None
-        earlier = self._known.unverified.get(digest(slice_.identity()))
-        return None if earlier is None else (earlier, "")
+        earlier_salt = self._record.unverified.get(digest(slice_.identity()))
+        if earlier_salt is None:
+            return None
+        return Salts(source=earlier_salt, rewrites="")
 
     def _change_salt(self, key: str, evidence: object) -> None:
-        if key in self._changed:  # another output's part has shown the same edit
+        """Derive a new salt from the last one and from what showed the edit."""
+        if key in self._newly_salted:  # another output's part has shown the same edit
             return
-        self._changed.add(key)
-        self._known.salts[key] = digest(self._known.salts.get(key), evidence)[:16]
-        self._known.unverified.pop(key, None)
+        self._newly_salted.add(key)
+        self._record.salts[key] = digest(self._record.salts.get(key), evidence)[:16]
+        self._record.unverified.pop(key, None)
         self._is_unsaved = True
 
-    def _announce(self, message: str) -> None:
+    def _announce_once(self, message: str) -> None:
         if message not in self._announced:
             self._announced.add(message)
             log.info("%s", message)
 
     def _content_hash(self, slice_: Slice, columns: list[str] | None) -> str:
         key = digest(slice_.identity(), columns)
-        if key not in self._hashes:
+        if key not in self._content_hashes:
             with still_working("checking the inputs for edits"):
-                self._hashes[key] = content_hash(slice_, columns, self._cuts)
-        return self._hashes[key]
+                self._content_hashes[key] = content_hash(slice_, columns, self._cuts)
+        return self._content_hashes[key]
 
-    def __enter__(self) -> "Edits":
-        self._scratch = tempfile.TemporaryDirectory(prefix="prepkit-")
-        self._cuts = Path(self._scratch.name)  # one in the save folder may be older than the edit
-        return self
+    def _may_hash_here(self, sized: SizedSlice, columns: list[str] | None) -> bool:
+        """Count a slice against MAX_HASHED_HERE, and return whether it is within that."""
+        if digest(sized.slice.identity(), columns) in self._content_hashes:
+            return True
+        self._hashed_bytes += sized.weight
+        return self._hashed_bytes <= MAX_HASHED_HERE
 
-    def __exit__(self, *_: object) -> None:
-        self._scratch.cleanup()
-
-    def _notice_input(self, sized: SizedSlice, columns: list[str] | None, receipt: Receipt) -> None:
-        slice_, weight = sized
-        times = slice_.change_times()
-        if not slice_.pieces or (receipt.change_times == times and not self._verifies_all):
+    def _check_input(self, sized: SizedSlice, columns: list[str] | None, receipt: Receipt) -> None:
+        """Give a slice a new salt if its files no longer hold what its part was built from."""
+        slice_ = sized.slice
+        change_times = slice_.change_times()
+        is_untouched = receipt.change_times == change_times
+        if not slice_.pieces or (is_untouched and not self._verifies_all):
             return
         key = digest(slice_.identity())
-        if key in self._changed:
+        if key in self._newly_salted:
             return
-        content = digest(key, receipt.input_sha256)
+        content_key = digest(key, receipt.input_sha256)
         if not self._verifies_all:
-            if self._known.confirmed.get(content) == times:
+            if self._record.confirmed.get(content_key) == change_times:
                 return
-            if digest(slice_.identity(), columns) not in self._hashes:
-                self._hashed_bytes += weight
-                if self._hashed_bytes > MAX_HASHED_HERE:
-                    earlier = self._known.salts.get(key, "")
-                    self._change_salt(key, times)
-                    self._known.unverified[key] = earlier
-                    self._announce("Inputs may have been edited. The jobs keep what is unchanged.")
-                    return
-        current = self._content_hash(slice_, columns)
-        if current != receipt.input_sha256:
-            self._announce(f"{slice_.pieces[0].file.path} was edited, with the same size and time.")
-            self._change_salt(key, current)
-        elif receipt.change_times != times:
-            self._known.confirmed[content] = times
+            if not self._may_hash_here(sized, columns):
+                earlier_salt = self._record.salts.get(key, "")
+                self._change_salt(key, change_times)
+                self._record.unverified[key] = earlier_salt
+                self._announce_once("Inputs may have been edited. The jobs keep what is unchanged.")
+                return
+        current_hash = self._content_hash(slice_, columns)
+        if current_hash != receipt.input_sha256:
+            path = slice_.pieces[0].file.path
+            self._announce_once(f"{path} was edited, with the same size and time.")
+            self._change_salt(key, current_hash)
+        elif not is_untouched:
+            self._record.confirmed[content_key] = change_times
             self._is_unsaved = True
 
-    def notice_opened_files(self, slice_: Slice, rewrites: list[str], opened: Versions) -> None:
-        for path in opened.keys() - self._versions.keys():
-            self._versions[path] = version_of(path)
-        edited = {
-            path: self._versions[path] for path in opened if opened[path] != self._versions[path]
-        }
+    def check_opened_files(self, slice_: Slice, rewrites: list[str], opened: Versions) -> None:
+        """Give a slice a new salt if a file that its rewrites opened has changed since."""
+        edited = {}
+        for path, version_then in opened.items():
+            if path not in self._file_versions:
+                self._file_versions[path] = version_of(path)
+            if self._file_versions[path] != version_then:
+                edited[path] = self._file_versions[path]
         if edited:
-            self._announce(f"{min(edited)}, which your function reads, has changed.")
+            self._announce_once(f"{min(edited)}, which your function reads, has changed.")
             self._change_salt(digest(slice_.identity(), rewrites), edited)
 
-    def notice_edits(
+    def check_part(
         self, receipt: Receipt, sized: SizedSlice, columns: list[str] | None, rewrites: list[str]
     ) -> None:
-        """Give a slice new salts if its part was built before an edit."""
-        self._notice_input(sized, columns, receipt)
-        self.notice_opened_files(sized.slice, rewrites, receipt.opened_files)
+        """Give a slice new salts if its part was built before an edit.
+
+        `columns` are those that were read of the slice, or None for all of them.
+        """
+        self._check_input(sized, columns, receipt)
+        self.check_opened_files(sized.slice, rewrites, receipt.opened_files)
 
     def save(self) -> None:
         if self._is_unsaved:
-            write_json(self._path, self._known, indent=-1)
+            write_json(self._path, self._record, indent=-1)

@@ -20,7 +20,9 @@ _TYPICAL_RECORD_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Input:
+class DatasetInput:
+    """A task or a user's dataset, ready to be planned for any tokenizer."""
+
     name: str
     source: SourceInfo
     recipe: AnyRecipe
@@ -31,26 +33,32 @@ class Input:
     document: str = "line"
     is_task: bool = True
     synthetic: bool = False
-    changes: Changes = field(default_factory=Changes)
-    reading: FieldUsage | None = None
+    changes: Changes = field(default_factory=Changes)  # what flags change in the tokenizer
+    reading: FieldUsage | None = None  # what became of the fields of the first records
     held_out: set[str] = field(default_factory=set)  # by their names; not one that is drawn
     drawn: set[str] = field(default_factory=set)  # from another split, by a step
     sample: list[Fields] = field(default_factory=list)  # the first records of a user's data
-    kept_of_steps: tuple[str, ...] = ()  # what --keep-columns names and the data does not have
+    kept_step_columns: tuple[str, ...] = ()  # what --keep-columns names and the data does not have
 
     def stored_columns(self, split: str) -> tuple[str, ...]:
         """Return the steps' columns that a split's parts must hold."""
         role = self.role_of(split)
-        names = list(self.kept_of_steps)
+        names = list(self.kept_step_columns)
         for step in self.steps:
             if not isinstance(step, ColumnStep):
                 continue
-            if step.is_always_stored:
+            if step.is_always_stored:  # but only in the splits that it applies to
                 names = [name for name in names if name not in step.public]
-                names += step.public if step.for_split(split, role) else ()
+                if step.for_split(split, role):
+                    names += step.public
             elif self.recipe.layout == "text" and step.is_stored_in_text and role != "held_out":
                 names += step.public
         return tuple(dict.fromkeys(names))
+
+    @property
+    def kept_column_names(self) -> list[str]:
+        """All that --keep-columns names, be they the data's columns or the steps'."""
+        return [*(column.name for column in self.read_options.kept), *self.kept_step_columns]
 
     @property
     def splits(self) -> dict[str, list[SizedSlice]]:
@@ -87,11 +95,20 @@ class PlanContext:
                 f"The mirror {mirror} (--data-root, or its default) is not a folder. "
                 "Make one with `prepkit fetch`, or use --synthetic."
             )
-        size = max(int(job.slice_mb * 2**20), 1) if job.slice_mb else DEFAULT_SLICE_BYTES
-        save_dir = SaveDir(SaveDir.at(job.save_dir).root, scratch)
-        return cls(save_dir, mirror, size, bool(job.rebuild), bool(job.stream), is_dry_run)
+        slice_bytes = DEFAULT_SLICE_BYTES
+        if job.slice_mb:
+            slice_bytes = max(int(job.slice_mb * 2**20), 1)
+        return cls(
+            save_dir=SaveDir(SaveDir.at(job.save_dir).root, scratch),
+            mirror=mirror,
+            slice_bytes=slice_bytes,
+            rebuild=bool(job.rebuild),
+            streams=bool(job.stream),
+            is_dry_run=is_dry_run,
+        )
 
     def slice(self, files: list[File], limit: int | None, document: str) -> list[SizedSlice]:
+        """Divide a split's files into slices. With a `limit`, there is only one."""
         if limit:  # the first N records can be found only by reading from the start
             whole = Slice(tuple(map(Piece, files)), document=document, limit=limit)
             weight = min(sum(map(weight_of, files)), limit * _TYPICAL_RECORD_BYTES)

@@ -1,6 +1,6 @@
 """Planning one output: its parts' names, which of them are there, and why it is built."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -8,18 +8,20 @@ from msgspec.structs import replace
 from prepkit.errors import InputError, SkippableError
 from prepkit.job import choices
 from prepkit.job.options import Job
-from prepkit.plan.edits import Edits
-from prepkit.plan.inputs import Input
-from prepkit.plan.lanes import Counter, SliceFiles
+from prepkit.plan.edits import EditDetector
+from prepkit.plan.inputs import DatasetInput
+from prepkit.plan.lanes import Lane, SliceFiles, TokenCounter
 from prepkit.plan.plan import OutputPlan, PartPlan, SplitPlan
-from prepkit.plan.replacement import refuse_loss, why_build
-from prepkit.plan.step_planner import LanePlan, StepPlanner, rewrite_keys, source_key
+from prepkit.plan.replacement import reason_to_build, refuse_loss
+from prepkit.plan.slice_keys import rewrite_keys, source_key
+from prepkit.plan.step_planner import LanePlan, SplitId, StepPlanner
 from prepkit.recipes import AnyRecipe
 from prepkit.recipes.control_tokens import refuse_rendered_text, with_live_tokens
 from prepkit.sources.fields.lookup import fold
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.rewritten import rewrite_receipt
 from prepkit.steps.base import ColumnStep, Compare
+from prepkit.store.column_info import REPEATS
 from prepkit.store.digest import digest
 from prepkit.store.keys import key_of
 from prepkit.store.manifest import (
@@ -27,7 +29,6 @@ from prepkit.store.manifest import (
     DOCUMENT_LAYOUTS,
     NO_TOKENIZER,
     NOISY_LAYOUTS,
-    REPEATS,
     Description,
     FieldUsage,
     Manifest,
@@ -35,271 +36,310 @@ from prepkit.store.manifest import (
 )
 from prepkit.store.network import names_in
 from prepkit.store.parts import read_receipt
-from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
-from prepkit.store.switch import is_whole
+from prepkit.store.paths import OutputDir, SaveDir
 from prepkit.tokenize.staged import StagedTokenizer
 
 _MIN_HELD_OUT_LIMIT = 4096
 
 
-class Target(NamedTuple):
+class OutputTarget(NamedTuple):
     """One dataset with one tokenizer, and what its output holds now."""
 
-    given: Input
-    model_number: int  # among the job's
-    label: str
-    staged: StagedTokenizer | None
+    dataset: DatasetInput
+    model_number: int  # among the job's tokenizers
+    label: str  # the tokenizer's, or TEXT_FOLDER
+    staged: StagedTokenizer | None  # a text output has one only if a step counts its tokens
     path: str  # under the save folder
     folder: OutputDir
     old: Manifest | None
     rebuild_salt: str | None
 
+    @property
+    def tokenizer(self) -> StagedTokenizer | None:
+        """The tokenizer whose ids the output holds. A text output holds none."""
+        return self.staged if self.dataset.recipe.needs_tokenizer else None
 
-class _Fitted(NamedTuple):
-    """A recipe for one tokenizer."""
+
+class _OutputRecipes(NamedTuple):
+    """A dataset's recipe, as it is set up for one tokenizer."""
 
     recipe: AnyRecipe
     held_out_recipe: AnyRecipe
     seq_len: int
 
+    def for_split(self, dataset: DatasetInput, split: str) -> AnyRecipe:
+        return self.held_out_recipe if split in dataset.held_out else self.recipe
 
-def _fitted(given: Input, staged: StagedTokenizer) -> _Fitted:
-    recipe: AnyRecipe = given.recipe.for_family(staged)
-    seq_len = given.seq_len or recipe.seq_len_for(staged)
+
+def _recipes_for(dataset: DatasetInput, staged: StagedTokenizer) -> _OutputRecipes:
+    """Set a dataset's recipe up for a tokenizer, or raise InputError if the two do not fit."""
+    recipe: AnyRecipe = dataset.recipe.for_family(staged)
+    seq_len = dataset.seq_len or recipe.seq_len_for(staged)
     recipe = recipe.for_tokenizer(seq_len, staged)
     recipe.require_fit(staged)
-    recipe = with_live_tokens(recipe, staged, given.changes.add_tokens, is_task=given.is_task)
-    refuse_rendered_text(recipe, staged, given.name, given.sample)
+    recipe = with_live_tokens(recipe, staged, dataset.changes.add_tokens, is_task=dataset.is_task)
+    refuse_rendered_text(recipe, staged, dataset.name, dataset.sample)
     # A held-out row may be longer, to keep its whole question. More could exhaust a GPU's memory.
-    limit = max(2 * seq_len, _MIN_HELD_OUT_LIMIT)
-    limit = max(min(limit, staged.max_length or limit), seq_len)
-    return _Fitted(recipe, recipe.for_held_out(limit), seq_len)
+    held_out_limit = max(2 * seq_len, _MIN_HELD_OUT_LIMIT)
+    if staged.max_length:
+        held_out_limit = max(min(held_out_limit, staged.max_length), seq_len)
+    return _OutputRecipes(recipe, recipe.for_held_out(held_out_limit), seq_len)
 
 
-def _with_roles(reading: FieldUsage | None, roles: Roles) -> FieldUsage | None:
+def _with_step_fields(usage: FieldUsage, roles: Roles) -> FieldUsage:
     """Add the fields that steps use. The first records were read before those were planned."""
-    if reading is None:
-        return None
-    taken = {fold(name.partition(".")[0]) for name, _ in roles}
-    unused = {name: kind for name, kind in reading.unused.items() if fold(name) not in taken}
-    used = set(map(fold, reading.used))
-    more = {name: role for name, role in roles if fold(name) not in used}
-    return replace(reading, used=reading.used | more, unused=unused)
+    top_level_names = {fold(name.partition(".")[0]) for name, _ in roles}
+    unused = {
+        name: kind for name, kind in usage.unused.items() if fold(name) not in top_level_names
+    }
+    already_used = {fold(name) for name in usage.used}
+    newly_used = {name: role for name, role in roles if fold(name) not in already_used}
+    return replace(usage, used=usage.used | newly_used, unused=unused)
+
+
+def _stored_column_keys(lane: Lane, *, is_text: bool) -> list[str]:
+    """Return the keys of the steps whose columns a part holds, and then the names asked for.
+
+    A text output holds the public columns of every step.
+    """
+    keys = []
+    for planned in lane.steps:
+        public = planned.step.public if isinstance(planned.step, ColumnStep) else ()
+        if any(is_text or name in lane.stored_columns for name in public):
+            keys.append(planned.key)
+    return [*keys, *lane.stored_columns]
+
+
+def _deciding_compare_keys(plan: LanePlan) -> list[list[str]]:
+    """Return every slice's key, for each Compare that has a say in the lane's own parts."""
+    lane = plan.lane
+    indices = [i for i, planned in enumerate(lane.steps) if isinstance(planned.step, Compare)]
+    return [
+        keys for keys, index in zip(plan.part_keys, indices, strict=True) if lane.has_result(index)
+    ]
+
+
+def _recorded_options(target: OutputTarget) -> dict[str, Any]:
+    """Return the options for a manifest: those of the steps, and the others that are set."""
+    dataset = target.dataset
+    options = dataset.step_options | {
+        "keep_columns": dataset.kept_column_names,
+        "skip_bad": dataset.read_options.skip_bad,
+        "document": dataset.document if dataset.document != "line" else None,
+        "rebuild": target.rebuild_salt,
+    }
+    return {name: value for name, value in options.items() if value or name in dataset.step_options}
+
+
+def _describe(
+    target: OutputTarget, recipes: _OutputRecipes, splits: dict[str, SplitPlan]
+) -> Description:
+    """Return all that an output's manifest can say before any work is done."""
+    dataset = target.dataset
+    recipe = recipes.recipe
+    staged = target.tokenizer
+    special_tokens = None
+    if staged:
+        can_be_infilled = recipe.layout == "blocks" and staged.fim_ids
+        if recipe.layout in NOISY_LAYOUTS or can_be_infilled:
+            special_tokens = staged.special_tokens()
+    part_names = {split: [part.name for part in plan.parts] for split, plan in splits.items()}
+    description = Description(
+        fingerprint=digest(part_names, recipes.seq_len),
+        build_version=BUILD_VERSION,
+        task=dataset.name,
+        model=target.label,
+        synthetic=dataset.synthetic,
+        seq_len=recipes.seq_len,
+        layout=recipe.layout,
+        label_names=recipe.label_names,
+        recipe=msgspec.json.decode(msgspec.json.encode(recipe)),  # as a manifest gives it back
+        options=_recorded_options(target),
+        source=dataset.source,
+        tokenizer=staged.info if staged else NO_TOKENIZER,
+        special_tokens=special_tokens,
+        head=recipe.head,
+        step_columns=[name for name in dataset.kept_step_columns if name != REPEATS],
+        rewritten=bool(rewrite_keys(dataset.steps)),
+    )
+    for step in dataset.steps:
+        description = step.describe(description)
+    return description
+
+
+def _changes_tokenizer(target: OutputTarget) -> bool:
+    """Return whether flags have changed the tokenizer, so that the output must hold a copy."""
+    staged = target.tokenizer
+    if staged is None:
+        return False
+    changes = target.dataset.changes
+    sets_languages = bool(staged.languages and (changes.source_lang or changes.target_lang))
+    return changes.alters_tokens or sets_languages
 
 
 class OutputPlanner:
+    """Plans a job's outputs, one at a time, once it has had the lanes of all of them planned."""
+
     def __init__(
-        self, job: Job, save_dir: SaveDir, targets: list[Target], steps: StepPlanner, edits: Edits
+        self,
+        job: Job,
+        save_dir: SaveDir,
+        targets: list[OutputTarget],
+        steps: StepPlanner,
+        edits: EditDetector,
     ) -> None:
         self._job = job
         self._save_dir = save_dir
         self._edits = edits
-        self._fitted = {t.path: _fitted(t.given, t.staged) for t in targets if t.staged}
-        self._lanes = {}
-        for number in sorted({target.model_number for target in targets}):
-            counters = {}
-            for target in targets:  # a text output counts with the first tokenizer
-                if target.staged and (
-                    target.model_number == number or not target.given.recipe.needs_tokenizer
-                ):
-                    fitted = self._fitted[target.path]
-                    for split in target.given.splits:
-                        recipe = (
-                            fitted.held_out_recipe
-                            if split in target.given.held_out
-                            else fitted.recipe
-                        )
-                        counters[target.given.name, split] = Counter(
-                            recipe, target.staged.info.digest
-                        )
-            self._lanes[number] = steps.plan(counters)
+        self._recipes = {
+            target.path: _recipes_for(target.dataset, target.staged)
+            for target in targets
+            if target.staged
+        }
+        self._lanes_by_model = {
+            number: steps.plan(self._token_counters(targets, number))
+            for number in sorted({target.model_number for target in targets})
+        }
 
-    def _notice_stale_documents(self, plan: LanePlan, index: int, rewrites: list[str]) -> None:
-        """A slice may have been rewritten, though not built, before a file was edited."""
-        files = SliceFiles(self._save_dir, plan.lane, plan.folders[index], ())
-        for place in range(len(rewrites)):
-            if receipt := rewrite_receipt(files.path(place)):
-                opened = receipt.source.opened_files
-                self._edits.notice_opened_files(plan.slices[index].slice, rewrites, opened)
+    def _token_counters(
+        self, targets: list[OutputTarget], model_number: int
+    ) -> dict[SplitId, TokenCounter]:
+        """Return how each split's tokens are counted for the outputs of one tokenizer."""
+        counters = {}
+        for target in targets:
+            dataset = target.dataset
+            is_text = not dataset.recipe.needs_tokenizer  # it always counts with its one tokenizer
+            if target.staged and (target.model_number == model_number or is_text):
+                for split in dataset.splits:
+                    recipe = self._recipes[target.path].for_split(dataset, split)
+                    counters[dataset.name, split] = TokenCounter(recipe, target.staged.info.digest)
+        return counters
 
-    def _split(self, target: Target, split: str, recipe: AnyRecipe, tokenizer: str) -> SplitPlan:
-        given = target.given
-        plan = self._lanes[target.model_number][given.name, split]
-        steps = plan.lane.steps
-        stored_columns = [
-            planned.key
-            for planned in steps
-            if isinstance(planned.step, ColumnStep)
-            and planned.step.public
-            and (
-                recipe.layout == "text" or set(planned.step.public) & set(plan.lane.stored_columns)
-            )
-        ]
-        stored_columns += plan.lane.stored_columns
+    def _check_rewritten(self, plan: LanePlan, slice_index: int, rewrites: list[str]) -> None:
+        """Look for edits by the receipts of a slice's rewrites, for a slice that has no part."""
+        slice_ = plan.slices[slice_index].slice
+        files = SliceFiles(self._save_dir, plan.lane, plan.folders[slice_index], compare_keys=())
+        for step_index in range(len(rewrites)):
+            if receipt := rewrite_receipt(files.path(step_index)):
+                self._edits.check_opened_files(slice_, rewrites, receipt.source.opened_files)
+
+    def _plan_split(self, target: OutputTarget, split: str, recipe: AnyRecipe) -> SplitPlan:
+        """Name a split's parts, see which of them are there, and check those for edits."""
+        dataset = target.dataset
+        plan = self._lanes_by_model[target.model_number][dataset.name, split]
+        has_steps = bool(plan.lane.steps)
         # All that decides a part's bytes, and nothing else: no worker count, no Slurm option.
         # --skip-bad is left out too, so that adding it keeps the parts that had no bad record.
-        settings = key_of(
+        settings_key = key_of(
             "part settings",
-            *(recipe.version, recipe, tokenizer, given.read_options.kept, target.rebuild_salt),
-            *(plan.selection_key, stored_columns),
+            recipe.version,
+            recipe,
+            target.tokenizer.info.digest if target.tokenizer else NO_TOKENIZER.digest,
+            dataset.read_options.kept,
+            target.rebuild_salt,
+            plan.selection_key,
+            _stored_column_keys(plan.lane, is_text=recipe.layout == "text"),
         )
-        compares = [at for at, planned in enumerate(steps) if isinstance(planned.step, Compare)]
-        compared = [
-            keys
-            for keys, place in zip(plan.compared, compares, strict=True)
-            if plan.lane.has_result(place)
-        ]
-        rewrites = rewrite_keys(given.steps)
-        columns = None if rewrites else given.read_options.columns(recipe.fields)
-        there = names_in(target.folder.split(split))
-        stored_folders = names_in(self._save_dir.slices) if rewrites else set()
+        keys_by_compare = _deciding_compare_keys(plan)
+        rewrites = rewrite_keys(dataset.steps)
+        columns_read = None if rewrites else dataset.read_options.columns(recipe.fields)
+        stored_parts = names_in(target.folder.split(split))
+        rewritten_folders = names_in(self._save_dir.slices) if rewrites else set()
 
         parts = []
         for index, sized in enumerate(plan.slices):
-            name = key_of(
-                "part", settings, plan.source_keys[index], [keys[index] for keys in compared]
-            )
-            receipt = read_receipt(target.folder.part(split, name)) if name in there else None
-            folder = plan.folders[index]
+            compare_keys = [keys[index] for keys in keys_by_compare]
+            name = key_of("part", settings_key, plan.source_keys[index], compare_keys)
+            receipt = None
+            if name in stored_parts:
+                receipt = read_receipt(target.folder.part(split, name))
+
+            earlier_name = None
             if receipt:
-                self._edits.notice_edits(receipt, sized, columns, rewrites)
-            elif rewrites and folder in stored_folders:
-                self._notice_stale_documents(plan, index, rewrites)
-            is_strict = not (given.read_options.skip_bad or self._edits.has_new_salts)
-            if receipt and receipt.skipped and is_strict:
-                raise SkippableError(receipt.skipped[0])
-            earlier = None
-            # Where there are steps, other files than its own decide a part, so it is built again.
-            if not (receipt or steps) and (salts := self._edits.unverified_salts(sized.slice)):
-                earlier = key_of("part", settings, source_key(sized.slice, salts), [])
+                self._edits.check_part(receipt, sized, columns_read, rewrites)
+                # After an edit, this part may be replaced, and its bad record may be gone.
+                is_strict = not (dataset.read_options.skip_bad or self._edits.has_new_salts)
+                if receipt.skipped and is_strict:
+                    raise SkippableError(receipt.skipped[0])
+            elif plan.folders[index] in rewritten_folders:
+                self._check_rewritten(plan, index, rewrites)
+            elif not has_steps:  # with steps, other files decide a part too, so it is built again
+                salts = self._edits.unverified_salts(sized.slice)
+                if salts:
+                    earlier_name = key_of("part", settings_key, source_key(sized.slice, salts), [])
             parts.append(
                 PartPlan(
                     name,
                     sized.slice,
                     sized.weight,
                     missing=receipt is None,
-                    folder=folder,
+                    folder=plan.folders[index],
                     compare_keys=plan.compare_keys(index),
-                    earlier=earlier,
+                    earlier=earlier_name,
                 )
             )
         return SplitPlan(
-            given.read_options,
+            dataset.read_options,
             parts,
-            held_out_recipe=recipe if split in given.held_out else None,
-            is_drawn=split in given.drawn,
-            lane=plan.number if steps else None,
+            held_out_recipe=recipe if split in dataset.held_out else None,
+            is_drawn=split in dataset.drawn,
+            lane=plan.number if has_steps else None,
         )
 
-    def _description(
-        self, target: Target, fitted: _Fitted, splits: dict[str, SplitPlan]
-    ) -> Description:
-        given = target.given
-        recipe = fitted.recipe
-        staged = target.staged if recipe.needs_tokenizer else None
-        options = given.step_options | {
-            "keep_columns": [
-                *(column.name for column in given.read_options.kept),
-                *given.kept_of_steps,
-            ],
-            "skip_bad": given.read_options.skip_bad,
-            "document": given.document if given.document != "line" else None,
-            "rebuild": target.rebuild_salt,
-        }
-        has_noise = recipe.layout in NOISY_LAYOUTS or (
-            recipe.layout == "blocks" and staged and staged.fim_ids
-        )
-        names = {split: [part.name for part in plan.parts] for split, plan in splits.items()}
-        description = Description(
-            fingerprint=digest(names, fitted.seq_len),
-            build_version=BUILD_VERSION,
-            task=given.name,
-            model=target.label,
-            synthetic=given.synthetic,
-            seq_len=fitted.seq_len,
-            layout=recipe.layout,
-            label_names=recipe.label_names,
-            recipe=msgspec.json.decode(msgspec.json.encode(recipe)),
-            options={
-                name: value
-                for name, value in options.items()
-                if value or name in given.step_options
-            },
-            source=given.source,
-            tokenizer=staged.info if staged else NO_TOKENIZER,
-            special_tokens=staged.special_tokens() if staged and has_noise else None,
-            head=recipe.head,
-            step_columns=[name for name in given.kept_of_steps if name != REPEATS],
-            rewritten=bool(rewrite_keys(given.steps)),
-        )
-        for step in given.steps:
-            description = step.describe(description)
-        return description
+    def _export_formats(self, target: OutputTarget) -> set[str]:
+        """Return the formats that an output is to have beside Arrow."""
+        formats = choices.exports(self._job, target.dataset.is_task)
+        others_have_tokenizers = any(path != target.path for path in self._recipes)
+        if target.tokenizer is None and others_have_tokenizers:
+            return set()  # --format was meant for those, and not for this text output
+        return formats
 
-    def output(self, target: Target) -> OutputPlan:
-        given = target.given
-        old = target.old
-        staged = target.staged if given.recipe.needs_tokenizer else None
-        fitted = self._fitted[target.path] if staged else _Fitted(given.recipe, given.recipe, 0)
-        recipe = fitted.recipe
-        tokenizer = staged.info if staged else NO_TOKENIZER
-        kept = {*(column.name for column in given.read_options.kept), *given.kept_of_steps}
-        if taken := kept & recipe.columns(tokenizer).keys():
+    def plan(self, target: OutputTarget) -> OutputPlan:
+        """Plan one output. Raise InputError if it is unsound, or would replace other data."""
+        dataset = target.dataset
+        if target.tokenizer:
+            tokenizer = target.tokenizer.info
+            recipes = self._recipes[target.path]
+        else:
+            tokenizer = NO_TOKENIZER
+            recipes = _OutputRecipes(dataset.recipe, dataset.recipe, seq_len=0)
+        recipe = recipes.recipe
+        if clashes := recipe.columns(tokenizer).keys() & dataset.kept_column_names:
             raise InputError(
-                f"--keep-columns {min(taken)}: this recipe stores a column of that name itself. "
+                f"--keep-columns {min(clashes)}: this recipe stores a column of that name itself. "
                 "Leave it out, or rename it with --map."
             )
-        for step in given.steps:
-            step.require_fit(
-                target.folder.root, None if recipe.layout in DOCUMENT_LAYOUTS else fitted.seq_len
-            )
+        row_length = None if recipe.layout in DOCUMENT_LAYOUTS else recipes.seq_len
+        for step in dataset.steps:
+            step.require_fit(target.folder.root, row_length)
+
         splits = {
-            split: self._split(
-                target,
-                split,
-                fitted.held_out_recipe if split in given.held_out else recipe,
-                tokenizer.digest,
-            )
-            for split in given.splits
+            split: self._plan_split(target, split, recipes.for_split(dataset, split))
+            for split in dataset.splits
         }
-        if reading := _with_roles(given.reading, given.read_options.other_roles):
-            recipe.require_fields_used(reading, given.name)
-
-        description = self._description(target, fitted, splits)
-        formats = choices.exports(self._job, given.is_task)
-        if not staged and len(self._fitted) > bool(target.staged):
-            formats = set()  # they are for the job's other outputs
+        field_usage = None
+        if dataset.reading:
+            field_usage = _with_step_fields(dataset.reading, dataset.read_options.other_roles)
+            recipe.require_fields_used(field_usage, dataset.name)
+        description = _describe(target, recipes, splits)
+        formats = self._export_formats(target)
         require_exportable(description, formats)
-        missing = [part.missing for split in splits.values() for part in split.parts]
-        changes = given.changes
-        has_languages = bool(
-            staged and staged.languages and (changes.source_lang or changes.target_lang)
-        )
-        changes_tokenizer = bool(staged) and (changes.alters_tokens or has_languages)
 
-        reason: str | None = why_build(old, description, sum(missing), len(missing))
-        if old and old.fingerprint == description.fingerprint and not any(missing):
-            if added := sorted(formats - old.formats):
-                reason = (
-                    f"adding .{' and .'.join(EXPORT_SUFFIXES[name][0] for name in added)} files"
-                )
-            elif changes_tokenizer and not old.tokenizer_files:
-                reason = "adding the tokenizer"
-            elif is_whole(target.folder, old):
-                reason = None
         output = OutputPlan(
             path=target.path,
             description=description,
             recipe=recipe,
             tokenizer=tokenizer.digest,
             splits=splits,
-            steps=given.steps,
+            steps=dataset.steps,
             pt="pt" in formats,
             exports=sorted(formats - {"pt"}),
-            reading=reading,
-            changes_tokenizer=changes_tokenizer,
-            reason=reason,
+            reading=field_usage,
+            changes_tokenizer=_changes_tokenizer(target),
+            reason=None,
         )
-        if reason and not (self._job.overwrite or self._edits.has_new_salts):
+        output = replace(output, reason=reason_to_build(target.folder, target.old, output))
+        # With new salts, this plan is thrown away, and the next round does the check.
+        if output.reason and not (self._job.overwrite or self._edits.has_new_salts):
             refuse_loss(target.folder, output)
         return output

@@ -7,18 +7,21 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from prepkit.errors import DamagedError, InputError, explain, is_disk_full
-from prepkit.plan.lanes import StepsPlan, Stored
+from prepkit.plan.lanes import BundleLocation, StepsPlan
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.documents import ReadOptions
 from prepkit.sources.records import File, Slice
 from prepkit.steps import AnyStep
 from prepkit.store import older
-from prepkit.store.manifest import FORMAT_VERSION, Description, FieldUsage, Manifest
+from prepkit.store.manifest import Description, FieldUsage, Manifest
 from prepkit.store.paths import OutputDir, PartDir, SaveDir
+from prepkit.store.versioned import FORMAT_VERSION
 from prepkit.tokenize.staged import StagedTokenizer
 
 
 class Failure(Struct, frozen=True):
+    """Why some work failed, as a run stores it and status shows it."""
+
     message: str
     exit_status: int = 1
     cause: str = "error"
@@ -29,70 +32,79 @@ class Failure(Struct, frozen=True):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, InputError):
-            return cls(str(error), 1 if isinstance(error, DamagedError) else 2, error.cause)
+            # Running again makes a damaged file anew, so that does not count as bad input.
+            exit_status = 1 if isinstance(error, DamagedError) else 2
+            return cls(str(error), exit_status, error.cause)
         if isinstance(error, MemoryError):
             return cls("It ran out of memory.", cause="out of memory")
         return cls(explain(error), cause="disk full" if is_disk_full(error) else "error")
 
 
 class PartPlan(Struct, frozen=True, omit_defaults=True):
+    """One part of a split, and the slice that it is built from."""
+
     name: str
     slice: Slice
-    weight: int
-    missing: bool
+    weight: int  # about how many bytes of text the slice has
+    missing: bool  # when the plan was made
     folder: str = ""  # of what steps store for its slice
-    compare_keys: tuple[str, ...] = ()
+    compare_keys: tuple[str, ...] = ()  # for each Compare of its lane: all that it is compared with
     earlier: str | None = None  # a part that will do in its place, if the input's hash is the same
 
 
 class Bundle(Struct, frozen=True, array_like=True, gc=False):
     """Neighbouring parts of a split, as one item."""
 
-    number: int
+    number: int  # among all of the plan's bundles
     parts: int
-    weight: int
-    missing: int
+    weight: int  # about how many bytes of text their slices have
+    missing: int  # how many of the parts were missing when the plan was made
     missing_weight: int
-    stored: Stored = Stored()
-    label: str = ""  # of a single part
+    location: BundleLocation = BundleLocation()
+    label: str = ""  # if it is a single part
 
 
-class Cutting(Struct, frozen=True):
+class FileToCut(Struct, frozen=True):
     """A file that the cut stage takes."""
 
     file: File
-    document: str
-    outputs: list[str]
+    document: str  # the setting of --document
+    outputs: list[str]  # the paths of those that read it
 
 
 class SplitPlan(Struct, frozen=True):
+    """One split of an output, with its parts."""
+
     options: ReadOptions = field(name="selection")
     parts: list[PartPlan] = []  # while it is planned or sealed
     bundles: list[Bundle] = []  # in their place, as a run stores it
     held_out_recipe: AnyRecipe | None = None  # in place of the output's, if it is held out by name
     is_drawn: bool = False
-    lane: int | None = None  # if it has steps
+    lane: int | None = None  # if it has steps: an index into StepsPlan.lanes
 
 
 class OutputPlan(Struct, frozen=True, kw_only=True):
+    """One output of a plan, whether it is to be built or is cached."""
+
     path: str  # under the save folder
     description: Description
     recipe: AnyRecipe
-    tokenizer: str  # a key of Plan.tokenizers, but for a text output
+    tokenizer: str  # a key of Plan.tokenizers, or "" for a text output
     splits: dict[str, SplitPlan]
     steps: list[AnyStep] = []  # its dataset's
-    pt: bool
+    pt: bool  # whether it is also written as .pt files
     exports: list[str] = []  # the formats other than Arrow and .pt
     reading: FieldUsage | None = None  # of the first records of a user's own data
-    changes_tokenizer: bool = False  # flags have, so the output holds it
+    changes_tokenizer: bool = False  # if flags have changed it, the output holds a copy
     reason: str | None  # why it is built; None if it is cached
 
     @property
     def formats(self) -> frozenset[str]:
-        return frozenset(self.exports + ["pt"] * self.pt)
+        """Every format that it is written in beside Arrow."""
+        return frozenset([*self.exports, "pt"] if self.pt else self.exports)
 
     def is_sealed_by(self, manifest: Manifest | None) -> bool:
-        """Whether a manifest is of this version, with every format that was asked for."""
+        """Return whether a manifest is of this version, with every format that was asked for."""
         if manifest is None or manifest.fingerprint != self.description.fingerprint:
             return False
         has_tokenizer = bool(manifest.tokenizer_files) or not self.changes_tokenizer
@@ -112,14 +124,17 @@ class OutputPlan(Struct, frozen=True, kw_only=True):
 
     @property
     def missing_count(self) -> int:
-        return sum(own.missing for own in self.parts) + sum(own.missing for own in self.bundles)
+        in_bundles = sum(bundle.missing for bundle in self.bundles)
+        return sum(part.missing for part in self.parts) + in_bundles
 
     @property
     def weight(self) -> int:
-        return sum(own.weight for own in self.parts) + sum(own.weight for own in self.bundles)
+        """About how many bytes of text its input has."""
+        in_bundles = sum(bundle.weight for bundle in self.bundles)
+        return sum(part.weight for part in self.parts) + in_bundles
 
 
-class Refused(Struct, frozen=True):
+class RefusedOutput(Struct, frozen=True):
     """An output whose source was found at fault while planning."""
 
     path: str
@@ -141,18 +156,20 @@ class PartTask(NamedTuple):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """All that a run is to do."""
+
     format_version: int = FORMAT_VERSION
     build_version: int = 1  # only code of the same one can carry it out
-    root: str
-    batch_size: int
+    root: str  # the save folder
+    batch_size: int  # for the loader check
     overwrite: bool
-    tokenizers: dict[str, StagedTokenizer]
+    tokenizers: dict[str, StagedTokenizer]  # by digest
     outputs: list[OutputPlan]
-    refused: list[Refused]
+    refused: list[RefusedOutput]
     stages: tuple[str, ...] = older.STAGES
     steps: StepsPlan = StepsPlan()
     command: str = ""
-    cuts: list[Cutting] | None = None  # the files that several bundles read
+    cuts: list[FileToCut] | None = None  # the files that several bundles read
 
     @property
     def save_dir(self) -> SaveDir:
@@ -160,16 +177,19 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def stale(self) -> list[OutputPlan]:
+        """The outputs that must be built."""
         return [output for output in self.outputs if output.reason]
 
     def output_dir(self, output: OutputPlan) -> OutputDir:
         return OutputDir(Path(self.root, output.path))
 
-    def part_dir(self, unit: PartTask) -> PartDir:
-        return self.output_dir(unit.output).part(unit.split, unit.part.name)
+    def part_dir(self, task: PartTask) -> PartDir:
+        return self.output_dir(task.output).part(task.split, task.part.name)
 
     def missing_parts(self) -> Iterator[PartTask]:
-        """The parts that were missing when the plan was made."""
+        """Yield the parts that were missing when the plan was made."""
         for output in self.stale:
             for split, planned in output.splits.items():
-                yield from (PartTask(output, split, part) for part in planned.parts if part.missing)
+                for part in planned.parts:
+                    if part.missing:
+                        yield PartTask(output, split, part)

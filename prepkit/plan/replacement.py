@@ -1,61 +1,90 @@
-"""When a new version may take an output's place unasked, and why it is built."""
+"""When a new version may take an output's place without --overwrite, and why it is built."""
 
-from prepkit.errors import LossError
+from typing import Any
+
+from prepkit.errors import LossError, counted
 from prepkit.plan.plan import OutputPlan
 from prepkit.steps import STEPS
 from prepkit.store.manifest import Description, Manifest
 from prepkit.store.network import names_in
 from prepkit.store.paths import EXPORT_SUFFIXES, PART_NAME, OutputDir
-from prepkit.store.switch import indexed_parts, last_manifest
+from prepkit.store.switch import indexed_parts, is_complete, last_manifest
 
-MENDING = "files are missing"
-_FOREIGN = "files that prepkit did not write"
+FILES_ARE_MISSING = "files are missing"  # the reason to repair an output at the same version
+_FOREIGN_FILES = "files that prepkit did not write"
 
 
-def loss_by(old: Description, output: OutputPlan) -> str | None:
-    """What would be lost if `output` took the place of `old`."""
-    new = output.description
-    was, now = old.source, new.source
-    if new.synthetic != old.synthetic:
-        return "real data by synthetic rows" if new.synthetic else None
-    if old.synthetic:
-        return None
-    if new.tokenizer.name != old.tokenizer.name and new.tokenizer.digest != old.tokenizer.digest:
-        return f"the ids of {old.tokenizer.name} by those of {new.tokenizer.name}"
-    if now.name != was.name:
-        return f"data from {was.name} by data from {now.name}"
-    if left_out := set(was.paths) - set(now.paths):
+def _lost_records(old: Description, output: OutputPlan) -> str | None:
+    """Say which of the same source's records `old` has and `output` would lack, if any."""
+    before = old.source
+    after = output.description.source
+    if left_out := set(before.paths) - set(after.paths):
+        # A file may still be read under another path, such as that of its folder.
         left_out -= {piece.file.path for part in output.parts for piece in part.slice.pieces}
         if left_out:
             return f"data from {min(left_out)} by data without it"
-    if now.limit and now.limit < (was.limit or now.limit + 1):
-        return f"more data by the first {now.limit:,} records"
-    if now.shards and was.shards and now.shards < was.shards:
-        return f"{was.shards} shards by {now.shards}"
-    if now.subjects and not (was.subjects and set(was.subjects) <= set(now.subjects)):
+    if after.limit and (not before.limit or after.limit < before.limit):
+        return f"more data by the first {counted(after.limit, 'record')}"
+    if after.shards and before.shards and after.shards < before.shards:
+        return f"{before.shards} shards by {after.shards}"
+
+    # An empty choice of subjects or splits stands for all of them.
+    if after.subjects and not (before.subjects and set(before.subjects) <= set(after.subjects)):
         return "more subjects by fewer"
-    if now.splits and not (was.splits and was.splits.keys() <= now.splits.keys()):
-        lost = set(old.splits) - set(output.splits) if isinstance(old, Manifest) else set()
-        if lost or was.splits:
-            return "more splits by fewer"
-    return next(filter(None, (kind.loss(old, new) for kind in STEPS)), None)
+    if not after.splits:
+        return None
+    if before.splits:
+        loses_splits = not before.splits.keys() <= after.splits.keys()
+    else:
+        loses_splits = isinstance(old, Manifest) and not old.splits.keys() <= output.splits.keys()
+    return "more splits by fewer" if loses_splits else None
 
 
-def _loss_unlisted(folder: OutputDir, output: OutputPlan) -> str | None:
-    """With no manifest to read, the index and the parts tell whose files these are."""
+def loss_by(old: Description, output: OutputPlan) -> str | None:
+    """Say what would be lost if `output` took the place of `old`, or return None if nothing would.
+
+    The words complete the sentence "This would replace ...".
+    """
+    new = output.description
+    if old.synthetic:
+        return None
+    if new.synthetic:
+        return "real data by synthetic rows"
+    if new.tokenizer.name != old.tokenizer.name and new.tokenizer.digest != old.tokenizer.digest:
+        return f"the ids of {old.tokenizer.name} by those of {new.tokenizer.name}"
+    if new.source.name != old.source.name:
+        return f"data from {old.source.name} by data from {new.source.name}"
+    if loss := _lost_records(old, output):
+        return loss
+    for kind in STEPS:
+        if loss := kind.loss(old, new):
+            return loss
+    return None
+
+
+def _would_overwrite_files(folder: OutputDir, output: OutputPlan) -> bool:
+    """Return whether a folder has a file with a name that sealing this output would take."""
+    paths = [folder.manifest, folder.dataset_dict]
+    if output.changes_tokenizer:
+        paths.append(folder.tokenizer)
     suffixes = {suffix for name in {"pt", *output.formats} for suffix in EXPORT_SUFFIXES[name]}
-    exports = (folder.export(split, suffix) for split in output.splits for suffix in suffixes)
-    ours = (folder.manifest, folder.dataset_dict, *[folder.tokenizer] * output.changes_tokenizer)
-    present = names_in(folder.root)  # this host may remember files that another has removed
-    is_taken = any(path.name in present for path in (*ours, *exports))
-    if not is_taken or folder.switching.exists():
+    paths += [folder.export(split, suffix) for split in output.splits for suffix in suffixes]
+    present = names_in(folder.root)  # listed, as this host may remember files that have gone
+    return any(path.name in present for path in paths)
+
+
+def _loss_without_manifest(folder: OutputDir, output: OutputPlan) -> str | None:
+    """Say what would be lost in a folder that has no manifest, by its index and its parts."""
+    if not _would_overwrite_files(folder, output) or folder.switching.exists():
         return None
     splits = [path.parent.name for path in folder.root.glob("*/state.json")]
     indexed = {name for split in splits for name in indexed_parts(folder, split)}
     if not indexed <= {part.name for part in output.parts}:
-        is_ours = all(map(PART_NAME.fullmatch, indexed))
-        return "an output that has lost its manifest.json by other data" if is_ours else _FOREIGN
-    return None if indexed or not all(part.missing for part in output.parts) else _FOREIGN
+        if all(PART_NAME.fullmatch(name) for name in indexed):
+            return "an output that has lost its manifest.json by other data"
+        return _FOREIGN_FILES
+    has_parts_of_this_output = indexed or not all(part.missing for part in output.parts)
+    return None if has_parts_of_this_output else _FOREIGN_FILES
 
 
 def loss_error(folder: OutputDir, loss: str) -> LossError:
@@ -66,27 +95,53 @@ def loss_error(folder: OutputDir, loss: str) -> LossError:
 
 
 def refuse_loss(folder: OutputDir, output: OutputPlan) -> None:
+    """Raise LossError if sealing `output` in a folder would replace data that it does not hold."""
     old = last_manifest(folder)
-    if loss := loss_by(old, output) if old else _loss_unlisted(folder, output):
+    loss = loss_by(old, output) if old else _loss_without_manifest(folder, output)
+    if loss:
         raise loss_error(folder, loss)
 
 
-def why_build(old: Manifest | None, new: Description, missing: int, total: int) -> str:
-    if old is None:
-        return "new" if missing == total else "resumed"
-    if old.fingerprint == new.fingerprint:
-        return MENDING
+def _settings(description: Description) -> dict[str, Any]:
+    return {
+        **description.recipe,
+        **description.options,
+        "seq_len": description.seq_len,
+        "limit": description.source.limit,
+    }
+
+
+def _what_changed(old: Manifest, new: Description) -> str:
+    """Say why an output gets a new version."""
     if old.synthetic != new.synthetic:
         return "synthetic rows replace real" if new.synthetic else "real rows replace synthetic"
     if old.build_version != new.build_version:
         return "an earlier release built it, and its rows may be wrong (see CHANGELOG.md)"
+    if new.options.get("rebuild") != old.options.get("rebuild"):
+        return "rebuilt, as asked"
     changes = []
     if old.tokenizer.digest != new.tokenizer.digest:
         changes.append("the tokenizer or its chat template")
-    if new.options.get("rebuild") != old.options.get("rebuild"):
-        return "rebuilt, as asked"
-    was, now = (
-        {**d.recipe, **d.options, "seq_len": d.seq_len, "limit": d.source.limit} for d in (old, new)
-    )
-    changes += sorted(key for key in was | now if was.get(key) != now.get(key))
+    before = _settings(old)
+    after = _settings(new)
+    changes += sorted(name for name in before | after if before.get(name) != after.get(name))
     return f"changed: {', '.join(changes) or 'the input'}"
+
+
+def reason_to_build(folder: OutputDir, old: Manifest | None, output: OutputPlan) -> str | None:
+    """Say why an output must be built, or return None if `folder` has all of it already.
+
+    `old` is the manifest of the version that is sealed there.
+    """
+    if old is None:
+        return "new" if output.missing_count == output.part_count else "resumed"
+    if old.fingerprint != output.description.fingerprint:
+        return _what_changed(old, output.description)
+    if output.missing_count:
+        return FILES_ARE_MISSING
+    if new_formats := sorted(output.formats - old.formats):
+        suffixes = [f".{EXPORT_SUFFIXES[name][0]}" for name in new_formats]
+        return f"adding {' and '.join(suffixes)} files"
+    if output.changes_tokenizer and not old.tokenizer_files:
+        return "adding the tokenizer"
+    return None if is_complete(folder, old) else FILES_ARE_MISSING

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from math import ceil
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -25,25 +26,25 @@ from prepkit.store.waiting import still_working
 log = logging.getLogger("prepkit")
 
 T = TypeVar("T")
-Files = dict[str, list[File]]
+Files = dict[str, list[File]]  # by split
 
 # More than this is not read for its splits before a run. The first records then stand for it.
 MAX_SCANNED_BYTES = 2 << 30
-_MAX_SCANNED_IN_PER_HURRY = 128 << 20  # over a network, or for a few records
+_MAX_QUICKLY_SCANNED_BYTES = 128 << 20  # the same for remote files, and with --limit
 _SAMPLED_FILES = 16
 _SAMPLED_RECORDS = 1000
 _MAX_SPLITS = 32
 
 
-def parse_splits(written: list[str] | None) -> list[tuple[str, str]]:
+def parse_splits(entries: list[str] | None) -> list[tuple[str, str]]:
     """Return each entry of --splits as its name in the output and its name in the data."""
     pairs = []
-    for entry in split_commas(written):
+    for entry in split_commas(entries):
         name, equals, source = (text.strip() for text in entry.partition("="))
         if equals and not source:
             raise InputError(f"--splits takes NAME or NAME=SPLIT, not {entry!r}.")
         pairs.append((folder_name("split", name), source or name))
-    if written is not None and not pairs:
+    if entries is not None and not pairs:
         raise InputError("--splits cannot be empty.")
     sources = [source for _, source in pairs]
     for source in sources:
@@ -52,28 +53,29 @@ def parse_splits(written: list[str] | None) -> list[tuple[str, str]]:
     return pairs
 
 
-def choose_splits(splits: dict[str, list[T]], written: list[str] | None) -> dict[str, list[T]]:
+def choose_splits(splits: dict[str, list[T]], entries: list[str] | None) -> dict[str, list[T]]:
     """Keep and rename the splits that --splits names. Several may go under one name."""
-    if written is None:
+    if entries is None:
         return splits
     chosen: dict[str, list[T]] = {}
-    pairs = parse_splits(written)
+    pairs = parse_splits(entries)
     for name, source in pairs:
         if source not in splits:
             raise InputError(
                 f"--splits: the data has no split {source!r}. {suggest(source, splits)}"
             )
         chosen.setdefault(name, []).extend(splits[source])
-    if others := splits.keys() - {source for _, source in pairs}:
-        log.info("--splits leaves out %s.", ", ".join(in_usual_order(others)))
+    if left_out := splits.keys() - {source for _, source in pairs}:
+        log.info("--splits leaves out %s.", ", ".join(in_usual_order(left_out)))
     return {name: chosen[name] for name in in_usual_order(chosen)}
 
 
-def _has_split_column(file: File, places: PlanContext) -> bool:
+def _has_split_column(file: File, context: PlanContext) -> bool:
+    """Return whether a file's first records have a `split` column with a usual split's name."""
     if file.format in ("text", "conll"):
         return False
     try:
-        for record in first_records(Slice((Piece(file),)), places.save_dir.cuts, SAMPLED_RECORDS):
+        for record in first_records(Slice((Piece(file),)), context.save_dir.cuts, SAMPLED_RECORDS):
             with suppress(RecordError):
                 value = optional_value(fields_of(record), SPLIT_COLUMN, default=False)
                 if value is False:  # so that an ordinary file costs one record
@@ -87,59 +89,74 @@ def _has_split_column(file: File, places: PlanContext) -> bool:
     return False
 
 
-def _splits_in(file: File, limit: int | None, places: PlanContext) -> list[str]:
-    name = digest("splits", file.identity(), file.change_time, limit)
-    cached = places.save_dir.scans / f"{name[:32]}.json"
-    if not places.rebuild and (splits := read_json(cached, list[str])) is not None:
-        return splits
+def _splits_in(file: File, limit: int | None, context: PlanContext) -> list[str]:
+    """Return the values of a file's `split` column, or of its first `limit` records. It caches."""
+    key = digest("splits", file.identity(), file.change_time, limit)
+    cache_path = context.save_dir.scans / f"{key[:32]}.json"
+    if not context.rebuild:
+        cached = read_json(cache_path, list[str])
+        if cached is not None:
+            return cached
     names = set[str]()
-    reader = SliceReader(Slice((Piece(file),), limit=limit), [SPLIT_COLUMN], places.save_dir.cuts)
+    reader = SliceReader(Slice((Piece(file),), limit=limit), [SPLIT_COLUMN], context.save_dir.cuts)
     for _, records in reader.batches():
         for record in records:
             with suppress(RecordError):
                 names.add(split_of(fields_of(record)))
         if len(names) > _MAX_SPLITS:
             break
-    write_json(cached, sorted(names))
+    write_json(cache_path, sorted(names))
     return sorted(names)
 
 
-def _by_column(pinned: list[File], data: Data, places: PlanContext) -> Files | None:
+def _splits_in_sample(files: list[File], context: PlanContext) -> set[str]:
+    """Return the splits in the first records of a few files, spread over the list."""
+    names = set[str]()
+    for file in files[:: ceil(len(files) / _SAMPLED_FILES)]:
+        names.update(_splits_in(file, _SAMPLED_RECORDS, context))
+    return names
+
+
+def _split_by_column(pinned: list[File], data: Data, context: PlanContext) -> Files | None:
     """Return the files of each split that their `split` column names, if they have one."""
-    if not _has_split_column(with_reading({TRAIN: pinned[:1]}, data)[TRAIN][0], places):
+    first_file = with_reading({TRAIN: pinned[:1]}, data)[TRAIN][0]
+    if not _has_split_column(first_file, context):
         return None
     files = with_reading({TRAIN: pinned}, data)[TRAIN]
-    is_hurried = data.limit or files[0].is_remote
-    most_bytes = _MAX_SCANNED_IN_PER_HURRY if is_hurried else MAX_SCANNED_BYTES
-    is_scanned = sum(file.weight for file in files) <= most_bytes
+    chosen = [source for _, source in parse_splits(data.splits)]
+    must_be_quick = data.limit or files[0].is_remote
+    max_bytes = _MAX_QUICKLY_SCANNED_BYTES if must_be_quick else MAX_SCANNED_BYTES
+    is_read_in_full = sum(file.weight for file in files) <= max_bytes
     with still_working("reading the split column"):
-        if is_scanned:
-            held = [set(_splits_in(file, None, places)) for file in files]
-        else:
-            sampled = files[:: -(-len(files) // _SAMPLED_FILES)]
-            seen = {name for file in sampled for name in _splits_in(file, _SAMPLED_RECORDS, places)}
-            held = [seen | {source for _, source in parse_splits(data.splits)}] * len(files)
-    names = in_usual_order(set().union(*held))
+        if is_read_in_full:
+            splits_of_file = [set(_splits_in(file, None, context)) for file in files]
+        else:  # then any file may hold any split
+            splits_of_file = [_splits_in_sample(files, context) | set(chosen)] * len(files)
+    names = in_usual_order(set().union(*splits_of_file))
     if len(names) > _MAX_SPLITS:
         raise InputError(
             f"The column {SPLIT_COLUMN!r} of {files[0].path} names splits, but has over "
             f"{_MAX_SPLITS} values. To train on all records, give --data {TRAIN}=PATH."
         )
-    if is_scanned and names == [TRAIN]:
+    if is_read_in_full and names == [TRAIN]:
         return None
-    known = () if is_scanned or data.splits else tuple(names)
-    wanted = [source for _, source in parse_splits(data.splits)] or names
+
+    # A split that the sample missed must stop the run, unless --splits leaves it out anyway.
+    known = () if is_read_in_full or data.splits else tuple(names)
     splits: Files = {folder_name("split", name): [] for name in names}
-    for file, its_splits in zip(pinned, held, strict=True):
-        first = next((name for name in wanted if name in its_splits), None)
+    for file, its_splits in zip(pinned, splits_of_file, strict=True):
+        # A bad record names no split, so the first that is read of its file reports it.
+        first_read = next((name for name in chosen or names if name in its_splits), None)
         for name in its_splits:
-            splits[name].append(replace(file, split=SplitFilter(name, name == first, known)))
+            split_filter = SplitFilter(name, takes_bad_records=name == first_read, known=known)
+            splits[name].append(replace(file, split=split_filter))
     log.info("The column %r gives the splits %s.", SPLIT_COLUMN, ", ".join(names))
     return splits
 
 
-def settle_splits(pinned: Files, data: Data, places: PlanContext) -> Files:
-    is_named = any(split_and_path(entry)[0] for entry in data.data or [])
-    if list(pinned) == [TRAIN] and not is_named:
-        pinned = _by_column(pinned[TRAIN], data, places) or pinned
+def settle_splits(pinned: Files, data: Data, context: PlanContext) -> Files:
+    """Return the files of each split, once a `split` column and --splits have had their say."""
+    user_named_splits = any(split_and_path(entry)[0] for entry in data.data or [])
+    if list(pinned) == [TRAIN] and not user_named_splits:
+        pinned = _split_by_column(pinned[TRAIN], data, context) or pinned
     return choose_splits(pinned, data.splits)

@@ -1,4 +1,4 @@
-"""A user's own dataset as an Input: its files, and its recipe once that has met the data."""
+"""A user's own dataset as a plan's input: its files, and its recipe as fitted to the data."""
 
 import dataclasses
 import logging
@@ -12,7 +12,7 @@ from prepkit.job.choices import changes_of, output_name, recipe_from_options
 from prepkit.job.options import Data, given_options
 from prepkit.plan.advice import Files, only_place, with_advice
 from prepkit.plan.dataset_steps import DatasetSteps, step_options
-from prepkit.plan.inputs import Input, PlanContext
+from prepkit.plan.inputs import DatasetInput, PlanContext
 from prepkit.plan.splits import choose_splits, parse_splits, settle_splits
 from prepkit.plan.user_files import user_files, with_reading
 from prepkit.recipes.base import Recipe
@@ -31,47 +31,50 @@ from prepkit.store.manifest import FieldUsage
 
 log = logging.getLogger("prepkit")
 
-# Of a sample. Data for correcting text has many pairs that need no change, but never so many.
+# The fraction of sampled records whose target may equal their input. Data for correcting text has
+# many pairs that need no change, but never so many.
 _MAX_ECHO_FRACTION = 0.95
 
 
-def _sliced(
-    data: Data, pinned: Files, options: ReadOptions, places: PlanContext, steps: DatasetSteps
+def _slice_and_rewrite(
+    data: Data, pinned: Files, options: ReadOptions, context: PlanContext, steps: DatasetSteps
 ) -> tuple[SlicedData, list[Step]]:
-    """Return the data as its rewrites leave it, and those steps."""
+    """Slice the files and plan their rewrites. Return the data as those leave it, and the steps."""
     files = with_reading(pinned, data)
     recipe = recipe_from_options(data)
     for column in recipe.class_columns:
         files = with_one_order(files, column)
     document = data.document or "line"
-    given = given_options(data) | {"rebuild": places.rebuild}
-    splits = {split: places.slice(files[split], data.limit, document) for split in files}
-    sliced = SlicedData(given, files, splits, options, places.save_dir, places.mirror)
+    user_options = given_options(data) | {"rebuild": context.rebuild}
+    splits = {split: context.slice(files[split], data.limit, document) for split in files}
+    sliced = SlicedData(user_options, files, splits, options, context.save_dir, context.mirror)
     return steps.with_rewrites(output_name(data), step_options(data), sliced, recipe)
 
 
-def _with_kept(data: Data, sliced: SlicedData) -> tuple[SlicedData, tuple[str, ...]]:
+def _with_kept_columns(data: Data, sliced: SlicedData) -> tuple[SlicedData, tuple[str, ...]]:
     """Return the data with its kept columns, and the names that only a step can have."""
     if not data.keep_columns:
         return sliced, ()
     sample = sliced.first_records(everywhere=True)
     if sliced.rewrites:  # a column that they leave out is kept from the record itself
-        lenient = dataclasses.replace(
+        before_rewrites = dataclasses.replace(
             sliced, rewrites=None, read_options=ReadOptions(skip_bad=True)
         )
-        sample += lenient.first_records(everywhere=True)
-    written = split_commas(data.keep_columns)
-    of_steps = tuple(
-        name
-        for name in written
-        if sample and not name.endswith(":text") and not any(has_column(f, name) for f in sample)
-    )
-    kept = kept_columns([name for name in written if name not in of_steps], sample)
-    options = replace(sliced.read_options, kept=kept)
-    return dataclasses.replace(sliced, read_options=options), of_steps
+        sample += before_rewrites.first_records(everywhere=True)
+    data_columns = []
+    step_columns = []
+    for name in split_commas(data.keep_columns):
+        is_in_sample = any(has_column(fields, name) for fields in sample)
+        if is_in_sample or not sample or name.endswith(":text"):
+            data_columns.append(name)
+        else:
+            step_columns.append(name)
+    options = replace(sliced.read_options, kept=kept_columns(data_columns, sample))
+    return dataclasses.replace(sliced, read_options=options), tuple(step_columns)
 
 
 def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
+    """Raise InputError if nearly every sampled record has a target that equals its input."""
     echoes = []
     for fields in sample:
         with suppress(RecordError):
@@ -85,52 +88,60 @@ def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
 
 
 def _fit_recipe(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, FieldUsage, list[Fields]]:
-    """Return the recipe, its reading of the first records, and those records."""
-    learned = recipe_from_options(data).learn(sliced)
-    ledger = FieldTracker(sliced.read_options.roles)
-    read = learned.recipe.accounted(ledger)
+    """Fit the recipe to the data. Return it, the fields that it uses, and the first records."""
+    fitted = recipe_from_options(data).learn(sliced)
+    tracker = FieldTracker(sliced.read_options.roles)
+    read = fitted.recipe.accounted(tracker)
     sample = list[Fields]()
     for split, files in sliced.files.items():
         records = sliced.peek(files, read)
-        _refuse_echoes(learned.recipe, records, split)
+        _refuse_echoes(fitted.recipe, records, split)
         sample += records
-    return learned, ledger.reading(), sample
+    return fitted, tracker.reading(), sample
 
 
-def _as_format(file: File, data: Data) -> File:
+def _in_input_format(file: File, data: Data) -> File:
+    """Apply --input-format, which is only for files of text."""
     is_text = file.format not in ("parquet", "arrow")
-    return replace(file, format=data.input_format) if is_text and data.input_format else file
+    if is_text and data.input_format:
+        return replace(file, format=data.input_format)
+    return file
 
 
-def _trial(pinned: Files, places: PlanContext, steps: DatasetSteps) -> Callable[[Data], object]:
-    """Reads a few records under other flags, and raises InputError unless all of them are good."""
+def _trial(pinned: Files, context: PlanContext, steps: DatasetSteps) -> Callable[[Data], object]:
+    """Return a function that tries other options on the first records of these files.
 
-    def attempt(data: Data) -> object:
+    It raises InputError unless all of those records are good.
+    """
+
+    def try_options(data: Data) -> object:
         chosen = choose_splits(pinned, data.splits)
-        firsts = {split: [_as_format(files[0], data)] for split, files in chosen.items()}
-        small = dataclasses.replace(data, limit=SAMPLED_RECORDS)
-        learned, reading, _ = _fit_recipe(
-            small, _sliced(small, firsts, ReadOptions(), places, steps)[0]
-        )
-        if not reading.used:
+        first_files = {split: [_in_input_format(files[0], data)] for split, files in chosen.items()}
+        limited = dataclasses.replace(data, limit=SAMPLED_RECORDS)
+        sliced, _ = _slice_and_rewrite(limited, first_files, ReadOptions(), context, steps)
+        fitted, field_usage, _ = _fit_recipe(limited, sliced)
+        if not field_usage.used:
             raise InputError("There are no records.")
-        return learned
+        return fitted
 
-    return attempt
+    return try_options
 
 
-def _settled(
-    data: Data, pinned: Files, places: PlanContext, steps: DatasetSteps
+def _find_records_and_splits(
+    data: Data, pinned: Files, context: PlanContext, steps: DatasetSteps
 ) -> tuple[Data, Files]:
-    """Return the options with --records if one place has them, and the files of each split."""
-    all_splits = dataclasses.replace(data, splits=None)
-    if len(pinned) == 1:  # it may have a `split` column, which takes the records to find
-        records = only_place(all_splits, pinned, _trial(pinned, places, steps)).records
-        pinned = settle_splits(pinned, dataclasses.replace(data, records=records), places)
+    """Return the options and the files of each split, with --splits applied and taken out.
+
+    The options gain --records where just one place in a JSON document holds usable records.
+    """
+    without_splits = dataclasses.replace(data, splits=None)
+    if len(pinned) == 1:  # it may have a `split` column, so its records must be found first
+        records = only_place(without_splits, pinned, _trial(pinned, context, steps)).records
+        pinned = settle_splits(pinned, dataclasses.replace(data, records=records), context)
     else:
-        pinned = settle_splits(pinned, data, places)
-        records = only_place(all_splits, pinned, _trial(pinned, places, steps)).records
-    return dataclasses.replace(all_splits, records=records), pinned
+        pinned = settle_splits(pinned, data, context)
+        records = only_place(without_splits, pinned, _trial(pinned, context, steps)).records
+    return dataclasses.replace(without_splits, records=records), pinned
 
 
 def _announce_splits(name: str, splits: list[str], held_out: set[str]) -> None:
@@ -140,38 +151,41 @@ def _announce_splits(name: str, splits: list[str], held_out: set[str]) -> None:
         log.info("%s: splits for training: %s; held out: %s", name, trained, others)
 
 
-def user_dataset(data: Data, places: PlanContext, steps: DatasetSteps, download: bool) -> Input:
-    recipe_from_options(data)  # before any download
-    renamed = {source: name for name, source in parse_splits(data.splits)}
-    pinned, source, data = user_files(data, places, download=download)
-    data, pinned = _settled(data, pinned, places, steps)
+def user_dataset(
+    data: Data, context: PlanContext, steps: DatasetSteps, download: bool
+) -> DatasetInput:
+    """Find and slice a user's files, plan their rewrites, and fit the recipe to the records."""
+    recipe_from_options(data)  # only to refuse bad options before any download
+    new_names = {old_name: name for name, old_name in parse_splits(data.splits)}
+    pinned, source, data = user_files(data, context, download=download)
+    data, pinned = _find_records_and_splits(data, pinned, context, steps)
     has_split_column = any(files[0].split for files in pinned.values())
     roles = ((SPLIT_COLUMN, "split"),) if has_split_column else ()
-    options = ReadOptions(bool(data.skip_bad), other_roles=roles)
+    options = ReadOptions(skip_bad=bool(data.skip_bad), other_roles=roles)
     try:
-        sliced, rewrites = _sliced(data, pinned, options, places, steps)
-        sliced, kept_of_steps = _with_kept(data, sliced)
-        learned, reading, sample = _fit_recipe(data, sliced)
+        sliced, rewrites = _slice_and_rewrite(data, pinned, options, context, steps)
+        sliced, kept_step_columns = _with_kept_columns(data, sliced)
+        fitted, field_usage, sample = _fit_recipe(data, sliced)
     except InputError as error:
-        attempt = _trial(pinned, places, steps)
-        raise with_advice(error, data, pinned, attempt, may_choose_splits=not renamed) from None
+        trial = _trial(pinned, context, steps)
+        raise with_advice(error, data, pinned, trial, may_choose_splits=not new_names) from None
 
     splits = {split: sliced.splits[split] for split in in_usual_order(sliced.splits)}
     held_out = held_out_splits(splits)
     _announce_splits(output_name(data), list(sliced.splits), held_out)
-    return Input(
-        output_name(data),
-        replace(source, splits=renamed),
-        learned.recipe,
-        data.seq_len or learned.seq_len,
-        dataclasses.replace(sliced, splits=splits),
-        rewrites,
+    return DatasetInput(
+        name=output_name(data),
+        source=replace(source, splits=new_names),
+        recipe=fitted.recipe,
+        seq_len=data.seq_len or fitted.seq_len,
+        data=dataclasses.replace(sliced, splits=splits),
+        steps=rewrites,
         document=data.document or "line",
         is_task=False,
-        synthetic=learned.synthetic,
+        synthetic=fitted.synthetic,
         changes=changes_of(data),
-        reading=reading,
+        reading=field_usage,
         held_out=held_out,
         sample=sample,
-        kept_of_steps=kept_of_steps,
+        kept_step_columns=kept_step_columns,
     )

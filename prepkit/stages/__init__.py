@@ -8,7 +8,7 @@ from prepkit.plan.plan import Plan
 from prepkit.stages.base import Stage
 from prepkit.store import older
 
-_LISTED = (
+_STAGE_CLASSES = (  # each as MODULE:CLASS
     "cut:Cut",
     "curate:Curate",
     "tokenize:Tokenize",
@@ -16,14 +16,15 @@ _LISTED = (
     "verify:Verify",
     "check:Check",
 )
-_KINDS: list[type[Stage]] = [resolve_name(f"{__name__}.{entry}") for entry in _LISTED]
+_KINDS: list[type[Stage]] = [resolve_name(f"{__name__}.{entry}") for entry in _STAGE_CLASSES]
 STAGES = {kind.name: kind for kind in _KINDS}
 
 
 def stages_of(plan: Plan, folder: Path, no_gpu: str | None = None) -> list[Stage]:
+    """Return the stages of the run in `folder`. `no_gpu` says why the run has no GPU, if known."""
     names = [name for name in plan.stages if name not in older.RETIRED_STAGES]
-    if later := set(names) - STAGES.keys():
+    if unknown := set(names) - STAGES.keys():
         raise InputError(
-            f"{folder} has a stage, {min(later)}, that this prepkit lacks. Upgrade it."
+            f"{folder} has a stage, {min(unknown)}, that this prepkit lacks. Upgrade it."
         )
     return [stage for name in names for stage in STAGES[name].stages(plan, folder, no_gpu)]

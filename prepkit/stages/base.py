@@ -1,4 +1,4 @@
-"""What every stage answers. The launchers, status and clean know a stage by this alone."""
+"""The interface of a stage. The launchers, status and clean know a stage by this alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,11 +17,13 @@ from prepkit.store.reports import CheckReport
 
 @dataclass(frozen=True)
 class Item:
-    name: str  # of all that decides its result
+    """One piece of a stage's work, which one process does."""
+
+    name: str  # unique in its stage, and fit for a file's name
     label: str  # for logs and status
     outputs: list[str]  # those that need it, and fail with it
     seconds: float  # a cautious guess, which sizes requests and never decides a result
-    work: Any  # the stage's own
+    work: Any  # whatever the stage needs to do it
     size: int = 0  # bytes of input
     parts: int = 1  # more in a bundle
 
@@ -31,6 +33,8 @@ def outputs_of(items: list[Item]) -> set[str]:
 
 
 class Messages(Struct, frozen=True):
+    """What the user is told about one output when its run ends."""
+
     warnings: list[str] = []
     notices: list[str] = []
     dropped: dict[str, int] = {}  # by steps, for each rule
@@ -55,13 +59,13 @@ class Stage(ABC):
     def __init__(self, plan: Plan, folder: Path, no_gpu: str | None = None) -> None:
         self.plan = plan
         self.folder = folder  # the run's
-        self.no_gpu = no_gpu
+        self.no_gpu = no_gpu  # why the run has no GPU, if that is known
         self.job = self.name  # neighbours with the same one share a Slurm job
         self.on_progress: Callable[[], None] = lambda: None  # within an item that commits in steps
 
     @classmethod
     def stages(cls, plan: Plan, folder: Path, no_gpu: str | None = None) -> list["Stage"]:
-        """Return what stands for this kind of stage in a plan."""
+        """Return the stages of this kind that a plan has. Most kinds have just one."""
         return [cls(plan, folder, no_gpu)]
 
     @abstractmethod
@@ -82,6 +86,7 @@ class Stage(ABC):
         return self.list_items()
 
     def unfinished(self, items: list[Item]) -> list[Item]:
+        """Return the items that are not done. A stage may check them all in one go."""
         return [item for item in items if not self.is_done(item)]
 
     def resources(self) -> Resources:
@@ -96,12 +101,13 @@ class Stage(ABC):
         return self.plan.save_dir.private / self.scratch / item.name
 
     def remarks(self) -> dict[str, Messages]:
-        """What the makers of each output should be told."""
+        """Return what the user should be told, by the path of each output."""
         return {}
 
     def failures(self) -> dict[str, Failure]:
-        """By output, the faults that the stage found and did not raise."""
+        """Return the faults that the stage found and did not raise, by the path of each output."""
         return {}
 
     def report(self) -> CheckReport | None:
+        """Return the result of the loader check, if this stage has made one."""
         return None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prepkit.plan.bundles import STEP_MARKS, read_bundle
-from prepkit.plan.lanes import Comparison, SliceTask, TaskBundle
+from prepkit.plan.lanes import ComparePlan, SliceTask, TaskBundle
 from prepkit.plan.plan import Plan
 from prepkit.stages.base import Item, Stage
 from prepkit.stages.measuring import SliceMeasurer
@@ -25,11 +25,15 @@ _TOKENIZING_SPEED = 1  # megabytes a second, for the slowest recipes
 
 
 def _numbered(name: str, number: int) -> str:
+    """Return "name" for the first of its kind, and then "name-2", "name-3" and so on."""
     return f"{name}-{number}" if number > 1 else name
 
 
 class Curate(Stage):
-    """An item leaves a mark in the run's folder, so that one listing tells how a stage stands."""
+    """What the stages of steps have in common. `stages` makes those that a plan needs.
+
+    An item leaves a mark in the run's folder, so that one listing tells how a stage stands.
+    """
 
     name = "curate"
     scratch = "shuffles"
@@ -50,14 +54,15 @@ class Curate(Stage):
             step = plan.steps.compared[slot][0].step
             assert isinstance(step, Compare)
             stages += [CompareRound(plan, folder, slot, step, name) for name in step.rounds]
-        jobs = groupby(stages, lambda stage: (type(stage), stage.resources().gpus))
-        for number, (_, of_job) in enumerate(jobs, 1):
-            for stage in of_job:
+        jobs = groupby(stages, key=lambda stage: (type(stage), stage.resources().gpus))
+        for number, (_, stages_of_job) in enumerate(jobs, start=1):
+            for stage in stages_of_job:
                 stage.job = _numbered(Curate.name, number)
         return list(stages)
 
     @cached_property
     def steps(self) -> list[Step]:
+        """The steps of all lanes that lie in this stage's slot."""
         lanes = self.plan.steps.lanes
         return [
             planned.step for lane in lanes for planned in lane.steps if planned.slot == self.slot
@@ -65,17 +70,28 @@ class Curate(Stage):
 
     def resources(self) -> Resources:
         needs = [step.resources for step in self.steps]
-        return Resources(*map(max, zip(*needs, strict=True)))
+        return Resources(
+            megabytes=max(need.megabytes for need in needs),
+            gpus=max(need.gpus for need in needs),
+            may_use_gpus=any(need.may_use_gpus for need in needs),
+        )
 
     def item(
         self, name: str, bundle: TaskBundle, work: object, seconds_per_megabyte: float
     ) -> Item:
         seconds = bundle.slices * _SECONDS_PER_SLICE + bundle.weight / 1e6 * seconds_per_megabyte
-        outputs = self.plan.steps.output_sets[bundle.outputs]
-        return Item(name, bundle.label, outputs, seconds, work, bundle.weight, bundle.slices)
+        return Item(
+            name=name,
+            label=bundle.label,
+            outputs=self.plan.steps.output_sets[bundle.outputs],
+            seconds=seconds,
+            work=work,
+            size=bundle.weight,
+            parts=bundle.slices,
+        )
 
     def tasks(self, bundle: TaskBundle) -> list[SliceTask]:
-        return read_bundle(self.folder, bundle.stored, SliceTask)
+        return read_bundle(self.folder, bundle.location, SliceTask)
 
     @property
     def _marks(self) -> Path:
@@ -93,56 +109,68 @@ class Curate(Stage):
         leave_mark(self._marks / item.name)
 
     def make_missing(self, item: Item) -> None:
+        """Make those of an item's files that are not there."""
         raise NotImplementedError
 
 
 class MeasureStage(Curate):
+    """The rewrites and measures of one slot. An item is a bundle of slices."""
+
     verb = "Measured"
     scratch = ""
 
     def list_items(self) -> list[Item]:
-        speeds = {
-            step.label_in_receipts: _TOKENIZING_SPEED
-            if step.needs_tokenizer
-            else step.megabytes_per_second
-            for step in self.steps
-        }
-        pace = sum(1 / speed for speed in speeds.values())
-        bundles = enumerate(self.plan.steps.measured[self.slot])
-        return [self.item(str(number), bundle, bundle, pace) for number, bundle in bundles]
+        speeds = {}  # by step, so that one that is in several lanes counts once
+        for step in self.steps:
+            speed = _TOKENIZING_SPEED if step.needs_tokenizer else step.megabytes_per_second
+            speeds[step.label_in_receipts] = speed
+        seconds_per_megabyte = sum(1 / speed for speed in speeds.values())
+        return [
+            self.item(str(number), bundle, work=bundle, seconds_per_megabyte=seconds_per_megabyte)
+            for number, bundle in enumerate(self.plan.steps.measured[self.slot])
+        ]
 
     def make_missing(self, item: Item) -> None:
         for task in self.tasks(item.work):
-            if (measurer := SliceMeasurer(self.plan, task, self.slot)).missing:
+            measurer = SliceMeasurer(self.plan, task, self.slot)
+            if measurer.missing:
                 measurer.run()
                 self.on_progress()
 
 
-class _GroupOf(NamedTuple):
-    comparison: Comparison
+class _GroupWork(NamedTuple):
+    """The work of one item of a round: which group of which comparison."""
+
+    comparison: ComparePlan
     number: int
 
 
 class CompareRound(Curate):
+    """One round of a Compare. An item is a group of slices.
+
+    In each round but the last, it commits a folder for later rounds to read. In the last, it
+    writes its slices' columns.
+    """
+
     verb = "Compared"
 
     def __init__(self, plan: Plan, folder: Path, slot: int, step: Compare, round_name: str) -> None:
         super().__init__(plan, folder, slot, f"{step.tag()}-{round_name}")
         self._rounds = step.rounds
         self._round = round_name
-        self._memories = defaultdict[str, dict[Any, Any]](dict)  # by comparison
+        self._memories = defaultdict[str, dict[Any, Any]](dict)  # `Group.memory`, by comparison
 
     @staticmethod
-    def _name(comparison: Comparison, round_name: str, group: int) -> str:
+    def _item_name(comparison: ComparePlan, round_name: str, group: int) -> str:
         return f"{comparison.name}-{round_name}-{group}"
 
     def list_items(self) -> list[Item]:
         return [
             self.item(
-                self._name(comparison, self._round, number),
+                self._item_name(comparison, self._round, number),
                 bundle,
-                _GroupOf(comparison, number),
-                1 / comparison.step.megabytes_per_second,
+                work=_GroupWork(comparison, number),
+                seconds_per_megabyte=1 / comparison.step.megabytes_per_second,
             )
             for comparison in self.plan.steps.compared[self.slot]
             for number, bundle in enumerate(comparison.groups)
@@ -155,16 +183,15 @@ class CompareRound(Curate):
         if not is_last and is_complete(target):
             return
         earlier_rounds = self._rounds[: self._rounds.index(self._round)]
-        earlier = [
-            [target.with_name(self._name(comparison, name, group)) for name in earlier_rounds]
+        earlier_folders = [
+            [target.with_name(self._item_name(comparison, name, group)) for name in earlier_rounds]
             for group in range(len(comparison.groups))
         ]
         with temporary_folder(target) as draft:
-            group = ShuffleGroup(
-                self.plan, self.tasks(comparison.groups[number]), self.slot, number, earlier, draft
-            )
+            tasks = self.tasks(comparison.groups[number])
+            group = ShuffleGroup(self.plan, tasks, self.slot, number, earlier_folders, draft)
             group.memory = self._memories[comparison.name]
-            if is_last and all(s.has_result() for s in group.slices() if s.needs_result):
+            if is_last and group.has_all_results():
                 return
             comparison.step.compare(self._round, group)
             if not is_last:

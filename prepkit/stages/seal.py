@@ -5,7 +5,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from prepkit.errors import InputError, NotReadyError
 from prepkit.plan.bundles import receipts_of, with_parts
 from prepkit.plan.plan import OutputPlan, Plan
-from prepkit.plan.replacement import MENDING, refuse_loss
+from prepkit.plan.replacement import FILES_ARE_MISSING, refuse_loss
 from prepkit.stages.base import Item, Messages, Stage
 from prepkit.stages.summary import summarise
 from prepkit.steps import RULES
@@ -25,69 +25,82 @@ from prepkit.store.manifest import FileInfo, Manifest
 from prepkit.store.network import names_in, refresh
 from prepkit.store.parts import Receipt, read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir
-from prepkit.store.switch import is_whole, last_manifest, switch, write_index
+from prepkit.store.switch import is_complete, last_manifest, switch, write_index
 from prepkit.tokenize.staged import SAVED_FOLDER, WORDS_FILE, StagedTokenizer
 
 log = logging.getLogger("prepkit.work")
 
-_SECONDS_PER_PART, _PARTS_PER_MEGABYTE = 0.005, 100
+_SECONDS_PER_PART = 0.005
+_EXPORTED_BYTES_PER_SECOND = 2e6  # of input
+_PARTS_PER_MEGABYTE = 100  # of memory
+_MAX_NAMED_PARTS = 3
 
 
-def _receipts(
+def _all_receipts(
     folder: OutputDir, output: OutputPlan, known: dict[str, Receipt]
 ) -> dict[str, list[Receipt]]:
-    def of(split: str) -> dict[str, Receipt | None]:
+    """Return the receipts of each split's parts in order, or raise NotReadyError.
+
+    Those in `known`, by the name of their part, need not be read from the disk.
+    """
+    receipts: dict[str, list[Receipt]] = {split: [] for split in output.splits}
+    missing = []
+    for split, split_plan in output.splits.items():
         # The listing also tells this node of parts that it has looked for, and another has built.
-        there, names = names_in(folder.split(split)), [p.name for p in output.splits[split].parts]
-        return {
-            n: (known.get(n) if n in there else None) or read_receipt(folder.part(split, n))
-            for n in names
-        }
-
-    found = {split: of(split) for split in output.splits}
-    missing = [
-        f"{split}/{name[:12]}" for split in found for name, r in found[split].items() if not r
-    ]
+        present = names_in(folder.split(split))
+        for part in split_plan.parts:
+            receipt = known.get(part.name) if part.name in present else None
+            receipt = receipt or read_receipt(folder.part(split, part.name))
+            if receipt:
+                receipts[split].append(receipt)
+            else:
+                missing.append(f"{split}/{part.name[:12]}")
     if missing:
-        named = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
-        raise NotReadyError(f"{len(missing)} of {len(output.parts)} parts are missing ({named}).")
-    return {split: [r for r in receipts.values() if r] for split, receipts in found.items()}
+        names = ", ".join(missing[:_MAX_NAMED_PARTS])
+        if len(missing) > _MAX_NAMED_PARTS:
+            names += ", ..."
+        raise NotReadyError(f"{len(missing)} of {len(output.parts)} parts are missing ({names}).")
+    return receipts
 
 
-def _with_exports(
+def _write_exports(
     manifest: Manifest, formats: frozenset[str], folder: OutputDir, draft: OutputDir
 ) -> Manifest:
+    """Export the parts in `folder` to files in `draft`. Return a manifest that lists those."""
     from prepkit.export import write_split
     from prepkit.loading.views import open_view
 
     splits = {}
     for split, info in manifest.splits.items():
-        view, paths = open_view(folder, manifest, split), []
+        view = open_view(folder, manifest, split)
+        files = {}
         for name in sorted(formats):
-            some = [draft.export(split, suffix) for suffix in EXPORT_SUFFIXES[name]]
-            write_split(view, name, some)
-            paths += some
-        files = {path.suffix[1:]: FileInfo(path.stat().st_size, checksum(path)) for path in paths}
-        splits[split] = replace(info, pt=files.pop("pt", None), exports=files)
+            paths = {suffix: draft.export(split, suffix) for suffix in EXPORT_SUFFIXES[name]}
+            write_split(view, name, list(paths.values()))
+            for suffix, path in paths.items():
+                files[suffix] = FileInfo(path.stat().st_size, checksum(path))
+        pt_file = files.pop("pt", None)
+        splits[split] = replace(info, pt=pt_file, exports=files)
     return replace(manifest, splits=splits)
 
 
 def _add_words(staged: StagedTokenizer, folder: OutputDir) -> None:
-    """An output is self-contained, so whole-word masks cannot go back to the tokenizer."""
+    """Copy in the table for whole-word masks, as an output must work without its tokenizer."""
     staged.require_whole()
     with new_file(folder.words(staged.info.digest)) as path:
         shutil.copyfile(staged.file(WORDS_FILE), path)
 
 
 def _add_tokenizer(staged: StagedTokenizer, output: OutputPlan, draft: OutputDir) -> dict[str, int]:
-    """If flags have changed it. Gives its files' sizes."""
-    recipe_files, saved = output.recipe.tokenizer_files(staged), staged.file(SAVED_FOLDER)
-    if not (output.changes_tokenizer or (recipe_files and staged.sizes)):
+    """Copy in the tokenizer if flags or the recipe have changed it. Return its files' sizes."""
+    recipe_files = output.recipe.tokenizer_files(staged)
+    has_files = bool(staged.sizes)  # a stand-in has none
+    if not (output.changes_tokenizer or (recipe_files and has_files)):
         return {}
     if draft.tokenizer.name in output.splits:
         raise InputError("A split cannot be named tokenizer here, as the tokenizer is saved so.")
     staged.require_whole()
-    copy_files(saved, draft.tokenizer)
+    copy_files(staged.file(SAVED_FOLDER), draft.tokenizer)
     if recipe_files:
         shutil.rmtree(draft.tokenizer / "additional_chat_templates", ignore_errors=True)
     for name, text in recipe_files.items():
@@ -104,17 +117,19 @@ def _add_readme(manifest: Manifest, draft: OutputDir) -> None:
 
 
 def _try_to_seal(plan: Plan, output: OutputPlan, manifest: Manifest) -> Manifest | None:
-    """None if another user sealed this output meanwhile."""
+    """Draft a version and switch to it. Return its manifest, or None if another run came first."""
     folder = plan.output_dir(output)
     old = last_manifest(folder)
-    if old and output.is_sealed_by(old) and is_whole(folder, old):
+    if old and output.is_sealed_by(old) and is_complete(folder, old):
         return old
-    is_same = old is not None and old.fingerprint == manifest.fingerprint
-    formats = output.formats | (old.formats if old and is_same else set())
+    formats = output.formats
+    if old and old.fingerprint == manifest.fingerprint:
+        formats |= old.formats  # the same version keeps the exports that it has
     if not plan.overwrite:  # another run may have sealed something here since the planning
         refuse_loss(folder, output)
-    with temporary_folder(folder.manifest) as turn:
-        draft = OutputDir(turn / turn.name.removeprefix("."))
+    with temporary_folder(beside=folder.manifest) as parent:
+        # `switch` needs the draft alone in a folder, under a name that no other sealer has.
+        draft = OutputDir(parent / parent.name.removeprefix("."))
         draft.root.mkdir()
         if manifest.has_words:
             _add_words(plan.tokenizers[output.tokenizer], folder)
@@ -122,7 +137,7 @@ def _try_to_seal(plan: Plan, output: OutputPlan, manifest: Manifest) -> Manifest
             files = _add_tokenizer(plan.tokenizers[output.tokenizer], output, draft)
             manifest = replace(manifest, tokenizer_files=files)
         if formats:
-            manifest = _with_exports(manifest, formats, folder, draft)
+            manifest = _write_exports(manifest, formats, folder, draft)
         write_index(draft, folder, manifest)
         _add_readme(manifest, draft)
         write_json(draft.manifest, manifest)
@@ -133,82 +148,121 @@ def _try_to_seal(plan: Plan, output: OutputPlan, manifest: Manifest) -> Manifest
 def seal_output(
     plan: Plan, output: OutputPlan, known: dict[str, Receipt] | None = None
 ) -> Manifest:
-    """`known` holds receipts that need not be read from the parts."""
+    """Seal an output whose parts are all built, and return its manifest.
+
+    `known` holds receipts that need not be read from the parts.
+    """
     folder = plan.output_dir(output)
-    manifest = summarise(output, _receipts(folder, output, known or {}))
+    manifest = summarise(output, _all_receipts(folder, output, known or {}))
     with lock(plan.save_dir.locks, str(folder.root)):
         for path in (folder.manifest, *map(folder.state, output.splits)):
             refresh(path)  # another host may have sealed a version since this one last looked
-        while not (sealed := _try_to_seal(plan, output, manifest)):
+        while True:
+            if sealed := _try_to_seal(plan, output, manifest):
+                return sealed
             log.info("Another run sealed %s at the same moment. Trying again.", output.path)
-    return sealed
 
 
-def output_items(plan: Plan, seconds: Callable[[OutputPlan], float]) -> list[Item]:
-    return [Item(digest(o.path), o.path, [o.path], seconds(o), o, o.weight) for o in plan.stale]
+def output_items(plan: Plan, seconds_for: Callable[[OutputPlan], float]) -> list[Item]:
+    """Return an item for each output that the run builds, labelled with the output's path."""
+    return [
+        Item(
+            name=digest(output.path),
+            label=output.path,
+            outputs=[output.path],
+            seconds=seconds_for(output),
+            work=output,
+            size=output.weight,
+        )
+        for output in plan.stale
+    ]
 
 
-class _Sealing(Struct):
+def _seconds_to_seal(output: OutputPlan) -> float:
+    seconds = output.part_count * _SECONDS_PER_PART
+    if output.formats:
+        seconds += output.weight / _EXPORTED_BYTES_PER_SECOND
+    return seconds
+
+
+class _SealRecord(Struct):
     """What a run sealed, which stays true when a later run replaces it."""
 
-    sealed: dict[str, Messages] = {}
+    sealed: dict[str, Messages] = {}  # by the output's path
 
 
-def _remarks_of(manifest: Manifest) -> Messages:
-    by_rule = Counter[str]()
+def _messages_of(manifest: Manifest) -> Messages:
+    dropped_by_rule = Counter[str]()
     for info in manifest.splits.values():
         for reason in info.dropped.keys() & RULES.keys():
-            by_rule[RULES[reason]] += info.dropped[reason]
-    return Messages(manifest.warnings, manifest.notices, dict(by_rule), manifest.benchmarks)
+            dropped_by_rule[RULES[reason]] += info.dropped[reason]
+    return Messages(manifest.warnings, manifest.notices, dict(dropped_by_rule), manifest.benchmarks)
+
+
+def _messages_if_sealed(folder: OutputDir, output: OutputPlan) -> Messages | None:
+    """Return the messages in a folder's manifest, if the folder has all of the planned version."""
+    manifest = None
+    if output.part_count >= MANY_PARTS:  # then the brief copy is far quicker to read
+        manifest = kept_version(folder, output.description.fingerprint)
+    manifest = manifest or last_manifest(folder)
+    if manifest and output.is_sealed_by(manifest) and is_complete(folder, manifest):
+        return _messages_of(manifest)
+    return None
 
 
 class Seal(Stage):
-    name, verb, is_array, is_final = "seal", "Sealed", False, True
+    """Seals each output, and records that in the run's folder."""
 
-    @cached_property
-    def _manifests(self) -> dict[tuple[str, int], Messages | None]:
-        return {}
+    name = "seal"
+    verb = "Sealed"
+    is_array = False
+    is_final = True
+
+    def __init__(self, plan: Plan, folder: Path, no_gpu: str | None = None) -> None:
+        super().__init__(plan, folder, no_gpu)
+        self._record_path = folder / "sealing.json"
+        # By an output's path and its manifest's modification time, so that each is read once.
+        self._messages_cache: dict[tuple[str, int], Messages | None] = {}
 
     def list_items(self) -> list[Item]:
-        def seconds(output: OutputPlan) -> float:
-            return output.part_count * _SECONDS_PER_PART + output.weight / 2e6 * bool(
-                output.formats
-            )
-
-        return output_items(self.plan, seconds)
+        return output_items(self.plan, _seconds_to_seal)
 
     def resources(self) -> Resources:
         parts = max((output.part_count for output in self.plan.stale), default=0)
-        return Resources(1024 + parts // _PARTS_PER_MEGABYTE)
+        return Resources(megabytes=1024 + parts // _PARTS_PER_MEGABYTE)
 
     def _recorded(self) -> dict[str, Messages]:
-        return (read_json(self.folder / "sealing.json", _Sealing) or _Sealing()).sealed
+        """Return the messages of each output that this run has recorded as sealed."""
+        record = read_json(self._record_path, _SealRecord)
+        return record.sealed if record else {}
 
-    def _found(self, output: OutputPlan) -> Messages | None:
-        """From the output itself, in case the record was lost. A manifest is read once."""
-        if output.reason == MENDING:  # its manifest was there all along
+    def _unrecorded_messages(self, output: OutputPlan) -> Messages | None:
+        """Return an output's messages if it is sealed after all, in case the record was lost."""
+        if output.reason == FILES_ARE_MISSING:  # its manifest was there all along
             return None
         folder = self.plan.output_dir(output)
         with suppress(FileNotFoundError, NotADirectoryError):
-            key = output.path, folder.manifest.stat().st_mtime_ns
+            key = (output.path, folder.manifest.stat().st_mtime_ns)
             if sealed_version(folder) not in (None, output.description.fingerprint):
                 return None
-            if key not in self._manifests:
-                is_large = output.part_count >= MANY_PARTS
-                brief = kept_version(folder, output.description.fingerprint) if is_large else None
-                old = brief or last_manifest(folder)
-                is_ours = old and output.is_sealed_by(old) and is_whole(folder, old)
-                self._manifests[key] = _remarks_of(old) if old and is_ours else None
-            return self._manifests[key]
+            if key not in self._messages_cache:
+                self._messages_cache[key] = _messages_if_sealed(folder, output)
+            return self._messages_cache[key]
         return None
 
+    def _has_later_run(self) -> bool:
+        number = int(self.folder.name.rpartition("-")[2])
+        # The folder is listed, as asking for a name would have this host remember it as missing.
+        return f"run-{number + 1}" in names_in(self.folder.parent)
+
     def remarks(self) -> dict[str, Messages]:
-        sealed, number = self._recorded(), int(self.folder.name.rpartition("-")[2])
-        # Asking for the next run by name would have this host remember it as missing.
-        if f"run-{number + 1}" in names_in(self.folder.parent):  # it may be that run's work
+        sealed = self._recorded()
+        if self._has_later_run():  # what the outputs hold now may be that run's work
             return sealed
-        found = ((o.path, self._found(o)) for o in self.plan.stale if o.path not in sealed)
-        return sealed | {path: remarks for path, remarks in found if remarks}
+        for output in self.plan.stale:
+            if output.path not in sealed and (messages := self._unrecorded_messages(output)):
+                sealed[output.path] = messages
+        return sealed
 
     def unfinished(self, items: list[Item]) -> list[Item]:
         sealed = self.remarks()
@@ -218,6 +272,10 @@ class Seal(Stage):
         return item.label in self._recorded()
 
     def run(self, item: Item) -> None:
-        known = {n: r for b in item.work.bundles for n, r in receipts_of(self.folder, b).items()}
-        remarks = _remarks_of(seal_output(self.plan, with_parts(self.folder, item.work), known))
-        write_json(self.folder / "sealing.json", _Sealing(self._recorded() | {item.label: remarks}))
+        output: OutputPlan = item.work
+        receipts: dict[str, Receipt] = {}
+        for bundle in output.bundles:
+            receipts |= receipts_of(self.folder, bundle)
+        manifest = seal_output(self.plan, with_parts(self.folder, output), receipts)
+        sealed = self._recorded() | {output.path: _messages_of(manifest)}
+        write_json(self._record_path, _SealRecord(sealed))

@@ -29,16 +29,31 @@ from prepkit.store.network import refresh
 from prepkit.store.spill import Spill
 
 _ROWS_PER_BATCH = 1 << 14
+_MAX_OPEN_FILES = 1 << 16
 CONTENTS = "contents.json"  # of a group's folder: the names of its other files
 
 
 def is_complete(folder: Path) -> bool:
+    """Return whether a group's folder of one round still has every file that it lists."""
     names = read_json(folder / CONTENTS, list[str])
-    return names is not None and all(ColumnFile.if_complete(folder / n) is not None for n in names)
+    if names is None:
+        return False
+    return all(ColumnFile.if_complete(folder / name) is not None for name in names)
+
+
+def _allow_many_open_files() -> None:
+    """Raise this process's limit, which is usually 1,024: a few files of every group stay open."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    is_unlimited = hard_limit <= 0
+    soft_limit = _MAX_OPEN_FILES if is_unlimited else min(hard_limit, _MAX_OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft_limit, hard_limit))
 
 
 class GroupSlice:
-    """As `steps.base.ComparedSlice` describes."""
+    """One slice as a Compare sees it: its stored columns, and a place to write the result.
+
+    The protocol `steps.base.ComparedSlice` describes each method.
+    """
 
     def __init__(self, plan: Plan, task: SliceTask, slot: int) -> None:
         self._task = task
@@ -46,42 +61,49 @@ class GroupSlice:
         self._results = SliceResults(
             SliceFiles(plan.save_dir, self._lane, task.folder, task.compare_keys), task.slice
         )
-        self._place = next(
-            at for at, planned in enumerate(self._lane.steps) if planned.slot == slot
+        self._step_index = next(
+            index for index, planned in enumerate(self._lane.steps) if planned.slot == slot
         )
-        self.step: Any = self._lane.steps[self._place].step
+        self.step: Any = self._lane.steps[self._step_index].step
         self.dataset = self._lane.dataset
         self.role = self._lane.role
         self.precedence = self._lane.precedence
-        self.needs_result = task.steps_needed > self._place
+        self.needs_result = task.steps_needed > self._step_index
 
     def has_result(self) -> bool:
-        return self._results.files.is_complete(self._place)
+        return self._results.files.is_complete(self._step_index)
 
     def __len__(self) -> int:
-        return len(self._results.file(self._lane.provider_of(self.step.reads[0])))
+        return len(self._file(self.step.reads[0]))
+
+    def _file(self, column: str) -> ColumnFile:
+        return self._results.file(self._lane.provider_of(column))
 
     def selected(self, *names: str) -> Iterator[tuple[Array, dict[str, Array]]]:
-        is_selected = self._results.selection(len(self), self._place).is_selected
-        places = {name: self._lane.provider_of(name) for name in names}
+        is_selected = self._results.selection(len(self), before=self._step_index).is_selected
+        providers = {name: self._lane.provider_of(name) for name in names}
         for start in range(0, len(self), _ROWS_PER_BATCH):
             stop = start + _ROWS_PER_BATCH
-            stored = {at: self._results.file(at).read(start, stop) for at in set(places.values())}
-            is_given = np.all(
-                [is_selected[start:stop], *(rows[HAS_VALUE] for rows in stored.values())], axis=0
-            )
-            if is_given.any():
-                columns = {name: stored[place][name][is_given] for name, place in places.items()}
-                yield start + np.flatnonzero(is_given), columns
-
-    def _file(self, name: str) -> ColumnFile:
-        return self._results.file(self._lane.provider_of(name))
+            rows_by_step = {
+                index: self._results.file(index).read(start, stop)
+                for index in set(providers.values())
+            }
+            takes_part = is_selected[start:stop]
+            for rows in rows_by_step.values():
+                takes_part = takes_part & rows[HAS_VALUE]
+            if takes_part.any():
+                columns = {name: rows_by_step[providers[name]][name][takes_part] for name in names}
+                yield start + np.flatnonzero(takes_part), columns
 
     def all_selected(self, *names: str) -> tuple[Array, dict[str, Array]]:
-        nothing = np.empty(0, np.int64), {name: self._file(name).read(0, 0)[name] for name in names}
-        rows, batches = zip(nothing, *self.selected(*names), strict=True)
+        # An empty batch comes first, to give the types even if no row is selected.
+        positions = [np.empty(0, np.int64)]
+        batches = [{name: self._file(name).read(0, 0)[name] for name in names}]
+        for batch_positions, batch in self.selected(*names):
+            positions.append(batch_positions)
+            batches.append(batch)
         columns = {name: np.concatenate([batch[name] for batch in batches]) for name in names}
-        return np.concatenate(rows), columns
+        return np.concatenate(positions), columns
 
     def values(self, name: str) -> Array:
         stored = self._file(name).read()
@@ -102,14 +124,19 @@ class GroupSlice:
 
     def write(self, rows: Array, columns: Array, notes: Notes, *details: Array) -> None:
         step: Compare = self.step
-        with new_column_file(self._results.files.path(self._place), stored_type(step)) as writer:
+        with new_column_file(
+            self._results.files.path(self._step_index), stored_type(step)
+        ) as writer:
             writer.write(with_gaps(step, len(self), rows, columns))
             writer.notes = notes
             writer.details += details
 
 
 class ShuffleGroup:
-    """As `steps.base.Group` describes."""
+    """One group of slices in one round, with its ways to talk to the other groups.
+
+    The protocol `steps.base.Group` describes each method.
+    """
 
     def __init__(
         self,
@@ -120,7 +147,7 @@ class ShuffleGroup:
         earlier: list[list[Path]],
         draft: Path,
     ) -> None:
-        """`earlier` has each group's folders of the earlier rounds."""
+        """`earlier` has each group's folders of the earlier rounds. This one writes to `draft`."""
         self._plan = plan
         self._tasks = tasks
         self._slot = slot
@@ -130,14 +157,13 @@ class ShuffleGroup:
         self.number = number
         self.memory: dict[Any, Any] = {}
         self.count = len(earlier)
-        # A few files of every group stay open, and the usual limit is 1,024.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (min(most, 1 << 16) if most > 0 else 1 << 16, most)
-        )
+        _allow_many_open_files()
 
     def slices(self) -> Iterator[GroupSlice]:
         return (GroupSlice(self._plan, task, self._slot) for task in self._tasks)
+
+    def has_all_results(self) -> bool:
+        return all(slice_.has_result() for slice_ in self.slices() if slice_.needs_result)
 
     def publish(self, name: str, dtype: np.dtype[Any]) -> AbstractContextManager[ColumnWriter]:
         return new_column_file(self._draft / name, dtype)
@@ -149,7 +175,8 @@ class ShuffleGroup:
         for number, folder in enumerate(self._earlier[self.number]):
             if not (folder / CONTENTS).exists():
                 refresh(folder / CONTENTS)
-            if (names := read_json(folder / CONTENTS, list[str])) is None:
+            names = read_json(folder / CONTENTS, list[str])
+            if names is None:
                 raise NotReadyError(f"{folder} is not there, or is cut short.")
             rounds |= dict.fromkeys(names, number)
         return rounds
@@ -166,7 +193,7 @@ class ShuffleGroup:
     def send(self, name: str, dtype: np.dtype[Any]) -> Iterator[Spill]:
         with closing(Spill(dtype, self.count)) as spill, self.publish(name, dtype) as writer:
             yield spill
-            starts = [0]
+            starts = [0]  # the row at which each group's bucket starts
             for group in range(self.count):
                 for rows in spill.read(group):
                     writer.write(rows)

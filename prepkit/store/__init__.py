@@ -1,1 +1,1 @@
-"""What is on disk, and how it gets there whole."""
+"""What prepkit keeps on disk, and how to write it so that a kill leaves nothing half done."""

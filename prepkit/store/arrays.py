@@ -1,8 +1,8 @@
-"""Arrays on disk that need not fit in memory."""
+"""Writing arrays that need not fit in memory."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -10,16 +10,23 @@ from prepkit.kernels.columns import Array
 from prepkit.store.commit import new_file
 
 
-def write_array(path: Path, kind: np.dtype[Any], pieces: Iterable[Array]) -> None:
+def _write_header(file: IO[bytes], dtype: np.dtype[Any], rows: int) -> None:
+    header = {
+        "descr": np.lib.format.dtype_to_descr(dtype),
+        "fortran_order": False,
+        "shape": (rows,),
+    }
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def write_array(path: Path, dtype: np.dtype[Any], pieces: Iterable[Array]) -> None:
+    """Write the pieces, end to end, as one .npy file. Only one is in memory at a time."""
     with new_file(path) as draft, draft.open("wb") as file:
-
-        def write_header(rows: int) -> None:  # numpy leaves room in it for any number
-            described = {"descr": np.lib.format.dtype_to_descr(kind), "fortran_order": False}
-            np.lib.format.write_array_header_1_0(file, described | {"shape": (rows,)})
-
-        write_header(rows := 0)
+        # numpy pads the header, so the real count fits over this one once it is known.
+        _write_header(file, dtype, rows=0)
+        rows = 0
         for piece in pieces:
-            file.write(np.ascontiguousarray(piece, kind).tobytes())
+            file.write(np.ascontiguousarray(piece, dtype).tobytes())
             rows += len(piece)
         file.seek(0)
-        write_header(rows)
+        _write_header(file, dtype, rows)

@@ -1,13 +1,14 @@
 """Files of fixed-width rows, written as a stream and read in any order.
 
 The rows are followed by a receipt as JSON, and by its length, so a file that is cut short has none.
-They are read and never mapped, as mapped pages count towards a job's memory.
+The files are read and never mapped, as mapped pages count towards a job's memory.
 """
 
 import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,7 +28,9 @@ _MAX_GAP_BYTES = 8192  # reading over a shorter gap costs less than another call
 _MAX_READ_BYTES = 8 << 20
 
 
-class _Receipt(Struct):
+class _Footer(Struct):
+    """The receipt at the end of a file, which says how to read the rest."""
+
     fields: list[list[Any]]  # as numpy describes a structured type
     rows: int
     notes: Notes
@@ -35,6 +38,8 @@ class _Receipt(Struct):
 
 
 class ColumnWriter:
+    """Appends rows to a new file. Its `notes` and `details` are written after the last row."""
+
     def __init__(self, file: IO[bytes], dtype: np.dtype[Any]) -> None:
         self._file = file
         self.dtype = dtype
@@ -54,34 +59,39 @@ def new_column_file(path: Path, dtype: np.dtype[Any]) -> Iterator[ColumnWriter]:
         writer = ColumnWriter(file, dtype)
         yield writer
         detail_bytes = sum(file.write(rows.tobytes()) for rows in writer.details)
-        receipt = msgspec.json.encode(
-            _Receipt(list(map(list, dtype.descr)), writer.rows, writer.notes, detail_bytes)
-        )
-        file.write(receipt + len(receipt).to_bytes(_LENGTH_BYTES, "little"))
+        fields = [list(field) for field in dtype.descr]
+        footer = msgspec.json.encode(_Footer(fields, writer.rows, writer.notes, detail_bytes))
+        file.write(footer + len(footer).to_bytes(_LENGTH_BYTES, "little"))
 
 
 class ColumnFile:
-    """An open file, which stays readable whoever removes it. Raises NotReadyError."""
+    """An open column file, which stays readable even if it is removed.
+
+    Opening one that is missing or cut short raises NotReadyError.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
             self._descriptor = os.open(path, os.O_RDONLY)
         except (FileNotFoundError, NotADirectoryError):
-            raise self._lost() from None
+            raise self._not_ready() from None
         weakref.finalize(self, os.close, self._descriptor)
+        footer = self._read_footer()
+        self.dtype = np.dtype(
+            [(name, kind, *map(tuple, shape)) for name, kind, *shape in footer.fields]
+        )
+        self.notes = footer.notes
+        self._rows = footer.rows
+        self._detail_bytes = footer.detail_bytes
+
+    def _read_footer(self) -> _Footer:
         end = os.fstat(self._descriptor).st_size - _LENGTH_BYTES
         length = int.from_bytes(self._read_bytes(end, _LENGTH_BYTES), "little")
         try:
-            receipt = msgspec.json.decode(self._read_bytes(end - length, length), type=_Receipt)
+            return msgspec.json.decode(self._read_bytes(end - length, length), type=_Footer)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            raise self._lost() from None
-        self.dtype = np.dtype(
-            [(name, kind, *map(tuple, shape)) for name, kind, *shape in receipt.fields]
-        )
-        self.notes = receipt.notes
-        self._rows = receipt.rows
-        self._detail_bytes = receipt.detail_bytes
+            raise self._not_ready() from None
 
     @classmethod
     def awaited(cls, path: Path) -> "ColumnFile":
@@ -94,17 +104,21 @@ class ColumnFile:
 
     @classmethod
     def if_complete(cls, path: Path) -> "ColumnFile | None":
+        """Open a file, or return None if it is missing or cut short."""
         try:
             return cls(path)
         except NotReadyError:
             return None
 
-    def _lost(self) -> NotReadyError:
+    def _not_ready(self) -> NotReadyError:
         return NotReadyError(f"{self._path} is not there, or is cut short.")
 
     def _read_bytes(self, offset: int, size: int) -> bytes:
-        if offset < 0 or len(data := os.pread(self._descriptor, size, offset)) < size:
-            raise self._lost()
+        if offset < 0:
+            raise self._not_ready()
+        data = os.pread(self._descriptor, size, offset)
+        if len(data) < size:
+            raise self._not_ready()
         return data
 
     def __len__(self) -> int:
@@ -116,6 +130,7 @@ class ColumnFile:
         return np.frombuffer(self._read_bytes(start * width, (stop - start) * width), self.dtype)
 
     def details(self, dtype: np.dtype[Any]) -> Array:
+        """Return the rows of another type that follow the columns: any number for a document."""
         start = self._rows * self.dtype.itemsize
         return np.frombuffer(self._read_bytes(start, self._detail_bytes), dtype)
 
@@ -130,15 +145,17 @@ class ColumnFile:
         width = self.dtype.itemsize
         if len(indices) == 1:
             return self.read(int(indices[0]), int(indices[0]) + 1)
-        wanted, place_of_index = np.unique(indices, return_inverse=True)
-        is_far = np.diff(wanted) * width > _MAX_GAP_BYTES
-        is_far |= np.diff(wanted * width // _MAX_READ_BYTES) > 0
-        edges = [0, *(np.flatnonzero(is_far) + 1).tolist(), len(wanted)]
-        rows = np.empty((len(wanted), width), np.uint8)
-        for start, stop in zip(edges, edges[1:] if len(wanted) else [], strict=False):
-            first = int(wanted[start])
-            data = self._read_bytes(first * width, (int(wanted[stop - 1]) + 1 - first) * width)
-            rows[start:stop] = np.frombuffer(data, np.uint8).reshape(-1, width)[
-                wanted[start:stop] - first
-            ]
-        return rows[place_of_index].view(self.dtype).reshape(-1)
+        if not len(indices):
+            return np.empty(0, self.dtype)
+        distinct, inverse = np.unique(indices, return_inverse=True)
+        starts_new_read = np.diff(distinct) * width > _MAX_GAP_BYTES
+        starts_new_read |= np.diff(distinct * width // _MAX_READ_BYTES) > 0
+        edges = [0, *(np.flatnonzero(starts_new_read) + 1).tolist(), len(distinct)]
+        rows = np.empty((len(distinct), width), np.uint8)
+        for start, stop in pairwise(edges):
+            first = int(distinct[start])
+            last = int(distinct[stop - 1])
+            data = self._read_bytes(first * width, (last + 1 - first) * width)
+            block = np.frombuffer(data, np.uint8).reshape(-1, width)
+            rows[start:stop] = block[distinct[start:stop] - first]
+        return rows[inverse].view(self.dtype).reshape(-1)

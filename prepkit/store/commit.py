@@ -16,6 +16,9 @@ from prepkit.store.network import create, is_name_taken, is_race_for_name, make_
 
 T = TypeVar("T")
 
+HEARTBEAT_SECONDS = 3  # how often the holder of a lock shows that it is alive
+STALE_SECONDS = 20  # after this long without that, others may take the lock
+
 
 def _temporary_name() -> str:
     return f".tmp-{secrets.token_hex(8)}"
@@ -45,6 +48,7 @@ def write_synced(path: Path, content: bytes) -> int:
 
 
 def sync(path: Path) -> None:
+    """Make sure that a file's content, or a folder's list of names, has reached the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -80,12 +84,13 @@ def temporary_folder(beside: Path) -> Iterator[Path]:
 
 
 def write_json(target: Path, value: object, *, indent: int = 2, mode: int | None = None) -> None:
+    """Replace `target` with a value as JSON. An `indent` of -1 gives the most compact form."""
     with new_file(target, mode) as path:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(value), indent=indent) + b"\n")
 
 
 def read_json(path: Path, kind: type[T]) -> T | None:
-    """None for a file that is lost or cut short, as a purge or a quota can leave any file."""
+    """Return a file's value, or None if it is lost or cut short, as by a purge or a full quota."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, UnicodeDecodeError):
@@ -93,7 +98,7 @@ def read_json(path: Path, kind: type[T]) -> T | None:
 
 
 def copy_files(source: Path, target: Path) -> None:
-    """Not copytree, which would bring modes that shut out the group."""
+    """Copy a folder and sync its files. copytree would also copy modes that shut out the group."""
     make_folder(target)
     for path in source.iterdir():
         if path.is_dir():
@@ -103,9 +108,12 @@ def copy_files(source: Path, target: Path) -> None:
 
 
 def commit_draft(
-    draft: Path, target: Path, is_whole: Callable[[], bool], *, replaces: bool = True
+    draft: Path, target: Path, is_complete: Callable[[], bool], *, replaces: bool = True
 ) -> None:
     """Rename a finished folder, whose files are synced, to `target`. The first writer wins.
+
+    `is_complete` says whether a `target` that is already there has all its files. If it does not,
+    it is replaced, unless `replaces` is False.
 
     The rename itself is not synced: a folder that a crash takes back is only made again.
     """
@@ -114,19 +122,19 @@ def commit_draft(
     except OSError as error:
         # Another writer was first, or NFS reports a failure after a success.
         refresh(target)
-        if is_whole():
+        if is_complete():
             return
         if not (replaces and is_name_taken(error, target)):
             raise
         discard(target)  # it has lost a file
-        commit_draft(draft, target, is_whole, replaces=False)
+        commit_draft(draft, target, is_complete, replaces=False)
 
 
-def commit_folder(source: Path, target: Path, is_whole: Callable[[], bool]) -> None:
-    """As `commit_draft`, for a folder that is elsewhere."""
+def commit_folder(source: Path, target: Path, is_complete: Callable[[], bool]) -> None:
+    """Copy a finished folder from any file system to `target`. The first writer wins."""
     with temporary_folder(target) as draft:
         copy_files(source, draft)
-        commit_draft(draft, target, is_whole, replaces=False)
+        commit_draft(draft, target, is_complete, replaces=False)
 
 
 def discard(path: Path) -> None:
@@ -145,6 +153,7 @@ def discard(path: Path) -> None:
 
 
 def require_writable(folder: Path) -> None:
+    """Make a folder if need be, and try writing to it. Raise an error if that fails."""
     try:
         with temporary_folder(folder / "probe"):
             pass
@@ -157,19 +166,18 @@ def require_writable(folder: Path) -> None:
 
 
 def require_access(folder: Path) -> None:
-    """As `require_writable`, but it makes nothing, and so cannot see a full disk."""
+    """Check that a folder may be written to. It writes nothing, so it cannot see a full disk."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise InputError(f"Cannot write to {folder}. Choose a folder that you can write to.")
 
 
-HEARTBEAT_SECONDS = 3
-STALE_SECONDS = 20
-
-
 @contextmanager
 def lock(folder: Path, name: str, *, waits: bool = True) -> Iterator[bool]:
-    """Yields whether to go on, which is False only if it is held and `waits` is not set."""
+    """Hold the lock `name`, whose files lie in `folder`, and yield whether to go on.
+
+    It yields False only if another process holds the lock and `waits` is False.
+    """
     from filelock import SoftReadWriteLock, Timeout  # slow to import, and most processes take none
 
     # flock hangs, fails or locks one node only on many shared file systems, and filelock's other
@@ -177,15 +185,15 @@ def lock(folder: Path, name: str, *, waits: bool = True) -> Iterator[bool]:
     # Its folder has mode 0700, so each user has a lock of their own, outside the output.
     make_folder(folder)
     path = folder / f"{digest(name)[:16]}-{os.getuid()}"
-    soft = SoftReadWriteLock(
+    soft_lock = SoftReadWriteLock(
         path,
         is_singleton=False,
         heartbeat_interval=HEARTBEAT_SECONDS,
         stale_threshold=STALE_SECONDS,
     )
-    with closing(soft), ExitStack() as held:
+    with closing(soft_lock), ExitStack() as stack:
         try:
-            held.enter_context(soft.write_lock(blocking=waits))
+            stack.enter_context(soft_lock.write_lock(blocking=waits))
             is_taken = False
         except OSError as error:  # with no hard links, go on: a lock only saves work
             is_taken = isinstance(error, Timeout) or (not waits and is_race_for_name(error))

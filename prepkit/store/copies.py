@@ -1,7 +1,7 @@
-"""Downloads, each with a note of what it held.
+"""Downloaded files, each with a hidden note of its size, checksum and modification time.
 
-The note shows up a copy that was cut short. It also gives a copy that is made again its first
-time back, as that time enters the names of its parts.
+The note shows when a copy has been cut short. It also lets a file that is downloaded again get its
+first modification time back, which matters because that time enters the names of its parts.
 """
 
 import os
@@ -16,14 +16,16 @@ from prepkit.store.digest import checksum
 
 
 class _Note(Struct, frozen=True):
+    """What a copy was like when it was downloaded."""
+
     size: int
     sha256: str
     mtime_ns: int
 
     @classmethod
     def of(cls, path: Path) -> "_Note":
-        found = path.stat()
-        return cls(found.st_size, checksum(path), found.st_mtime_ns)
+        status = path.stat()
+        return cls(status.st_size, checksum(path), status.st_mtime_ns)
 
 
 def _note_path(copy: Path) -> Path:
@@ -31,21 +33,25 @@ def _note_path(copy: Path) -> Path:
 
 
 def is_kept(copy: Path) -> bool:
+    """Return whether a copy is there, and has the size that its note gives, if it has a note."""
     note = read_json(_note_path(copy), _Note)
     return copy.is_file() and (note is None or note.size == copy.stat().st_size)
 
 
 def renew_note(copy: Path) -> None:
+    """Write a note for a copy that has none."""
     if not read_json(_note_path(copy), _Note):
-        with suppress(OSError):  # someone else's mirror
+        with suppress(OSError):  # it may lie in someone else's mirror
             write_json(_note_path(copy), _Note.of(copy))
 
 
 @contextmanager
 def new_copy(target: Path) -> Iterator[Path]:
+    """Yield a path to download to. It becomes `target`, with a note, if the block succeeds."""
     with new_file(target) as path:
         yield path
-        note, earlier = _Note.of(path), read_json(_note_path(target), _Note)
+        note = _Note.of(path)
+        earlier = read_json(_note_path(target), _Note)
         if earlier and earlier.sha256 == note.sha256:
             os.utime(path, ns=(earlier.mtime_ns, earlier.mtime_ns))
         else:

@@ -14,35 +14,40 @@ from prepkit.kernels.columns import Array, scalars, strings
 
 
 class Cause(Struct, frozen=True):
-    """The slice that holds the kept record which another is a copy of."""
+    """Where the original of a dropped duplicate is: the slice that holds the record that stayed."""
 
     dataset: str
     split: str
     slice: dict[str, object]
-    recipe: dict[str, object] | None = None  # that reads its records, unless --map changes them
+    recipe: dict[str, object] | None = (
+        None  # to read the slice's records, unless they were rewritten
+    )
 
 
 class Drop(NamedTuple):
-    position: int
+    """One dropped record. The fields are the columns of the stored file."""
+
+    position: int  # of the record in its slice
     reason: str
-    because: str
-    value: float
-    place: int
+    because: str  # a sentence, or for a duplicate its Cause as JSON
+    value: float  # what was measured, or NaN
+    place: int  # for a duplicate, the position of its original; otherwise -1
     excerpt: str = ""
     piece: int = 0  # among the documents that a rewrite made of its record
 
 
 @dataclass
 class Drops:
-    """`because` is a sentence, or for a copy its Cause as JSON. `values` and `places` go with it:
-    what was measured, and the kept record's position."""
+    """Collects the dropped documents of a part while it is built."""
 
+    # For each call of `add`, its arguments, with each text replaced by its number in `texts`.
     columns: list[tuple[Array, int, Array, Array, Array]] = field(default_factory=list)
     texts: dict[str, int] = field(default_factory=dict)
     # By row, of documents as a rewrite left them, which the source cannot show.
     excerpts: dict[int, str] = field(default_factory=dict)
 
     def _number(self, text: str) -> int:
+        """Return a text's number in `texts`, where it is added if it is new."""
         return self.texts.setdefault(text, len(self.texts))
 
     def add(
@@ -53,23 +58,33 @@ class Drops:
         values: Array | float = np.nan,
         places: Array | int = -1,
     ) -> None:
-        if len(rows):
-            told = (
-                self._number(because)
-                if isinstance(because, str)
-                else list(map(self._number, because))
-            )
-            own = np.broadcast_arrays(rows, told, values, places)
-            self.columns.append((own[0], self._number(reason), own[1], own[2], own[3]))
+        """Record that these rows were dropped for one reason.
+
+        The other arguments are as in Drop, and give one value for all the rows or one for each.
+        """
+        if not len(rows):
+            return
+        if isinstance(because, str):
+            because_numbers = [self._number(because)]
+        else:
+            because_numbers = [self._number(text) for text in because]
+        rows, numbers, values, places = np.broadcast_arrays(rows, because_numbers, values, places)
+        self.columns.append((rows, self._number(reason), numbers, values, places))
 
     def counts(self) -> dict[str, int]:
-        texts, counts = list(self.texts), Counter[str]()
-        for positions, reason, *_ in self.columns:
-            counts[texts[reason]] += len(positions)
+        """Return how many rows were dropped for each reason."""
+        texts = list(self.texts)
+        counts = Counter[str]()
+        for rows, reason_number, *_ in self.columns:
+            counts[texts[reason_number]] += len(rows)
         return dict(counts)
 
     def as_file(self, positions: Array, pieces: Array) -> bytes:
-        """`positions` and `pieces` say where each of the slice's documents comes from."""
+        """Return the drops as an Arrow file, in the order of their rows.
+
+        For each of the slice's documents, `positions` has its record's position in the slice, and
+        `pieces` its number among the documents that were made of that record.
+        """
         entries = zip(*(np.broadcast_arrays(*entry) for entry in self.columns), strict=True)
         rows, reasons, because, values, places = map(np.concatenate, entries)
         order = np.argsort(rows)
@@ -94,7 +109,7 @@ class Drops:
         return bytes(file.getvalue())
 
 
-def _values(column: pa.Array) -> list[Any]:
+def _as_list(column: pa.Array) -> list[Any]:
     if not pa.types.is_dictionary(column.type):
         return list(column.to_pylist())
     texts = column.dictionary.to_pylist()  # so that each is in memory once
@@ -104,7 +119,7 @@ def _values(column: pa.Array) -> list[Any]:
 def read_drops(path: Path) -> list[Drop]:
     batch = pa.ipc.open_file(str(path)).get_batch(0)
     columns = [
-        _values(batch[name]) if name in batch.schema.names else repeat(Drop._field_defaults[name])
+        _as_list(batch[name]) if name in batch.schema.names else repeat(Drop._field_defaults[name])
         for name in Drop._fields
     ]
     return list(map(Drop, *columns))

@@ -20,85 +20,93 @@ T = TypeVar("T")
 
 PROBE_SECONDS = 10
 RETRY_DELAYS = (0.5, 1, 2, 4, 8)
-_OUTAGE_SECONDS = 30
+_OUTAGE_SECONDS = 30  # after a time-out, the Hub is not asked again for this long
 _READ_SECONDS = 60
 _WINDOW_SECONDS = 300  # of the Hub's rate limits
-_LIMITED = (
+_RATE_LIMIT_REASON = (
     "the Hub's rate limit is reached (429). It allows 500 API calls and 3,000 downloads in five "
     "minutes, and more to those who set HF_TOKEN"
 )
 
 
 class HubFault(NamedTuple):
+    """Why a call to the Hub failed."""
+
     reason: str
-    answered: bool
+    answered: bool  # whether the refusal is final, as against an outage or a rate limit
     is_rate_limit: bool = False
 
 
-_timeouts: list[tuple[float, HubFault]] = []
+_timeouts: list[tuple[float, HubFault]] = []  # each with the time at which it happened
 
 
-def _status(error: Exception) -> int | None:
+def _http_status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _fault(error: Exception, repo: str) -> HubFault:
+    """Put an error of the Hub's client into words for the user."""
     from huggingface_hub import get_token
     from huggingface_hub.errors import HFValidationError
 
     if isinstance(error, HFValidationError):
-        return HubFault("it is not a valid Hub name", True)
-    if (status := _status(error)) == 429:
-        return HubFault(_LIMITED, False, is_rate_limit=True)
+        return HubFault("it is not a valid Hub name", answered=True)
+    status = _http_status(error)
+    if status == 429:
+        return HubFault(_RATE_LIMIT_REASON, answered=False, is_rate_limit=True)
     if status:
         remedy = ""
         if status == 403 and get_token():
             remedy = "; if it is gated, accept its terms on the Hub as the user of your token"
         elif status in (401, 403):
             remedy = "; if it is private or gated, set HF_TOKEN"
-        return HubFault(f"the Hub answered {status} for {repo}{remedy}", status < 500)
-    # Only the type: the text may hold a proxy's password.
-    return HubFault(f"the Hub cannot be reached ({type(error).__name__})", False)
+        return HubFault(f"the Hub answered {status} for {repo}{remedy}", answered=status < 500)
+    # Give only the error's type, as its text may hold a proxy's password.
+    return HubFault(f"the Hub cannot be reached ({type(error).__name__})", answered=False)
 
 
-def _asked_wait(error: Any) -> float:
+def _requested_wait(error: Any) -> float:
+    """Return the seconds that a 429 response tells its client to wait, or 0 if it does not say."""
     headers = error.response.headers
-    found = re.search(r"(?:^|;t=)(\d+)", headers.get("Retry-After") or headers.get("RateLimit", ""))
-    return min(int(found[1]), _WINDOW_SECONDS) if found else 0
+    header = headers.get("Retry-After") or headers.get("RateLimit", "")
+    match = re.search(r"(?:^|;t=)(\d+)", header)
+    return min(int(match[1]), _WINDOW_SECONDS) if match else 0
 
 
-def _within_rate_limit(ask: Callable[[], T]) -> T:
-    """Sit out the rate limit of an API call. The client does that only for downloads."""
+def _within_rate_limit(call: Callable[[], T]) -> T:
+    """Make an API call, and wait out a rate limit. The client does that only for downloads."""
     for delay in RETRY_DELAYS:
         try:
-            return ask()
+            return call()
         except Exception as error:
-            if _status(error) != 429:
+            if _http_status(error) != 429:
                 raise
-            wait = _asked_wait(error) or delay
-            log.warning("Waiting %g s: %s.", wait, _LIMITED)
+            wait = _requested_wait(error) or delay
+            log.warning("Waiting %g s: %s.", wait, _RATE_LIMIT_REASON)
             time.sleep(wait)
-    return ask()
+    return call()
 
 
 def hub_commit(
     repo: str, kind: RepoType, revision: str | None = None, *, waits: bool = False
 ) -> str | HubFault:
-    """Ask once, with a time limit. The client's own calls retry for minutes with no network.
+    """Return the commit that a repository's revision stands for, or why the Hub did not say.
 
-    With `waits`, a rate limit is sat out.
+    It asks once, with a time limit, as the client's own calls retry for minutes with no network.
+    With `waits`, it waits out a rate limit.
     """
     from huggingface_hub import HfApi
 
     started = time.monotonic()
     if _timeouts and started - _timeouts[-1][0] < _OUTAGE_SECONDS:
-        return _timeouts[-1][1]  # behind a silent firewall, 17 tasks wait only once
-    info = HfApi().dataset_info if kind == "dataset" else HfApi().model_info
-    ask: Callable[[], Any] = partial(
-        info, repo, revision=revision, timeout=PROBE_SECONDS, expand=["sha"]
+        return _timeouts[-1][1]  # so that behind a silent firewall, only the first task waits
+    repo_info = HfApi().dataset_info if kind == "dataset" else HfApi().model_info
+    get_info: Callable[[], Any] = partial(
+        repo_info, repo, revision=revision, timeout=PROBE_SECONDS, expand=["sha"]
     )
     try:
-        return str((_within_rate_limit(ask) if waits else ask()).sha)
+        info = _within_rate_limit(get_info) if waits else get_info()
+        return str(info.sha)
     except Exception as error:
         if time.monotonic() - started >= PROBE_SECONDS:
             _timeouts.append((time.monotonic(), _fault(error, repo)))
@@ -106,13 +114,14 @@ def hub_commit(
 
 
 def hub_fault(repo: str, kind: RepoType, revision: str | None = None) -> HubFault | None:
-    found = hub_commit(repo, kind, revision)
-    return found if isinstance(found, HubFault) else None
+    """Return why a repository cannot be reached, or None if it can."""
+    answer = hub_commit(repo, kind, revision)
+    return answer if isinstance(answer, HubFault) else None
 
 
 def _remedy(fault: HubFault) -> str:
-    others = "" if fault.is_rate_limit else ", or give a mirror with --data-root"
-    return f"Run the command again later, which goes on from here{others}."
+    alternative = "" if fault.is_rate_limit else ", or give a mirror with --data-root"
+    return f"Run the command again later, which goes on from here{alternative}."
 
 
 @contextmanager
@@ -130,14 +139,17 @@ def hub_errors(repo: str) -> Iterator[None]:
 
 
 def dataset_commit(repo: str, revision: str | None, *, is_task: bool = False) -> str:
-    found = hub_commit(repo, "dataset", revision, waits=True)
-    if isinstance(found, str):
-        return found
-    mirror = (
-        f"Give a mirror with --data-root (see `prepkit fetch`){', or use --synthetic' * is_task}."
-    )
-    remedy = _remedy(found) if found.is_rate_limit else mirror
-    raise UnreachableError(f"Cannot get the dataset {repo}: {found.reason}. {remedy}")
+    """Return the commit that a dataset's revision stands for, or raise UnreachableError."""
+    answer = hub_commit(repo, "dataset", revision, waits=True)
+    if isinstance(answer, str):
+        return answer
+    if answer.is_rate_limit:
+        remedy = _remedy(answer)
+    elif is_task:
+        remedy = "Give a mirror with --data-root (see `prepkit fetch`), or use --synthetic."
+    else:
+        remedy = "Give a mirror with --data-root (see `prepkit fetch`)."
+    raise UnreachableError(f"Cannot get the dataset {repo}: {answer.reason}. {remedy}")
 
 
 class Entry(Struct, frozen=True):
@@ -152,7 +164,7 @@ def list_dataset(repo: str, revision: str, folder: str = "") -> list[Entry]:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
-    def ask() -> list[Entry]:
+    def list_files() -> list[Entry]:
         tree = HfApi().list_repo_tree(
             repo, folder or None, recursive=True, revision=revision, repo_type="dataset"
         )
@@ -163,7 +175,7 @@ def list_dataset(repo: str, revision: str, folder: str = "") -> list[Entry]:
         ]
 
     with hub_errors(repo):
-        return _within_rate_limit(ask)
+        return _within_rate_limit(list_files)
 
 
 def read_file(
@@ -192,8 +204,11 @@ def read_file(
         hf_raise_for_status(response)
         if span is None:
             return response.content
-        data = response.content if response.status_code == 206 else response.content[slice(*span)]
-        if len(data) != span[1] - span[0]:
+        start, stop = span
+        data = response.content
+        if response.status_code != 206:  # the server ignored the range, and sent the whole file
+            data = data[start:stop]
+        if len(data) != stop - start:
             raise EOFError
         return data
 
@@ -203,8 +218,8 @@ def mirrored_model(mirror: Path, repo: str) -> Path:
 
 
 def private_caches(folder: Path) -> dict[str, str]:
-    """The environment that moves every Hugging Face cache. Each variable beats HF_HOME."""
-    places = {
+    """Return the variables that move every Hugging Face cache to `folder`. Each beats HF_HOME."""
+    variables_by_subfolder = {
         "hub": ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"),
         "datasets": ("HF_DATASETS_CACHE",),
         "datasets/downloads": ("HF_DATASETS_DOWNLOADED_DATASETS_PATH",),
@@ -213,4 +228,8 @@ def private_caches(folder: Path) -> dict[str, str]:
         "xet": ("HF_XET_CACHE",),
         "assets": ("HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE"),
     }
-    return {name: str(folder / place) for place, names in places.items() for name in names}
+    return {
+        variable: str(folder / subfolder)
+        for subfolder, variables in variables_by_subfolder.items()
+        for variable in variables
+    }

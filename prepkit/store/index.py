@@ -1,6 +1,7 @@
 """Opening an output in a few calls at any size, and opening its earlier versions.
 
-A manifest of 300,000 parts is 80 MB. So a large one is also kept in brief, its parts in a table.
+A manifest of 300,000 parts is 80 MB. So a large one also gets a *brief* copy in the output's index,
+which lists no parts and has them in a numpy table beside it.
 """
 
 import re
@@ -19,7 +20,9 @@ from prepkit.store.network import refresh
 from prepkit.store.paths import OutputDir
 
 MANY_PARTS = 1000
-# A row for each record batch, or one of no rows for a part that has none.
+_MIN_BYTES_PER_PART = 100  # in a manifest
+_MIN_VERSION_CHARACTERS = 8
+# The table has an entry for each record batch. An empty part gets one entry, of no rows.
 CHUNKS = np.dtype(
     [
         ("name", "V32"),
@@ -40,32 +43,37 @@ def _table_path(output: OutputDir, info: SplitInfo, version: str) -> Path:
 
 
 def chunks_of(output: OutputDir, info: SplitInfo, version: str) -> Array:
-    if not info.parts:  # of a manifest in brief
+    """Return the table of a split's record batches, whose type is CHUNKS."""
+    if not info.parts:  # the manifest is a brief one
         return np.asarray(np.load(_table_path(output, info, version)))
-    rows = []
+    entries = []
     for part in info.parts:
-        file = bytes.fromhex(part.name), bytes.fromhex(part.sha256), part.size
-        stored = part.chunks or [(0, 0)]
-        for place, chunk in enumerate(part.repeated_chunks or stored):
-            rows.append((*file, *chunk, not place, *(stored[place] if info.repeats else ())))
-    return np.array(rows, _REPEATED_CHUNKS if info.repeats else CHUNKS)
+        file = (bytes.fromhex(part.name), bytes.fromhex(part.sha256), part.size)
+        stored_chunks = part.chunks or [(0, 0)]
+        for index, (rows, tokens) in enumerate(part.repeated_chunks or stored_chunks):
+            is_first = index == 0
+            stored_counts = stored_chunks[index] if info.repeats else ()
+            entries.append((*file, rows, tokens, is_first, *stored_counts))
+    return np.array(entries, _REPEATED_CHUNKS if info.repeats else CHUNKS)
 
 
 def keep_version(output: OutputDir, manifest: Manifest) -> None:
+    """Write a manifest into the output's index, with the parts of large splits in tables."""
     splits = dict(manifest.splits)
     for split, info in splits.items():
         if len(info.parts) >= MANY_PARTS:
-            with (
-                new_file(_table_path(output, info, manifest.fingerprint)) as path,
-                path.open("wb") as file,
-            ):
+            table_path = _table_path(output, info, manifest.fingerprint)
+            with new_file(table_path) as draft, draft.open("wb") as file:
                 np.save(file, chunks_of(output, info, manifest.fingerprint))
             splits[split] = replace(info, parts=[])
     write_json(output.index / f"{manifest.fingerprint}.json", replace(manifest, splits=splits))
 
 
 def keep_command(output: OutputDir, version: str, command: str) -> None:
-    """It is no part of the manifest, which is the same whichever command made it."""
+    """Record the first command that made a version.
+
+    It stays out of the manifest, which must be the same whichever command made it.
+    """
     if command and not stored_command(output, version):
         write_json(output.index / f"{version}.command", command)
 
@@ -79,7 +87,7 @@ def is_large(manifest: Manifest) -> bool:
 
 
 def sealed_version(output: OutputDir) -> str | None:
-    """The current fingerprint, from the manifest's first lines."""
+    """Return the current fingerprint, if there is one. It reads only the manifest's first lines."""
     with suppress(FileNotFoundError, NotADirectoryError), output.manifest.open("rb") as file:
         match = _FINGERPRINT.search(file.read(256))
         return match[1].decode() if match else None
@@ -87,23 +95,30 @@ def sealed_version(output: OutputDir) -> str | None:
 
 
 def kept_version(output: OutputDir, version: str | None) -> Manifest | None:
-    brief = read_json(output.index / f"{version}.json", Manifest) if version else None
-    tables = [] if brief is None else [i for i in brief.splits.values() if not i.parts]
-    is_whole = all(is_whole_array(_table_path(output, info, str(version))) for info in tables)
-    return brief if is_whole else None
+    """Return a version's manifest from the index, or None if it or one of its tables is lost."""
+    if not version:
+        return None
+    manifest = read_json(output.index / f"{version}.json", Manifest)
+    if manifest is None:
+        return None
+    for info in manifest.splits.values():
+        if not info.parts and not is_whole_array(_table_path(output, info, version)):
+            return None
+    return manifest
 
 
 def earlier_versions(output: OutputDir) -> list[str]:
     """Return the fingerprints of the versions that rebuilds have replaced, oldest first."""
-    retired = {}
+    time_replaced = {}
     for path in output.index.glob("[!.]*.json"):
         with suppress(FileNotFoundError):
-            retired[path.stem] = path.stat().st_mtime_ns
-    retired.pop(sealed_version(output) or "", None)
-    return sorted(retired, key=retired.__getitem__)
+            time_replaced[path.stem] = path.stat().st_mtime_ns
+    time_replaced.pop(sealed_version(output) or "", None)
+    return sorted(time_replaced, key=lambda version: time_replaced[version])
 
 
 def part_names(output: OutputDir, version: str, split: str) -> set[str]:
+    """Return the names of the parts that a split has in one of the index's versions."""
     manifest = kept_version(output, version)
     if manifest is None or split not in manifest.splits:
         return set()
@@ -111,18 +126,31 @@ def part_names(output: OutputDir, version: str, split: str) -> set[str]:
     return {bytes(name).hex() for name in chunks["name"]}
 
 
+def _is_start_of(prefix: str, fingerprint: str) -> bool:
+    return len(prefix) >= _MIN_VERSION_CHARACTERS and fingerprint.startswith(prefix)
+
+
 def brief_manifest(output: OutputDir, version: str | None = None) -> Manifest:
-    """As `read_manifest`, but a large split lists no parts. `version` starts a fingerprint."""
+    """Return an output's manifest, in which a large split may list no parts.
+
+    `version` is the start of a fingerprint. By default it is the current one.
+    """
     refresh(output.manifest)  # or this host might open the version that it opened last
     current = sealed_version(output)
-    if version is None or (len(version) >= 8 and current and current.startswith(version)):
-        is_long = current and output.manifest.stat().st_size > 100 * MANY_PARTS
-        return (kept_version(output, current) if is_long else None) or read_manifest(output)
-    known = sorted({path.stem for path in output.index.glob("[!.]*.json")} | {current or ""} - {""})
-    named = [name for name in known if len(version) >= 8 and name.startswith(version)]
-    if found := kept_version(output, named[0] if len(named) == 1 else None):
-        return found
+    if version is None or (current and _is_start_of(version, current)):
+        brief = None
+        if current and output.manifest.stat().st_size > _MIN_BYTES_PER_PART * MANY_PARTS:
+            brief = kept_version(output, current)
+        return brief or read_manifest(output)
+
+    fingerprints = {path.stem for path in output.index.glob("[!.]*.json")}
+    if current:
+        fingerprints.add(current)
+    matches = [name for name in fingerprints if _is_start_of(version, name)]
+    if len(matches) == 1 and (manifest := kept_version(output, matches[0])):
+        return manifest
+    choices = ", ".join(name[:16] for name in sorted(fingerprints)) or "none"
     raise InputError(
         f"{output.root} has no version {version!r}: `clean --versions` removes earlier ones. Give "
-        f"8 or more characters of one of: {', '.join(name[:16] for name in known) or 'none'}."
+        f"{_MIN_VERSION_CHARACTERS} or more characters of one of: {choices}."
     )

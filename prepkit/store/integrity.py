@@ -16,11 +16,14 @@ _HASHING_THREADS = 4
 def listed_files(
     output: OutputDir, manifest: Manifest, *, exports: bool = True
 ) -> dict[Path, FileInfo]:
+    """Return the data file of every part, and with `exports` every exported file too."""
     files: dict[Path, FileInfo] = {}
     for split, info in manifest.splits.items():
-        files |= {output.part(split, p.name).data: FileInfo(p.size, p.sha256) for p in info.parts}
+        for part in info.parts:
+            files[output.part(split, part.name).data] = FileInfo(part.size, part.sha256)
         if exports:
-            files |= {output.export(split, kind): file for kind, file in info.files.items()}
+            for suffix, file in info.files.items():
+                files[output.export(split, suffix)] = file
     return files
 
 
@@ -32,24 +35,28 @@ def find_damage(output: OutputDir, manifest: Manifest, *, exports: bool = True) 
             return f"{path} is missing"
         if damage_mark(path).exists():
             return f"{path} has the wrong checksum"
-        if (found := path.stat().st_size) != file.size:
-            return f"{path} has {found:,} bytes, not {file.size:,}"
+        size = path.stat().st_size
+        if size != file.size:
+            return f"{path} has {size:,} bytes, not {file.size:,}"
     return None
 
 
 def verify_checksums(files: dict[Path, FileInfo], threads: int = 1) -> None:
+    """Hash the files. Mark those that are wrong for the next run, and raise DamagedError."""
+
     def is_wrong(path: Path) -> bool:
         return not path.is_file() or checksum(path) != files[path].sha256
 
     with ThreadPoolExecutor(threads) as pool:
         damaged = list(compress(files, pool.map(is_wrong, files)))
     if damaged:
-        remedies = list(map(mark_damaged, damaged))
+        remedies = [mark_damaged(path) for path in damaged]
         more = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
         raise DamagedError(f"Wrong checksum: {damaged[0]}{more}. {remedies[0]}")
 
 
 def require_undamaged(output: OutputDir, manifest: Manifest) -> None:
+    """Check the size and then the checksum of every file of an output."""
     if damage := find_damage(output, manifest):
         raise DamagedError(f"{damage}. Run the command that made it again: it rebuilds only that.")
     verify_checksums(listed_files(output, manifest), _HASHING_THREADS)

@@ -3,26 +3,35 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from os.path import commonprefix
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
-from prepkit.errors import DamagedError, InputError
+from prepkit.errors import InputError
+from prepkit.store.cleaning import Cleaning as Cleaning
+from prepkit.store.cleaning import all_cleaning as all_cleaning
+from prepkit.store.column_info import INPUT_IDS as INPUT_IDS
+from prepkit.store.column_info import LABEL_MEANINGS as LABEL_MEANINGS
+from prepkit.store.column_info import NUMBER as NUMBER
+from prepkit.store.column_info import REPEATS as REPEATS
+from prepkit.store.column_info import TEXT as TEXT
+from prepkit.store.column_info import ColumnInfo as ColumnInfo
+from prepkit.store.column_info import Columns as Columns
+from prepkit.store.column_info import Meaning as Meaning
 from prepkit.store.network import refresh
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
+from prepkit.store.versioned import FORMAT_VERSION as FORMAT_VERSION
+from prepkit.store.versioned import decode_versioned as decode_versioned
+from prepkit.store.versioned import read_versioned as read_versioned
 
-FORMAT_VERSION = 1
-# Part of every part's name. Raise it when parts that are cached may be wrong: each output is then
-# built again once. What is sealed stays readable, which is the matter of FORMAT_VERSION.
+# It enters every part's name. Raise it when cached parts may be wrong: each output is then built
+# again once. Sealed outputs stay readable, as that depends on FORMAT_VERSION alone.
 BUILD_VERSION = 2
 MAX_SEQ_LEN = 1 << 24
 SCORE_BIN = 0.02  # the width of a bin in a score's histogram
-_SHOWN_BEFORE_CHANGE, _SHOWN_AFTER_CHANGE = 50, 130  # characters
 
 Family = Literal["encoder", "causal", "seq2seq"]
+# How the loader makes training rows from stored rows.
 Layout = Literal[
     "rows",
     "blocks",
@@ -34,40 +43,18 @@ Layout = Literal[
     "prompts",
     "text",
 ]
+# These store whole documents, which the loader cuts into blocks.
 DOCUMENT_LAYOUTS = ("blocks", "masked_blocks", "corrupted_blocks")
+# For these, the loader draws masks or spans at random.
 NOISY_LAYOUTS = ("masked_blocks", "corrupted_blocks", "masked_rows", "sentence_pairs")
-T = TypeVar("T")
 
-
-TokenMeaning = Literal[
-    "ids", "token_types", "token_labels", "token_classes", "target_ids", "offsets", "word_ids"
-]
-RowMeaning = Literal["class", "class_flags", "score", "position", "number", "margin", "verdict"]
-Meaning = TokenMeaning | RowMeaning | Literal["text", "kept", "repeats"]
-REPEATS = "repeats"  # the column that says how often each row comes in an epoch
-
-
-class ColumnInfo(Struct, frozen=True, omit_defaults=True):
-    """What a column is. Its padding, and its place in batches and exports, follow from this."""
-
-    meaning: Meaning
-    in_batch: bool = True
-    mask: str | None = None  # the batch's column that says where these ids are real
-    choices: int = 0  # if it holds that many lists a row, and not one
-    width: int = 0  # the most ids in a row, where that may be over seq_len
-    classes: int = 0  # of flags that are stored as the classes that a row has: how many there are
-
-
-Columns = dict[str, ColumnInfo]
-LABEL_MEANINGS: tuple[Meaning, ...] = (
-    *("token_labels", "token_classes", "target_ids"),
-    *("class", "class_flags", "score"),
-)
-INPUT_IDS = {"input_ids": ColumnInfo("ids", mask="attention_mask")}
-TEXT, NUMBER = ColumnInfo("text", in_batch=False), ColumnInfo("number", in_batch=False)
+# The export formats that have no place for labels, each with the trainer that reads it.
+_IDS_ONLY_FORMATS = {"megatron": "Megatron", "nanotron": "nanotron", "olmo": "OLMo-core"}
 
 
 class TokenizerInfo(Struct, frozen=True, kw_only=True):
+    """The tokenizer that made an output's ids."""
+
     name: str
     digest: str
     family: Family
@@ -93,9 +80,9 @@ class SpecialTokens(Struct, frozen=True, kw_only=True):
     mask_id: int | None = None
     sentinel_ids: list[int] = []
     control_ids: list[int] = []  # never masked, and never drawn as a random token
-    prefix: list[int] = []  # the frame around one text
-    suffix: list[int] = []
-    fim_ids: list[int] = []  # the marks of a prefix, a suffix and a middle
+    prefix: list[int] = []  # the special tokens before a single text
+    suffix: list[int] = []  # and those after it
+    fim_ids: list[int] = []  # for fill-in-the-middle: the marks of a prefix, a suffix and a middle
 
 
 class SourceInfo(Struct, frozen=True, kw_only=True):
@@ -119,19 +106,21 @@ FieldKind = Literal["other", "verdict", "mask", "flag", "rejection", "prose"]
 class FieldUsage(Struct, frozen=True):
     """What became of each field of a dataset's records and messages."""
 
-    used: dict[str, str] = {}  # and as what
+    used: dict[str, str] = {}  # each with its role
     kept: list[str] = []
-    unused: dict[str, FieldKind] = {}  # and what it seems to hold
-    forms: dict[str, int] = {}  # of a chat: the records of each
+    unused: dict[str, FieldKind] = {}  # each with what it seems to hold
+    forms: dict[str, int] = {}  # for chats: how many records have each form
 
     def __str__(self) -> str:
-        roles = {
-            role: [n for n in self.used if self.used[n] == role] for role in self.used.values()
-        }
-        told = [f"{', '.join(names)} as {role}" for role, names in roles.items()]
-        listed = {"kept": self.kept, "unused": list(self.unused)}
-        told += [f"{how}: {', '.join(names)}" for how, names in listed.items() if names]
-        return "; ".join(told)
+        names_by_role: dict[str, list[str]] = {}
+        for name, role in self.used.items():
+            names_by_role.setdefault(role, []).append(name)
+        phrases = [f"{', '.join(names)} as {role}" for role, names in names_by_role.items()]
+        if self.kept:
+            phrases.append(f"kept: {', '.join(self.kept)}")
+        if self.unused:
+            phrases.append(f"unused: {', '.join(self.unused)}")
+        return "; ".join(phrases)
 
 
 class Description(Struct, frozen=True, kw_only=True):
@@ -150,17 +139,18 @@ class Description(Struct, frozen=True, kw_only=True):
     options: dict[str, Any]
     source: SourceInfo
     tokenizer: TokenizerInfo
-    special_tokens: SpecialTokens | None = (
-        None  # for NOISY_LAYOUTS, and blocks that can be infilled
-    )
+    # For NOISY_LAYOUTS, and for blocks that can be infilled.
+    special_tokens: SpecialTokens | None = None
     # Of a validation split that was drawn: how the first records fell, to notice another draw.
     draws: dict[str, str] = {}
     head: str | None = None  # of transformers' AutoModel classes, where the columns do not tell
-    step_columns: list[str] = []  # those of steps that are stored beside the ids
-    rewritten: bool = False  # whether its documents are other than its source's records
+    step_columns: list[str] = []  # the steps' columns that are stored beside the ids
+    rewritten: bool = False  # whether a rewrite, such as --map, came between source and recipe
 
 
 class PartInfo(Struct, frozen=True, omit_defaults=True):
+    """One Arrow file of a split."""
+
     name: str
     size: int
     sha256: str
@@ -169,6 +159,8 @@ class PartInfo(Struct, frozen=True, omit_defaults=True):
 
 
 class FileInfo(Struct, frozen=True):
+    """What it takes to tell that a file is undamaged."""
+
     size: int
     sha256: str
 
@@ -182,19 +174,21 @@ class Repeats(Struct, frozen=True):
 
 
 class SplitInfo(Struct, frozen=True, kw_only=True):
+    """One split of an output: its counts and its files."""
+
     fingerprint: str
     records: int
-    kept: int
+    kept: int  # the records that gave at least one row
     rows: int
     tokens: int
     labelled: bool
     held_out: bool = False  # by its name, so that nothing was filtered out of it
     drawn: bool = False  # from another split
     longest_row: int = 0  # if a held-out row was kept whole, and is over `seq_len`
-    dropped: dict[str, int]
-    counts: dict[str, int]
+    dropped: dict[str, int]  # by reason
+    counts: dict[str, int]  # of what was cut, unknown or unlabelled, for instance
     label_counts: dict[str, int]
-    skipped: list[str]
+    skipped: list[str]  # the first malformed records, each with its file, line and cause
     repeats: Repeats | None = None
     pt: FileInfo | None = None
     exports: dict[str, FileInfo] = {}  # the other exported files, by suffix
@@ -207,7 +201,10 @@ class SplitInfo(Struct, frozen=True, kw_only=True):
     @property
     def files(self) -> dict[str, FileInfo]:
         """Every exported file, by suffix."""
-        return self.exports | ({"pt": self.pt} if self.pt else {})
+        files = dict(self.exports)
+        if self.pt:
+            files["pt"] = self.pt
+        return files
 
 
 def trained_tokens(splits: Iterable[SplitInfo]) -> int:
@@ -223,74 +220,29 @@ def added_up(counters: Iterable[dict[str, int]]) -> Counter[str]:
 
 
 def unknown_share(splits: Collection[SplitInfo]) -> float:
-    """Of all tokens, also those that were cut."""
-    counts, stored = added_up(info.counts for info in splits), sum(info.tokens for info in splits)
-    return counts["unknown_tokens"] / max(
-        stored + counts["cut_tokens"], counts["unknown_tokens"], 1
-    )
+    """Return the fraction of tokens that are unknown. Tokens that were cut off count too."""
+    counts = added_up(info.counts for info in splits)
+    all_tokens = sum(info.tokens for info in splits) + counts["cut_tokens"]
+    return counts["unknown_tokens"] / max(all_tokens, counts["unknown_tokens"], 1)
 
 
 class BenchmarkInfo(Struct, frozen=True):
-    """Of one that --decontaminate names."""
+    """What became of the test items of a benchmark that --decontaminate names."""
 
     items: int
     too_short: int  # to look for
     found: int
 
 
-class Cleaning(Struct):
-    """What one kind of cleaning has changed, with an example that shows nothing that was masked."""
-
-    changes: int = 0  # texts
-    places: int = 0
-    characters: int = 0  # that were removed or masked
-    before: str = ""
-    after: str = ""
-
-    def count(self, places: int, characters: int) -> None:
-        self.changes += 1
-        self.places += places
-        self.characters += characters
-
-    def show(self, before: str, after: str) -> None:
-        """Take the first change of a text for the example, unless there is one."""
-        if self.before:
-            return
-        first = len(commonprefix([before, after]))  # noqa: RUF071
-        start = max(first - _SHOWN_BEFORE_CHANGE, 0)
-        self.before, self.after = (
-            text[start : first + _SHOWN_AFTER_CHANGE].encode(errors="replace").decode()
-            for text in (before, after)
-        )
-
-    def add(self, other: "Cleaning") -> None:
-        self.changes += other.changes
-        self.places += other.places
-        self.characters += other.characters
-        if not self.before:
-            self.before, self.after = other.before, other.after
-
-    def __str__(self) -> str:
-        return (
-            f"{self.characters:,} characters, in {self.places:,} places of {self.changes:,} texts"
-        )
-
-
-def all_cleaning(found: Iterable[dict[str, Cleaning]]) -> dict[str, Cleaning]:
-    totals: dict[str, Cleaning] = {}
-    for name, cleaning in (entry for by_name in found for entry in by_name.items()):
-        if cleaning.changes:
-            totals.setdefault(name, Cleaning()).add(cleaning)
-    return totals
-
-
 class Manifest(Description, frozen=True, kw_only=True):
+    """The whole record of a sealed output: its description, and what building it gave."""
+
     created: str
     prepkit_version: str
     engines: list[str]
     warnings: list[str]
     notices: list[str]
-    drop_warnings: int = 0  # so many of the first warnings only repeat the splits' `dropped`
+    drop_warnings: int = 0  # how many of the first warnings only repeat the splits' `dropped`
     columns: Columns = {}  # if there are none, see `older.columns_of`
     reading: FieldUsage | None = None  # of a user's own data
     tokenizer_files: dict[str, int] = {}  # in tokenizer/, with their sizes
@@ -298,7 +250,7 @@ class Manifest(Description, frozen=True, kw_only=True):
     originals: dict[str, int] = {}  # the copies that were dropped, by where their originals are
     scores: dict[str, dict[str, int]] = {}  # each one's records, by the lower edge of their bin
     cleaning: dict[str, Cleaning] = {}
-    passed_over: dict[str, int] = {}  # a crawl's records that are no pages, by what they are
+    passed_over: dict[str, int] = {}  # a crawl's records that are not pages, by kind
     splits: dict[str, SplitInfo]
 
     @property
@@ -324,55 +276,36 @@ def step_column_name(name: str, kept: Collection[str]) -> str:
 
 
 def require_exportable(output: Description, formats: Collection[str]) -> None:
+    """Raise InputError if one of the export formats cannot hold this output's rows."""
     if output.layout == "text" and formats:
         raise InputError(
             f"{output.task} holds text and no ids, so --format {min(formats)} does not go with it. "
             "Once it is made, `prepkit export` writes it as jsonl or parquet."
         )
-    owners = {"megatron": "Megatron", "nanotron": "nanotron", "olmo": "OLMo-core"}
-    for name in owners.keys() & formats if output.layout not in DOCUMENT_LAYOUTS else ():
-        raise InputError(
-            f"{owners[name]}'s format holds ids alone, so it would lose the labels of "
-            f"{output.task}. It suits the recipes lm, mlm and span; use parquet or pt for this one."
-        )
-
-
-class _Versioned(Struct):
-    format_version: int
-
-
-def read_versioned(path: Path, kind: type[T]) -> T:
-    return decode_versioned(path.read_bytes(), path, kind)
-
-
-def decode_versioned(raw: bytes, path: Path, kind: type[T]) -> T:
-    """Decode a stored record, refusing one from a later release."""
-    try:
-        version = msgspec.json.decode(raw, type=_Versioned).format_version
-        if version > FORMAT_VERSION:
+    if output.layout in DOCUMENT_LAYOUTS:
+        return
+    for name, trainer in _IDS_ONLY_FORMATS.items():
+        if name in formats:
             raise InputError(
-                f"{path} has format version {version}, and this prepkit reads up to "
-                f"{FORMAT_VERSION}. Upgrade prepkit."
+                f"{trainer}'s format holds ids alone, so it would lose the labels of "
+                f"{output.task}. It suits the recipes lm, mlm and span; use parquet or pt for "
+                "this one."
             )
-        return msgspec.json.decode(raw, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DamagedError(
-            f"{path} is damaged or was not written by prepkit ({error}). "
-            "Run the command that made it again."
-        ) from error
 
 
 def read_manifest(output: OutputDir) -> Manifest:
+    """Return the manifest of a sealed output, or raise InputError with what to do instead."""
     refresh(output.manifest)
     with suppress(FileNotFoundError, NotADirectoryError):
         return read_versioned(output.manifest, Manifest)
     if not output.root.is_dir():
         raise InputError(f"{output.root} is not a folder. An output is SAVE_DIR/<model>/<task>.")
-    inside = SaveDir(output.root).outputs()
-    remedy = (
-        f"Name one output, such as {inside[0].root}."
-        if inside
-        else "An output is SAVE_DIR/<model>/<task>. If this is one, wait for its run "
-        "(prepkit status), or run the same command again."
-    )
+    outputs_inside = SaveDir(output.root).outputs()
+    if outputs_inside:
+        remedy = f"Name one output, such as {outputs_inside[0].root}."
+    else:
+        remedy = (
+            "An output is SAVE_DIR/<model>/<task>. If this is one, wait for its run "
+            "(prepkit status), or run the same command again."
+        )
     raise InputError(f"{output.root} is not a sealed output: it has no manifest.json. {remedy}")

@@ -1,7 +1,7 @@
 """All that a network file system may get wrong, and what to do about it.
 
 A client remembers for up to a minute that a name was missing, which file a name stood for, and that
-a file was there. Listing a folder is always answered by the server, and mends the first two. While
+a file was there. Listing a folder is always answered by the server, and fixes the first two. While
 the servers are down, any call may fail.
 """
 
@@ -18,13 +18,14 @@ log = logging.getLogger("prepkit")
 
 T = TypeVar("T")
 
-OUTAGE_SECONDS = 600  # for which a poll goes on trying
+OUTAGE_SECONDS = 600  # how long a call is tried again while the file server is down
 RETRY_SECONDS = 2
 REMEMBERED_SECONDS = 65  # a little longer than a client remembers a missing name
 _OUTAGE_ERRORS = (errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
 
 
 def names_in(folder: Path) -> set[str]:
+    """List a folder, which always asks the server. A missing folder counts as empty."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return set(os.listdir(folder))  # noqa: PTH208
     return set()
@@ -57,7 +58,7 @@ def make_folder(folder: Path) -> None:
 
 
 def create(path: Path, make: Callable[[Path], object]) -> None:
-    """Make a file or folder. Its parent is nearly always there, so that is tried first."""
+    """Call `make` to create a file or folder, and make its parent only if that is missing."""
     with suppress(FileNotFoundError, NotADirectoryError):
         make(path)
         return
@@ -93,7 +94,7 @@ def is_outage(error: BaseException | None) -> bool:
 
 
 def through_outages(action: Callable[[], T]) -> T:
-    """Call something that may be called again, until the file server answers."""
+    """Call `action`, which must be safe to repeat, until the file server answers or time is up."""
     deadline = None
     while True:
         try:

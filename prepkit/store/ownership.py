@@ -19,7 +19,7 @@ def _is_only_mine(status: os.stat_result) -> bool:
 
 
 def _keeps_owners(folder: Path) -> bool:
-    """Some mounts give every file one owner or one mode, so that neither shows anything."""
+    """Return whether a file system keeps owners and modes. Some give all files the same ones."""
     with suppress(OSError), temporary_folder(folder / "probe") as scratch:
         probe = scratch / "probe"
         probe.touch(PRIVATE)

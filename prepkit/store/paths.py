@@ -31,7 +31,7 @@ def require_local(flag: str, path: str | Path | None) -> None:
 
 
 def damage_mark(path: Path) -> Path:
-    """Where a reader notes that a file of the right size has the wrong content."""
+    """Return the path of the mark that says a file has the right size and the wrong content."""
     return path.with_name(f".{path.name}.damaged")
 
 
@@ -48,12 +48,12 @@ class SaveDir:
         return cls(Path(path or DEFAULT_SAVE_DIR).expanduser().resolve())
 
     def outputs(self) -> list["OutputDir"]:
-        """The sealed ones. The earlier script's functions write no <model> folder."""
-        found = [
+        """Return the sealed outputs. Those made through `prepkit.compat` have no <model> folder."""
+        manifests = [
             *self.root.glob("[!.]*/manifest.json"),
             *self.root.glob("[!.]*/[!.]*/manifest.json"),
         ]
-        return [OutputDir(path.parent) for path in sorted(found)]
+        return [OutputDir(path.parent) for path in sorted(manifests)]
 
     @property
     def private(self) -> Path:
@@ -74,10 +74,12 @@ class SaveDir:
 
     @property
     def scans(self) -> Path:
+        """What planning has found by reading whole files, such as their labels."""
         return (self.scratch or self.private) / "scans"
 
     @property
     def cuts(self) -> Path:
+        """Copies of files such as gzip files, in blocks that workers can read on their own."""
         return self.private / "cuts"
 
     @property
@@ -109,6 +111,7 @@ class SaveDir:
 
     @property
     def edits(self) -> Path:
+        """The record of inputs that were edited and kept their size and time."""
         return self.private / "edits.json"
 
     @property
@@ -122,7 +125,7 @@ class SaveDir:
 
 @dataclass(frozen=True)
 class OutputDir:
-    """One task × one tokenizer. Nothing in it points outside it."""
+    """The folder of one dataset as one tokenizer's ids. Nothing in it points outside it."""
 
     root: Path
 
@@ -137,7 +140,7 @@ class OutputDir:
 
     @property
     def switching(self) -> Path:
-        """Holds the new version during a switch, and after one that was killed."""
+        """The folder that holds the new version during a switch, and after one that was killed."""
         return self.root / ".switching"
 
     @property
@@ -167,16 +170,18 @@ class OutputDir:
         return self.root / split
 
     def state(self, split: str) -> Path:
+        """Return the file from which `datasets` learns a split's parts."""
         return self.root / split / "state.json"
 
     def info(self, split: str) -> Path:
+        """Return the file from which `datasets` learns a split's columns."""
         return self.root / split / "dataset_info.json"
 
     def export(self, split: str, suffix: str) -> Path:
         return self.root / f"{split}.{suffix}"
 
     def words(self, tokenizer_digest: str) -> Path:
-        """Which tokens join into words. Named by the tokenizer, so that it never changes."""
+        """Return the table of which tokens join into words. Each tokenizer has its own."""
         return self.root / f"words-{tokenizer_digest[:16]}.npy"
 
     def part(self, split: str, name: str) -> "PartDir":
@@ -185,6 +190,8 @@ class OutputDir:
 
 @dataclass(frozen=True)
 class PartDir:
+    """The folder of one part: the rows that one slice gave, and the account of them."""
+
     root: Path
 
     @property
@@ -207,5 +214,7 @@ class PartDir:
 
 
 def users_cache() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "prepkit")
-    return Path(os.path.expanduser(os.environ.get("PREPKIT_CACHE") or usual))  # noqa: PTH111
+    """Return this user's cache folder, which lies outside every save folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "prepkit")
+    # Path.expanduser would raise an error for a user who has no home folder.
+    return Path(os.path.expanduser(os.environ.get("PREPKIT_CACHE") or default))  # noqa: PTH111

@@ -6,6 +6,8 @@ from prepkit.store.manifest import TokenizerInfo
 
 
 class SplitReport(Struct, frozen=True):
+    """What the loader check saw of one split, in one format."""
+
     split: str
     format: str
     rows: int
@@ -15,6 +17,8 @@ class SplitReport(Struct, frozen=True):
 
 
 class OutputReport(Struct, frozen=True):
+    """What the loader check saw of one output."""
+
     path: str
     synthetic: bool = False
     splits: list[SplitReport] = []
@@ -23,6 +27,8 @@ class OutputReport(Struct, frozen=True):
 
 
 class CheckReport(Struct, frozen=True):
+    """The result of a loader check."""
+
     device: str
     gpu_not_checked: str | None  # the reason
     outputs: list[OutputReport]

@@ -11,6 +11,7 @@ from prepkit.store.paths import SaveDir
 
 
 def _link_entries(real: Path, scratch: Path) -> None:
+    """Make the folder `scratch`, with a link to each entry of `real`."""
     scratch.mkdir()
     with suppress(PermissionError):
         for name in names_in(real):
@@ -18,6 +19,8 @@ def _link_entries(real: Path, scratch: Path) -> None:
 
 
 def _link_files(real: Path, scratch: Path) -> None:
+    """Make the same tree of folders as `real` at `scratch`, with a link in each file's place."""
+
     def link(source: str, target: str) -> None:
         Path(target).symlink_to(source)
 

@@ -13,7 +13,10 @@ MAX_BUFFERED_BYTES = 48 << 20
 
 
 class Spill:
-    """Takes rows with their buckets, and then gives each bucket's rows in the order they came."""
+    """Takes rows with their buckets, and then gives each bucket's rows in the order they came.
+
+    Whenever the buffer is full, it is sorted by bucket and written to a temporary file as a *run*.
+    """
 
     def __init__(self, dtype: np.dtype[Any], buckets: int) -> None:
         self._dtype = dtype
@@ -28,15 +31,17 @@ class Spill:
         self._pending.append((rows, bucket_of_row.astype(np.min_scalar_type(self._buckets))))
         self._pending_bytes += rows.nbytes
         if self._pending_bytes >= MAX_BUFFERED_BYTES:
-            self._file = self._file or tempfile.TemporaryFile(prefix="prepkit-")  # noqa: SIM115
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="prepkit-")  # noqa: SIM115
             run, starts = self._sort_pending()
             self._runs.append(self._file.tell() + starts * self._dtype.itemsize)
             self._file.write(run.view(np.uint8).data)
             self._file.flush()
 
     def _sort_pending(self) -> tuple[Array, Array]:
+        """Empty the buffer. Return its rows sorted by bucket, and where each bucket starts."""
         rows = np.concatenate([np.empty(0, self._dtype), *(rows for rows, _ in self._pending)])
-        buckets = np.concatenate([np.empty(0, np.uint8), *(each for _, each in self._pending)])
+        buckets = np.concatenate([np.empty(0, np.uint8), *(ids for _, ids in self._pending)])
         self._pending = []
         self._pending_bytes = 0
         starts = offsets_of(np.bincount(buckets, minlength=self._buckets))
@@ -44,7 +49,8 @@ class Spill:
 
     def read(self, bucket: int) -> Iterator[Array]:
         """Yield a bucket's rows, in pieces. Nothing may be added after the first read."""
-        self._last_run = self._last_run or self._sort_pending()
+        if self._last_run is None:
+            self._last_run = self._sort_pending()
         for starts in self._runs:
             assert self._file
             start, stop = starts[bucket : bucket + 2].tolist()

@@ -20,9 +20,11 @@ _MAX_PLANNING_SECONDS = 6 * 3600
 
 
 class CacheUse(Struct, frozen=True):
-    versions: dict[str, str]  # of some outputs, by their paths under the save folder
-    folders: dict[str, list[str]]  # of slices, with how the names of the files in use there start
-    pinned: list[str]
+    """The stored results of steps that some outputs rest on."""
+
+    versions: dict[str, str]  # each output's fingerprint, by its path under the save folder
+    folders: dict[str, list[str]]  # for each slice's folder, the prefixes of the files in use
+    pinned: list[str]  # the names of the pinned files in use
 
 
 def record_use(save_dir: SaveDir, use: CacheUse) -> None:
@@ -30,17 +32,26 @@ def record_use(save_dir: SaveDir, use: CacheUse) -> None:
         write_json(save_dir.users / f"{digest(use.versions)[:32]}.json", use, indent=-1)
 
 
-def uses(save_dir: SaveDir) -> Iterator[tuple[Path, CacheUse | None]]:
-    """Yield each list's path, with the list if one of its outputs is still at that version."""
+def _is_current(save_dir: SaveDir, use: CacheUse) -> bool:
+    """Return whether any of the outputs is still at the version that was recorded."""
+    return any(
+        sealed_version(OutputDir(save_dir.root / path)) == version
+        for path, version in use.versions.items()
+    )
+
+
+def recorded_uses(save_dir: SaveDir) -> Iterator[tuple[Path, CacheUse | None]]:
+    """Yield each record's path and its content, which is None if it is damaged or out of date."""
     for path in save_dir.users.glob("[!.]*.json"):
         use = read_json(path, CacheUse)
-        versions = use.versions.items() if use else ()
-        is_current = any(sealed_version(OutputDir(save_dir.root / o)) == v for o, v in versions)
-        yield path, use if is_current else None
+        if use and _is_current(save_dir, use):
+            yield path, use
+        else:
+            yield path, None
 
 
 def mark_planning(save_dir: SaveDir) -> Path | None:
-    """Leave a mark, which the caller removes once its run can speak for itself."""
+    """Leave a mark that holds `clean` off. The caller removes it once its run is on disk."""
     if not save_dir.runs.exists():  # then there is nothing to clean
         return None
     mark = save_dir.planning / f"{os.uname().nodename}-{os.getpid()}-{secrets.token_hex(4)}"
@@ -51,6 +62,7 @@ def mark_planning(save_dir: SaveDir) -> Path | None:
 
 
 def is_being_planned(save_dir: SaveDir) -> bool:
+    """Return whether a command that may still be running has marked that it is planning."""
     for mark in save_dir.planning.glob("*-*-*"):
         host, pid, _ = mark.name.rsplit("-", 2)
         has_ended = host == os.uname().nodename and not Path("/proc", pid).exists()

@@ -13,7 +13,7 @@ QUIET_SECONDS = 10
 
 @contextmanager
 def every(seconds: float, work: Callable[[], object]) -> Iterator[None]:
-    """On a thread, for as long as the block runs."""
+    """Call `work` at regular intervals on another thread, for as long as the block runs."""
     done = threading.Event()
 
     def repeat() -> None:
@@ -30,5 +30,6 @@ def every(seconds: float, work: Callable[[], object]) -> Iterator[None]:
 
 
 def still_working(doing: str) -> AbstractContextManager[None]:
-    waited = count(QUIET_SECONDS, QUIET_SECONDS)
+    """Log "Still <doing>" at regular intervals, for as long as the block runs."""
+    waited = count(start=QUIET_SECONDS, step=QUIET_SECONDS)
     return every(QUIET_SECONDS, lambda: log.info("Still %s (%g s)", doing, next(waited)))
