@@ -1,1 +1,1 @@
-"""Showing what an output holds, or would hold: `inspect` and `preview`."""
+"""Showing what an output holds, or would hold: `inspect`, `preview`, `dropped` and `report`."""

@@ -24,23 +24,28 @@ from prepkit.store.paths import OutputDir, PartDir
 
 log = logging.getLogger("prepkit")
 
-_AT_ONCE = 100_000  # the sources are read once for so many
+_LOOKUP_BATCH_SIZE = 100_000  # the sources are read once for this many dropped records
+_NOT_LOOKED_UP = Found(origin="a record that was not looked up", excerpt="")
 
 
-class Listed(NamedTuple):
+class _ListedDrop(NamedTuple):
+    """A dropped record as its part lists it, with what it takes to find it in the source."""
+
     split: str
-    slice: str  # as JSON
-    lines: tuple[int, int] | None
-    entry: Drop
+    slice: str  # as JSON, so that it can be a key
+    lines: tuple[int, int] | None  # of the slice's first and last record, if its file was cut
+    drop: Drop
 
 
 class Dropped(Struct, frozen=True, omit_defaults=True):
+    """A dropped record as the user sees it. The fields are those of `dropped --json`."""
+
     split: str
     reason: str
-    origin: str
+    origin: str  # its file and line
     because: str  # the kept record, the benchmark's item, or the rule
     text: str
-    kept_in: str | None = None  # for a copy: the kept record's dataset and split
+    kept_in: str | None = None  # for a duplicate: the kept record's dataset and split
     kept_text: str | None = None
     similarity: float | None = None
 
@@ -52,37 +57,51 @@ class Dropped(Struct, frozen=True, omit_defaults=True):
 
 
 def chosen_reasons(named: list[str], present: Collection[str]) -> list[str]:
+    """Return those of an output's reasons that the user named, by themselves or by their rule.
+
+    If none is named, all are chosen.
+    """
     known = dict.fromkeys((*present, *RULES, *RULES.values(), "empty", "malformed", "filtered"))
     for name in named:
         if name not in known:
             raise unknown("reason", name, known)
-    return [r for r in present if not named or r in named or RULES.get(r) in named]
+    if not named:
+        return list(present)
+    return [reason for reason in present if reason in named or RULES.get(reason) in named]
 
 
-def _entries(part: PartDir, receipt: Receipt, manifest: Manifest) -> list[Drop]:
-    if receipt.drops_size or not receipt.dropped:
-        return read_drops(part.drops) if receipt.drops_size else []
-    entries = older.dropped_records(part, receipt, manifest)
-    if entries is None:
+def _drops_of(part: PartDir, receipt: Receipt, manifest: Manifest) -> list[Drop]:
+    if receipt.drops_size:
+        return read_drops(part.drops)
+    if not receipt.dropped:
+        return []
+    drops = older.dropped_records(part, receipt, manifest)
+    if drops is None:
         log.warning(
             "An earlier release built %s, and listed no drops. Prepare it again.", part.root
         )
-    return entries or []
+        return []
+    return drops
 
 
-def _listed(
+def _list_drops(
     parts: Iterable[tuple[str, PartDir]], manifest: Manifest, reasons: set[str]
-) -> Iterator[Listed]:
+) -> Iterator[_ListedDrop]:
+    """Yield what these parts, each given with its split, dropped for any of these reasons."""
     for split, part in parts:
-        if (receipt := read_receipt(part)) is None:
+        receipt = read_receipt(part)
+        if receipt is None:
             raise DamagedError(f"{part.root} has lost a file. Run the command that made it.")
-        if not reasons.isdisjoint(receipt.dropped):
-            slice_, entries = json.dumps(receipt.slice), _entries(part, receipt, manifest)
-            chosen = (entry for entry in entries if entry.reason in reasons)
-            yield from (Listed(split, slice_, receipt.lines, entry) for entry in chosen)
+        if reasons.isdisjoint(receipt.dropped):
+            continue
+        slice_ = json.dumps(receipt.slice)
+        for drop in _drops_of(part, receipt, manifest):
+            if drop.reason in reasons:
+                yield _ListedDrop(split, slice_, receipt.lines, drop)
 
 
-def _used_text(recipe: dict[str, Any] | None) -> UsedText | None:
+def _excerpt_reader(recipe: dict[str, Any] | None) -> UsedText | None:
+    """Return a function that gives the start of the text that a stored recipe takes of a record."""
     try:
         reader = msgspec.convert(recipe, AnyRecipe).as_reader()
     except msgspec.ValidationError:  # then which fields it used is not known
@@ -90,69 +109,94 @@ def _used_text(recipe: dict[str, Any] | None) -> UsedText | None:
     return lambda fields: excerpt_of(reader.parts(fields))
 
 
-def _looked_up(
-    listed: list[Listed], manifest: Manifest, *, only_near: bool = False
+def _is_duplicate(drop: Drop) -> bool:
+    """Return whether a drop has an original. Then `because` is a Cause, and `place` a position."""
+    return drop.place >= 0
+
+
+def _look_up(
+    listed: list[_ListedDrop], manifest: Manifest, *, only_cheap: bool = False
 ) -> Iterator[Dropped]:
-    """Find the records again. What --map was to change is never quoted from the source."""
-    entries = [record.entry for record in listed]
-    reasons_of_copies = {entry.because for entry in entries if entry.place >= 0}
-    causes = {text: msgspec.json.decode(text, type=Cause) for text in reasons_of_copies}
-    holders = {text: json.dumps(cause.slice) for text, cause in causes.items()}
-    lines = {record.slice: record.lines for record in listed}
-    readers = {holders[text]: _used_text(cause.recipe) for text, cause in causes.items()}
-    is_mapped = older.is_rewritten(manifest)
-    readers |= dict.fromkeys(lines, None if is_mapped else _used_text(manifest.recipe))
-    wanted = defaultdict(set)
-    for record in listed:
-        wanted[record.slice].add(record.entry.position)
-        if record.entry.place >= 0:
-            wanted[holders[record.entry.because]].add(record.entry.place)
-    located = {
-        slice_: dict.fromkeys(positions, Found("a record that was not looked up", ""))
-        if only_near and not is_cheap_to_read(json.loads(slice_), lines.get(slice_))
-        else find_records(json.loads(slice_), positions, lines.get(slice_), readers[slice_])
-        for slice_, positions in wanted.items()
-    }
-    for split, slice_, _, (position, reason, because, value, place, excerpt, _) in listed:
-        origin = located[slice_][position].origin
-        text = excerpt or located[slice_][position].excerpt
-        if place >= 0:
-            cause = causes[because]
-            kept = located[holders[because]][place]
-            where = f"{cause.dataset} {cause.split}"
+    """Find dropped records again in their sources, and the originals of the duplicates.
+
+    What a rewrite was to change is never quoted from the source. With `only_cheap`, a slice that
+    is remote or slow to read is passed by.
+    """
+    causes_as_json = {entry.drop.because for entry in listed if _is_duplicate(entry.drop)}
+    causes = {text: msgspec.json.decode(text, type=Cause) for text in causes_as_json}
+    slice_of_cause = {text: json.dumps(cause.slice) for text, cause in causes.items()}
+
+    # These are by slice.
+    lines = {entry.slice: entry.lines for entry in listed}
+    readers = {slice_of_cause[text]: _excerpt_reader(causes[text].recipe) for text in causes}
+    own_reader = None if older.is_rewritten(manifest) else _excerpt_reader(manifest.recipe)
+    readers |= dict.fromkeys(lines, own_reader)
+    positions = defaultdict[str, set[int]](set)
+    for entry in listed:
+        positions[entry.slice].add(entry.drop.position)
+        if _is_duplicate(entry.drop):
+            positions[slice_of_cause[entry.drop.because]].add(entry.drop.place)
+
+    records = {}  # by slice and position
+    for slice_, slice_positions in positions.items():
+        stored_slice = json.loads(slice_)
+        slice_lines = lines.get(slice_)
+        if only_cheap and not is_cheap_to_read(stored_slice, slice_lines):
+            records[slice_] = dict.fromkeys(slice_positions, _NOT_LOOKED_UP)
+        else:
+            reader = readers[slice_]
+            records[slice_] = find_records(stored_slice, slice_positions, slice_lines, reader)
+
+    for split, slice_, _, drop in listed:
+        record = records[slice_][drop.position]
+        text = drop.excerpt or record.excerpt
+        if _is_duplicate(drop):
+            cause = causes[drop.because]
+            original = records[slice_of_cause[drop.because]][drop.place]
             yield Dropped(
                 split,
-                reason,
-                origin,
-                kept.origin,
-                text,
-                where,
-                kept.excerpt or None,
-                round(value, 3),
+                drop.reason,
+                record.origin,
+                because=original.origin,
+                text=text,
+                kept_in=f"{cause.dataset} {cause.split}",
+                kept_text=original.excerpt or None,
+                similarity=round(drop.value, 3),
             )
         else:
-            because = because if math.isnan(value) else f"{value:.4g} {because}"
-            yield Dropped(split, reason, origin, because or reason, text)
+            because = drop.because
+            if not math.isnan(drop.value):
+                because = f"{drop.value:.4g} {because}"
+            yield Dropped(split, drop.reason, record.origin, because or drop.reason, text)
 
 
 def dropped_records(
     output: OutputDir, manifest: Manifest, splits: list[str], reasons: set[str], most: int | None
 ) -> Iterator[Dropped]:
-    parts = ((s, output.part(s, info.name)) for s in splits for info in manifest.splits[s].parts)
-    listed = islice(_listed(parts, manifest, reasons), most)
-    while some := list(islice(listed, _AT_ONCE)):
-        yield from _looked_up(some, manifest)
+    """Yield the records that these splits lost for these reasons: all, or the first `most`."""
+    parts = (
+        (split, output.part(split, part.name))
+        for split in splits
+        for part in manifest.splits[split].parts
+    )
+    listed = islice(_list_drops(parts, manifest, reasons), most)
+    while batch := list(islice(listed, _LOOKUP_BATCH_SIZE)):
+        yield from _look_up(batch, manifest)
 
 
-def first_dropped(parts: list[tuple[str, PartDir]], manifest: Manifest, most: int) -> list[Dropped]:
-    """A few records for each reason, of those that are quick to find again."""
+def first_dropped(
+    parts: list[tuple[str, PartDir]], manifest: Manifest, per_reason: int
+) -> list[Dropped]:
+    """Return a few records for each reason, from those parts whose source is quick to read."""
     reasons = {reason for info in manifest.splits.values() for reason in info.dropped}
-    chosen = defaultdict[str, list[Listed]](list)
+    examples: dict[str, list[_ListedDrop]] = {reason: [] for reason in reasons}
     for split, part in parts:
-        receipt, wanted = read_receipt(part), {r for r in reasons if len(chosen[r]) < most}
-        if receipt and is_cheap_to_read(receipt.slice, receipt.lines):
-            for record in _listed([(split, part)], manifest, wanted):
-                if len(chosen[record.entry.reason]) < most:
-                    chosen[record.entry.reason].append(record)
-    records = [record for of_reason in chosen.values() for record in of_reason]
-    return list(_looked_up(records, manifest, only_near=True))
+        receipt = read_receipt(part)
+        if not (receipt and is_cheap_to_read(receipt.slice, receipt.lines)):
+            continue
+        unfilled = {reason for reason in reasons if len(examples[reason]) < per_reason}
+        for entry in _list_drops([(split, part)], manifest, unfilled):
+            if len(examples[entry.drop.reason]) < per_reason:
+                examples[entry.drop.reason].append(entry)
+    listed = [entry for entries in examples.values() for entry in entries]
+    return list(_look_up(listed, manifest, only_cheap=True))

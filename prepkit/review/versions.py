@@ -12,6 +12,8 @@ _SHOWN_CHARACTERS = 60
 
 
 class Version(Struct, frozen=True):
+    """One version of an output, as `inspect --versions` shows it."""
+
     fingerprint: str
     created: str
     is_current: bool
@@ -21,6 +23,7 @@ class Version(Struct, frozen=True):
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
+    """Return all that a manifest says of how its version was asked for, by name."""
     source = manifest.source
     return {
         "prepkit": manifest.prepkit_version,
@@ -36,29 +39,44 @@ def _settings(manifest: Manifest) -> dict[str, Any]:
 
 
 def shown(value: Any) -> str:
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-    return "none" if value is None else text
+    """Return a setting's value as it would be typed after its flag."""
+    if value is None:
+        return "none"
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value)
+
+
+def _count(manifest: Manifest, split: str, name: str) -> int:
+    """Return one of a split's counts, which is 0 if the version has no such split."""
+    return getattr(manifest.splits[split], name) if split in manifest.splits else 0
 
 
 def _changes(old: Manifest, new: Manifest) -> list[str]:
-    was, now = _settings(old), _settings(new)
+    """Return a line for each setting and each count that differs between two versions."""
+    old_settings = _settings(old)
+    new_settings = _settings(new)
     changes = []
-    for name in (name for name in was | now if was.get(name) != now.get(name)):
-        before, after = shown(was.get(name)), shown(now.get(name))
+    for name in old_settings | new_settings:
+        if old_settings.get(name) == new_settings.get(name):
+            continue
+        before = shown(old_settings.get(name))
+        after = shown(new_settings.get(name))
         is_long = max(len(before), len(after)) > _SHOWN_CHARACTERS
         changes.append(f"{name} differs" if is_long else f"{name}: {before} -> {after}")
     if not changes:
         changes.append("the input differs")
     for split in old.splits | new.splits:
-        for count in ("records", "rows", "tokens"):
-            earlier, later = (getattr(m.splits.get(split), count, 0) for m in (old, new))
-            if earlier != later:
-                changes.append(f"{split} {count}: {earlier:,} -> {later:,}")
+        for name in ("records", "rows", "tokens"):
+            old_count = _count(old, split, name)
+            new_count = _count(new, split, name)
+            if old_count != new_count:
+                changes.append(f"{split} {name}: {old_count:,} -> {new_count:,}")
     return changes
 
 
 def versions_of(output: OutputDir) -> list[Version]:
-    """The oldest comes first."""
+    """Return the versions that an output still has, the oldest first."""
     current = brief_manifest(output)
     earlier = (kept_version(output, name) for name in earlier_versions(output))
     manifests = [*filter(None, earlier), current]
@@ -69,7 +87,7 @@ def versions_of(output: OutputDir) -> list[Version]:
             is_current=manifest is current,
             command=stored_command(output, manifest.fingerprint),
             rows={split: info.rows for split, info in manifest.splits.items()},
-            changes=_changes(manifests[place - 1], manifest) if place else [],
+            changes=_changes(manifests[index - 1], manifest) if index else [],
         )
-        for place, manifest in enumerate(manifests)
+        for index, manifest in enumerate(manifests)
     ]

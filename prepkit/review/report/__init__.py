@@ -11,15 +11,17 @@ from prepkit.errors import printable
 from prepkit.review.durations import duration
 from prepkit.review.facts import PADDINGS, cut_off_effect
 from prepkit.review.report.mixtures import MixtureForecast
-from prepkit.review.report.outputs import MAX_DETAILED, survey
+from prepkit.review.report.outputs import MAX_DETAILED, report_contents
 from prepkit.review.report.times import timings_of
 from prepkit.store.commit import new_file
 from prepkit.store.paths import OutputDir
 
 
 def _as_text(value: object) -> object:
-    """Control characters are shown, as on a terminal. Jinja escapes the markup."""
-    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    """Escape the control characters in a value for the page. Jinja escapes the markup itself."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return value
 
 
 def is_report(path: Path) -> bool:
@@ -32,7 +34,8 @@ def is_report(path: Path) -> bool:
 def write_report(
     to: Path, title: str, outputs: list[OutputDir], mixtures: list[MixtureForecast]
 ) -> None:
-    pages = Environment(
+    """Write the report on these outputs and mixtures to the file `to`."""
+    jinja = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,
         finalize=_as_text,
@@ -40,15 +43,14 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"n": "{:,.0f}".format, "share": "{:.1%}".format, "duration": duration}
-    found = survey(outputs)
-    page = pages.get_template("page.html").render(
+    jinja.filters |= {"n": "{:,.0f}".format, "share": "{:.1%}".format, "duration": duration}
+    page = jinja.get_template("page.html").render(
         title=title,
-        made=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by prepkit {version('prepkit')}",
-        survey=found,
+        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by prepkit {version('prepkit')}",
+        contents=report_contents(outputs),
         mixtures=mixtures,
         timings=timings_of(outputs),
-        most_detailed=MAX_DETAILED,
+        max_detailed=MAX_DETAILED,
         paddings=PADDINGS,
         cut_off_effect=cut_off_effect,
     )

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from operator import itemgetter
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,6 @@ import pyarrow as pa
 
 from prepkit.errors import InputError, explain
 from prepkit.kernels.columns import Array
-from prepkit.loading.order import permute
-from prepkit.loading.packing import PACKERS, pieces_of
 from prepkit.loading.stored import Column, StoredSplit
 from prepkit.loading.views import View, open_view
 from prepkit.loading.views.packed import why_not_packable
@@ -21,65 +19,82 @@ from prepkit.review.facts import (
     PARTS_MEASURED,
     Facts,
     Sample,
-    binned,
     facts_of,
     lengths_in,
     main_split,
+    random_indices,
+)
+from prepkit.review.report.plots import (
+    Bars,
+    Histogram,
+    histogram,
+    largest,
+    padding_by_packer,
+    tokens_by_value,
 )
 from prepkit.review.report.scores import ScoreBar, score_bars
-from prepkit.review.samples import find_tokenizer, samples_of, text_samples, texts_of
+from prepkit.review.samples import Decode, find_tokenizer, samples_of, text_samples, texts_of
 from prepkit.sources.origins import is_cheap_to_read
 from prepkit.steps import RULES
 from prepkit.store.index import brief_manifest
 from prepkit.store.manifest import Manifest, added_up, trained_tokens, unknown_share
 from prepkit.store.parts import read_receipt
-from prepkit.store.paths import OutputDir
+from prepkit.store.paths import OutputDir, PartDir
 from prepkit.tokenize.references import Reference, StandIn
 
 log = logging.getLogger("prepkit")
 
-MAX_DETAILED = 100  # outputs
-_PARTS_IN_ALL, _PARTS_FOR_EXAMPLES = 256, 8
-_EXAMPLES, _SAMPLE_ROWS, _MAX_BARS, _BINS = 2, 3, 12, 40
-_PIECES_PACKED, _ROWS_GROUPED, _TOKENS_COMPARED = 20_000, 200_000, 20_000
+MAX_DETAILED = 100  # outputs that get a section of their own
+# These keep a report quick, however large its outputs are.
+_MAX_PARTS_IN_ALL = 256
+_MAX_PARTS_FOR_EXAMPLES = 8  # of each split
+_MAX_PIECES_PACKED = 20_000
+_MAX_ROWS_GROUPED = 200_000
+_MAX_TOKENS_COMPARED = 20_000
+_EXAMPLES_PER_REASON = 2
+_SAMPLE_ROWS = 3
 
-Bars = list[tuple[str, float]]
-
-
-class Histogram(NamedTuple):
-    """Places are shares of the plot's width."""
-
-    bins: list[tuple[int, int, int]]  # the shortest, the longest, and their rows
-    cut_off: float
-    is_logarithmic: bool
-    ticks: list[tuple[float, int]]
+_LoadedTokenizers = dict[str, tuple[Reference, list[int]]]  # with their special ids, by digest
 
 
-class Rule(NamedTuple):
+class DropCount(NamedTuple):
+    """How many records were dropped for one reason, and how many were left after it."""
+
     reason: str
     dropped: int
     left: int
 
 
-class Compared(NamedTuple):
+class TokenizerFigures(NamedTuple):
+    """How well one tokenizer suits a dataset."""
+
     tokenizer: str
     tokens: int
-    bytes_a_token: float | None
+    bytes_per_token: float | None
     unknown_share: float
 
 
+class TokenizerComparison(NamedTuple):
+    """The tokenizers of one dataset, side by side."""
+
+    tokenizers: list[TokenizerFigures]
+    sampled_bytes: int  # of the text that each of them encoded
+
+
 @dataclass
-class Output:
+class OutputSection:
+    """All that the page shows of one output. What needs its parts is filled in bit by bit."""
+
     name: str
     folder: OutputDir
     manifest: Manifest
+    split: str  # the one whose rows are measured and shown
     facts: Facts | None = None
-    split: str = ""
     training_rows: int = 0  # of that split
     parts: int = 0
     parts_measured: int = 0
     parts_searched: int = 0  # for examples
-    problem: str | None = None
+    problem: str | None = None  # why the rest could not be filled in
     histogram: Histogram | None = None
     packing: Bars = field(default_factory=list)
     rows_packed: int = 0
@@ -91,6 +106,7 @@ class Output:
     texts: list[str] = field(default_factory=list)  # some rows, decoded
 
     def total(self, name: str) -> int:
+        """Add up one of the splits' counts, such as "records"."""
         return sum(getattr(info, name) for info in self.manifest.splits.values())
 
     @property
@@ -98,17 +114,17 @@ class Output:
         return unknown_share(self.manifest.splits.values())
 
     @property
-    def rules(self) -> list[Rule]:
-        """In the order in which they are applied, over all splits."""
+    def drop_counts(self) -> list[DropCount]:
+        """The drops of all splits together, in the order in which their rules are applied."""
         counts = added_up(info.dropped for info in self.manifest.splits.values())
-        order = {reason: at for at, reason in enumerate(("malformed", "filtered", "empty", *RULES))}
-        left, found = self.total("records"), []
-        for reason in sorted(
-            counts, key=lambda reason: order.get(reason, order["min_tokens"] - 0.5)
-        ):
+        ranks = {name: rank for rank, name in enumerate(("malformed", "filtered", "empty", *RULES))}
+        recipes_rank = ranks["min_tokens"] - 0.5  # a recipe's own reasons come just before that
+        left = self.total("records")
+        drop_counts = []
+        for reason in sorted(counts, key=lambda reason: ranks.get(reason, recipes_rank)):
             left -= counts[reason]
-            found.append(Rule(reason, counts[reason], left))
-        return found
+            drop_counts.append(DropCount(reason, counts[reason], left))
+        return drop_counts
 
     @property
     def scores(self) -> dict[str, list[ScoreBar]]:
@@ -119,181 +135,171 @@ class Output:
         return largest(self.manifest.splits[self.split].label_counts)
 
 
-class Survey(NamedTuple):
-    outputs: list[Output]
+class ReportContents(NamedTuple):
+    """All that the page shows of its outputs."""
+
+    outputs: list[OutputSection]
     tokens: dict[str, Bars]  # of the training splits: by tokenizer, then by dataset
-    compared: dict[str, list[Compared]]  # by dataset
-    bytes_compared: dict[str, int]
+    comparisons: dict[str, TokenizerComparison]  # by dataset
 
 
-def largest(amounts: dict[str, int]) -> Bars:
-    ranked = sorted(amounts.items(), key=itemgetter(1), reverse=True)
-    if len(ranked) <= _MAX_BARS:
-        return list(ranked)
-    rest = ranked[_MAX_BARS - 1 :]
-    return [*ranked[: _MAX_BARS - 1], (f"{len(rest):,} others", sum(n for _, n in rest))]
+def _add_packing(output: OutputSection, lengths: Array, seq_len: int) -> None:
+    """Try the packers on as many random rows as give about _MAX_PIECES_PACKED pieces."""
+    indices = random_indices(len(lengths), _MAX_PIECES_PACKED)
+    pieces_so_far = np.cumsum(np.ceil(lengths[indices] / seq_len))
+    output.rows_packed = max(int(pieces_so_far.searchsorted(_MAX_PIECES_PACKED)), 1)
+    in_stored_order = np.sort(indices[: output.rows_packed])
+    output.packing = padding_by_packer(lengths[in_stored_order], seq_len)
 
 
-def histogram(lengths: Array, seq_len: int) -> Histogram:
-    edges, found, is_logarithmic = binned(lengths, seq_len, _BINS)
-    if edges[-1] < seq_len:  # an empty bin, so that the plot shows the cut-off
-        edges, found = np.append(edges, seq_len), np.append(found, 0)
-    counts = found.tolist()
-    bins = list(
-        zip(
-            [int(min(lengths.min(), edges[0])), *(edges[:-1] + 1).tolist()],
-            edges.tolist(),
-            counts,
-            strict=True,
-        )
-    )
-    ticks = [
-        ((at + 1) / len(bins), bins[at][1])
-        for at in range(len(bins) - 1, 0, -max(len(bins) // 5, 1))
-    ]
-    return Histogram(
-        bins, (int(edges.searchsorted(seq_len)) + 1) / len(bins), is_logarithmic, ticks
-    )
-
-
-def _packing(lengths: Array, seq_len: int) -> Bars:
-    """The share of padding."""
-    pieces, found = pieces_of(lengths, seq_len), list[tuple[str, float]]()
-    for name, packer in PACKERS.items():
-        rows = np.concatenate(list(packer(lambda: [pieces], seq_len))).max() + 1
-        found.append((name, float(1 - lengths.sum() / (rows * seq_len))))
-    return found
-
-
-def _tokens_by(values: pa.ChunkedArray, lengths: Array) -> Bars:
-    """Nothing for a column such as an id, in which nearly every row has a value of its own."""
-    if pa.types.is_nested(values.type):
-        return []
-    names = values.to_pylist()
-    distinct = len(set(names))
-    if distinct > _MAX_BARS and pa.types.is_floating(values.type):
-        numbers = np.array(names, float)
-        is_known = np.isfinite(numbers)
-        sums, edges = np.histogram(numbers[is_known], _MAX_BARS - 2, weights=lengths[is_known])
-        bars = [
-            (f"{a:.4g} to {b:.4g}", int(n)) for a, b, n in zip(edges, edges[1:], sums, strict=False)
-        ]
-        return [*bars, *[("(none)", int(lengths[~is_known].sum()))] * (not is_known.all())]
-    if distinct > max(_MAX_BARS, 0.9 * len(names)):
-        return []
-    tokens = Counter[str]()
-    for name, length in zip(names, lengths.tolist(), strict=True):
-        tokens["(none)" if name is None else str(name)] += length
-    return largest(tokens)
-
-
-def _measure(output: Output, view: View, batches: list[pa.RecordBatch]) -> None:
+def _add_plots(output: OutputSection, view: View, batches: list[pa.RecordBatch]) -> None:
+    """Fill in the plots of the rows' lengths, their packing and their kept columns."""
     lengths = lengths_in(batches)
     output.histogram = histogram(lengths, view.seq_len)
     if not why_not_packable(view):
-        drawn = permute(np.arange(min(len(lengths), _PIECES_PACKED)), len(lengths), 0, 0)
-        output.rows_packed = max(
-            int(np.cumsum(-(-lengths[drawn] // view.seq_len)).searchsorted(_PIECES_PACKED)), 1
-        )
-        output.packing = _packing(lengths[np.sort(drawn[: output.rows_packed])], view.seq_len)
-    if kept := [name for name, column in view.stored_columns.items() if column.meaning == "kept"]:
-        step = -(-len(lengths) // _ROWS_GROUPED)
-        table = pa.Table.from_batches(batches).select(kept).take(np.arange(0, len(lengths), step))
-        output.by_column = {name: _tokens_by(table[name], lengths[::step]) for name in kept}
+        _add_packing(output, lengths, view.seq_len)
+    kept = [name for name, column in view.stored_columns.items() if column.meaning == "kept"]
+    if kept:
+        rows = np.arange(0, len(lengths), step=ceil(len(lengths) / _MAX_ROWS_GROUPED))
+        table = pa.Table.from_batches(batches).select(kept).take(rows)
+        output.by_column = {name: tokens_by_value(table[name], lengths[rows]) for name in kept}
         output.rows_grouped = len(table)
 
 
-def _decoded(batches: list[pa.RecordBatch], tokenizer: Reference, control: list[int]) -> list[str]:
-    """The first rows of each sampled part, without special tokens."""
+def _decode_first_rows(
+    batches: list[pa.RecordBatch], tokenizer: Reference, special_ids: list[int]
+) -> list[str]:
+    """Return the first rows of each sampled part as text, without special tokens."""
     texts = []
     for batch in batches:
-        column, room = Column(batch["input_ids"]), _TOKENS_COMPARED // len(batches)
+        column = Column(batch["input_ids"])
+        tokens_left = _MAX_TOKENS_COMPARED // len(batches)
         for row in range(batch.num_rows):
             cell = column.cell(row)
-            ids = (cell[0] if isinstance(cell, list) else cell)[:room]
-            texts.append(tokenizer.decode(ids[~np.isin(ids, control)].tolist()))
-            if (room := room - len(ids)) <= 0:
+            ids = cell[0] if isinstance(cell, list) else cell  # of several choices, the first
+            ids = ids[:tokens_left]
+            texts.append(tokenizer.decode(ids[~np.isin(ids, special_ids)].tolist()))
+            tokens_left -= len(ids)
+            if tokens_left <= 0:
                 break
     return texts
 
 
-def _look_into(
-    output: Output, parts: int, tokenizers: dict[str, tuple[Reference, list[int]]]
-) -> None:
-    folder, manifest, split = output.folder, output.manifest, output.split
-    output.facts = facts_of(folder, manifest, split, None, parts)
-    searched = []
-    for name, info in manifest.splits.items():
-        stored = StoredSplit(folder, name, info, manifest.fingerprint)
-        first = min(stored.part_count, max(parts, 3), _PARTS_FOR_EXAMPLES) * bool(info.dropped)
-        searched += [(name, stored.part(number)) for number in range(first)]
-    output.examples, output.parts_searched = (
-        first_dropped(searched, manifest, _EXAMPLES),
-        len(searched),
-    )
+def _parts_to_search(output: OutputSection, max_parts: int) -> list[tuple[str, PartDir]]:
+    """Return the first few parts of each split that has dropped anything."""
+    parts = []
+    for split, info in output.manifest.splits.items():
+        stored = StoredSplit(output.folder, split, info, output.manifest.fingerprint)
+        if info.dropped:
+            count = min(stored.part_count, max(max_parts, 3), _MAX_PARTS_FOR_EXAMPLES)
+            parts += [(split, stored.part(number)) for number in range(count)]
+    return parts
 
+
+def _first_rows(view: View, split: str, decode: Decode) -> list[Sample]:
+    """Return the first training rows, with their files and lines if those are quick to find."""
+    rows = range(min(len(view), _SAMPLE_ROWS))
+    first_part = view.stored.part(view.stored.part_at(0)[0])
+    receipt = read_receipt(first_part)
+    if receipt and is_cheap_to_read(receipt.slice, receipt.lines):
+        return samples_of(view, split, rows, decode)
+    return [
+        Sample(split, row, origin="", texts=texts_of(view, row, decode), origins=[]) for row in rows
+    ]
+
+
+def _fill_in(output: OutputSection, max_parts: int, tokenizers: _LoadedTokenizers) -> None:
+    """Add to a section what only the output's parts can tell, from up to `max_parts` of them."""
+    folder = output.folder
+    manifest = output.manifest
+    split = output.split
+    output.facts = facts_of(folder, manifest, split, damage=None, max_parts=max_parts)
+    searched = _parts_to_search(output, max_parts)
+    output.examples = first_dropped(searched, manifest, _EXAMPLES_PER_REASON)
+    output.parts_searched = len(searched)
     if manifest.layout == "text":
         output.samples = text_samples(folder, manifest, split, range(_SAMPLE_ROWS))
         return
+
     view = open_view(folder, manifest, split)
-    batches, output.parts = view.stored.spread(parts), view.stored.part_count
-    output.parts_measured, output.training_rows = min(len(batches), parts), len(view)
-    _measure(output, view, batches)
+    batches = view.stored.spread(max_parts)
+    output.parts = view.stored.part_count
+    output.parts_measured = min(len(batches), max_parts)
+    output.training_rows = len(view)
+    _add_plots(output, view, batches)
+
     if manifest.tokenizer.digest not in tokenizers:
-        tokenizers[manifest.tokenizer.digest] = find_tokenizer(folder, manifest, None)
-    output.tokenizer, control = tokenizers[manifest.tokenizer.digest]
-    decode, rows = output.tokenizer.decode, range(min(len(view), _SAMPLE_ROWS))
-    receipt = read_receipt(view.stored.part(view.stored.part_at(0)[0]))
-    if receipt and is_cheap_to_read(receipt.slice, receipt.lines):
-        output.samples = samples_of(view, split, rows, decode)
-    else:
-        output.samples = [Sample(split, row, "", texts_of(view, row, decode), []) for row in rows]
-    if not isinstance(output.tokenizer, StandIn):
-        output.texts = _decoded(batches, output.tokenizer, control)
+        tokenizers[manifest.tokenizer.digest] = find_tokenizer(folder, manifest, named=None)
+    tokenizer, special_ids = tokenizers[manifest.tokenizer.digest]
+    output.tokenizer = tokenizer
+    output.samples = _first_rows(view, split, tokenizer.decode)
+    if not isinstance(tokenizer, StandIn):
+        output.texts = _decode_first_rows(batches, tokenizer, special_ids)
 
 
-def _compare(outputs: list[Output]) -> tuple[list[Compared], int]:
-    """Each tokenizer encodes the same text: the rows of the one that loses least of it."""
-    texts = min(
-        outputs,
-        key=lambda o: (not o.texts, o.unknown_share, o.manifest.tokenizer.family != "causal"),
-    ).texts
-    size, found = sum(len(text.encode(errors="replace")) for text in texts), []
+def _compare_tokenizers(outputs: list[OutputSection]) -> TokenizerComparison:
+    """Have the tokenizers of one dataset's outputs all encode the same text."""
+
+    def decoding_loss(output: OutputSection) -> tuple[bool, float, bool]:
+        # A causal model's tokenizer is the likeliest to keep case and spacing.
+        return not output.texts, output.unknown_share, output.manifest.tokenizer.family != "causal"
+
+    texts = min(outputs, key=decoding_loss).texts
+    text_bytes = sum(len(text.encode(errors="replace")) for text in texts)
+    figures = []
     for output in outputs:
         rows = output.tokenizer.encode(texts) if output.tokenizer and output.texts else []
-        tokens = sum(map(len, rows))
-        own = output.total("tokens"), size / tokens if tokens else None, output.unknown_share
-        found.append(Compared(output.manifest.model, *own))
-    return found, size
-
-
-def survey(folders: list[OutputDir]) -> Survey:
-    manifests = {folder: brief_manifest(folder) for folder in folders}
-    names = {folder: f"{own.model}/{own.task}" for folder, own in manifests.items()}
-    are_distinct = len(set(names.values())) == len(names)
-    outputs = [
-        Output(
-            names[folder] if are_distinct else str(folder.root), folder, own, split=main_split(own)
+        sampled_tokens = sum(len(row) for row in rows)
+        figures.append(
+            TokenizerFigures(
+                tokenizer=output.manifest.model,
+                tokens=output.total("tokens"),
+                bytes_per_token=text_bytes / sampled_tokens if sampled_tokens else None,
+                unknown_share=output.unknown_share,
+            )
         )
-        for folder, own in manifests.items()
+    return TokenizerComparison(figures, text_bytes)
+
+
+def _new_sections(folders: list[OutputDir]) -> list[OutputSection]:
+    """Return a section for each output, named MODEL/TASK, or by its path if those names clash."""
+    manifests = {folder: brief_manifest(folder) for folder in folders}
+    names = {folder: f"{manifest.model}/{manifest.task}" for folder, manifest in manifests.items()}
+    if len(set(names.values())) < len(names):
+        names = {folder: str(folder.root) for folder in manifests}
+    return [
+        OutputSection(names[folder], folder, manifest, main_split(manifest))
+        for folder, manifest in manifests.items()
     ]
-    parts = min(max(_PARTS_IN_ALL // len(outputs), 2), PARTS_MEASURED)
-    tokenizers = dict[str, tuple[Reference, list[int]]]()
+
+
+def report_contents(folders: list[OutputDir]) -> ReportContents:
+    """Gather what the report shows of these outputs. One that is damaged is shown in part."""
+    outputs = _new_sections(folders)
+    max_parts = min(max(_MAX_PARTS_IN_ALL // len(outputs), 2), PARTS_MEASURED)
+    tokenizers: _LoadedTokenizers = {}
     for output in outputs[:MAX_DETAILED]:
         try:
-            _look_into(output, parts, tokenizers)
+            _fill_in(output, max_parts, tokenizers)
         except (InputError, OSError) as error:
             output.problem = explain(error)
             log.warning("The report on %s is not whole. %s", output.name, output.problem)
-    by_model, by_task = defaultdict[str, Counter[str]](Counter), defaultdict(list)
-    for output in (output for output in outputs if output.manifest.layout != "text"):
-        if tokens := trained_tokens(output.manifest.splits.values()):
-            by_model[output.manifest.model][output.manifest.task] += tokens
-        by_task[output.manifest.task].append(output)
-    compared = {task: _compare(own) for task, own in by_task.items() if own[1:] and own[0].facts}
-    return Survey(
+
+    tokens_by_model = defaultdict[str, Counter[str]](Counter)
+    outputs_by_task = defaultdict(list)
+    for output in outputs:
+        manifest = output.manifest
+        if manifest.layout == "text":
+            continue
+        if tokens := trained_tokens(manifest.splits.values()):
+            tokens_by_model[manifest.model][manifest.task] += tokens
+        outputs_by_task[manifest.task].append(output)
+    return ReportContents(
         outputs,
-        {model: largest(tokens) for model, tokens in by_model.items()},
-        {task: own for task, (own, _) in compared.items()},
-        {task: size for task, (_, size) in compared.items()},
+        tokens={model: largest(tokens) for model, tokens in tokens_by_model.items()},
+        comparisons={
+            task: _compare_tokenizers(task_outputs)
+            for task, task_outputs in outputs_by_task.items()
+            if len(task_outputs) > 1 and task_outputs[0].facts
+        },
     )
