@@ -1,6 +1,7 @@
 """`prepkit report`, as a browser shows it, and `inspect` on a save folder."""
 
 import gzip
+import html
 import json
 import re
 import shutil
@@ -81,9 +82,49 @@ def test_a_browser_shows_the_plots_and_shows_markup_as_text(job, report, tmp_pat
     assert not re.search(r"""(href|src)="(?!#|data:)""", page.html)
 
     # The same way of looking does find an error.
-    html = (tmp_path / "report.html").read_text()
-    (tmp_path / "bad.html").write_text(html.replace("<h1>", "<script>1</script><h1>"))
+    markup = (tmp_path / "report.html").read_text()
+    (tmp_path / "bad.html").write_text(markup.replace("<h1>", "<script>1</script><h1>"))
     assert opened(tmp_path / "bad.html")[1]
+
+
+# It gives, for each frame, the most pixels by which anything in it can be scrolled sideways.
+MEASURES_FRAMES = """<script>onload = () => {
+  const overflows = [...document.querySelectorAll("iframe")].map(frame => {
+    const page = frame.contentDocument;
+    page.querySelectorAll("details").forEach(details => details.open = true);
+    const scrolls = box => ["auto", "scroll"].includes(getComputedStyle(box).overflowX);
+    const boxes = [page.documentElement, ...[...page.querySelectorAll("*")].filter(scrolls)];
+    return Math.max(...boxes.map(box => box.scrollWidth - box.clientWidth));
+  });
+  document.body.textContent = JSON.stringify(overflows);
+}</script>"""
+
+
+@pytest.mark.tools
+def test_nothing_scrolls_sideways_on_a_wide_screen_or_a_phone(job, report, tmp_path):
+    long_name = "a_long_name_with_no_space_" * 5
+    large = shutil.copytree(job[1] / "gpt2/web", tmp_path / long_name / "web")
+    manifest = json.loads((large / "manifest.json").read_text())
+    manifest["scores"] = {"quality": {"0.10": 20, "0.50": 30, "0.90": 10}}
+    manifest["options"]["where"] = "quality > 0.5 and quality_rank >= 0.4"
+    manifest["originals"] = {f"/scratch/{long_name} train": 1}
+    manifest["splits"]["train"] |= {"records": 10**11, "kept": 10**10, "tokens": 10**13}
+    (large / "manifest.json").write_text(json.dumps(manifest))
+    page = report(*job, large)
+    assert "quality_rank >= 0.4" in page.plot_texts["score"]
+
+    frames = [(width, page.html) for width in (1400, 950, 790, 390)]
+    frames.append((390, page.html.replace("<h1>", '<h1 style="width: 500px">')))
+    (tmp_path / "frames.html").write_text(
+        "".join(
+            f'<iframe width="{width}" srcdoc="{html.escape(markup)}"></iframe>'
+            for width, markup in frames
+        )
+        + MEASURES_FRAMES
+    )
+    *overflows, made_too_wide = json.loads(opened(tmp_path / "frames.html")[0].text)
+    assert overflows == [0, 0, 0, 0]
+    assert made_too_wide > 100
 
 
 def test_the_figures_agree_with_the_tokenizer_and_the_loader(job, report):
