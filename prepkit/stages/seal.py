@@ -21,7 +21,7 @@ from prepkit.steps.base import Resources
 from prepkit.store.commit import copy_files, lock, new_file, read_json, temporary_folder, write_json
 from prepkit.store.digest import checksum, digest, sizes_in
 from prepkit.store.index import MANY_PARTS, keep_command, kept_version, sealed_version
-from prepkit.store.manifest import FileInfo, Manifest
+from prepkit.store.manifest import FileInfo, Manifest, added_up
 from prepkit.store.network import names_in, refresh
 from prepkit.store.parts import Receipt, read_receipt
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir
@@ -193,9 +193,10 @@ class _SealRecord(Struct):
 
 def _messages_of(manifest: Manifest) -> Messages:
     dropped_by_rule = Counter[str]()
-    for info in manifest.splits.values():
-        for reason in info.dropped.keys() & RULES.keys():
-            dropped_by_rule[RULES[reason]] += info.dropped[reason]
+    dropped = added_up(info.dropped for info in manifest.splits.values())
+    for reason, rule in RULES.items():  # in the order in which they are applied
+        if reason in dropped:
+            dropped_by_rule[rule] += dropped[reason]
     return Messages(manifest.warnings, manifest.notices, dict(dropped_by_rule), manifest.benchmarks)
 
 
