@@ -100,7 +100,7 @@ class DatasetSteps:
             return self._benchmark_from_task(name)
         looks_like_path = any(character in name for character in "/*?.")
         if not (Path(name).expanduser().exists() or looks_like_path):
-            raise InputError(f"{name!r} is no task and no file. {suggest(name, tasks)}")
+            raise InputError(f"{name!r} is neither a task nor a file. {suggest(name, tasks)}")
         return self._benchmark_from_files(name)
 
     def _benchmark_from_task(self, name: str) -> Benchmark:
@@ -128,7 +128,7 @@ class DatasetSteps:
             if not data.dataset:
                 raise
             raise InputError(
-                f"--decontaminate {name} is no path, so it was taken for a Hub dataset, as "
+                f"--decontaminate {name} is not a path, so it was taken for a Hub dataset, as "
                 f"ORG/NAME or ORG/NAME:CONFIG. {error}"
             ) from None
         files = with_reading(pinned, data)

@@ -43,15 +43,16 @@ def _decoder(
     """
     if manifest.layout not in DOCUMENT_LAYOUTS:
         raise InputError(
-            f"Cannot compare with {output.root}: {cause}, and the texts of its recipe cannot be "
-            "had from its ids. Name its data as a dataset of this job instead, before the others."
+            f"Cannot compare with {output.root}: {cause}, and its recipe's texts cannot be "
+            "recovered from its ids. Name its data as a dataset of this job instead, before the "
+            "others."
         )
     staged = staged_for(output, manifest, None, save_dir)
     reference = load_reference(staged)
     if not is_lenient and reference.decode(reference.encode([_PROBE])[0].tolist()) != _PROBE:
         raise InputError(
             f"Cannot compare with {output.root}: {cause}, and {staged.info.name} changes case or "
-            "spacing, so exact copies cannot be told from its ids. Add --dedup near."
+            "spacing, so exact copies cannot be found from its ids. Add --dedup near."
         )
     return staged
 

@@ -91,7 +91,7 @@ def _list_drops(
     for split, part in parts:
         receipt = read_receipt(part)
         if receipt is None:
-            raise DamagedError(f"{part.root} has lost a file. Run the command that made it.")
+            raise DamagedError(f"{part.root} has lost a file. Run the command that made it again.")
         if reasons.isdisjoint(receipt.dropped):
             continue
         slice_ = json.dumps(receipt.slice)

@@ -7,6 +7,7 @@ import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from prepkit.errors import counted
 from prepkit.kernels.columns import Array
 from prepkit.loading.order import permute
 from prepkit.loading.stored import Column, StoredSplit
@@ -229,7 +230,8 @@ def cut_off_effect(facts: Facts, name: str) -> str:
     if facts.layout in DOCUMENT_LAYOUTS and split.lengths:
         return f"{split.lengths.over_length:.1%} are longer, and go on in the next block"
     shortened = split.counts.get("shortened_rows", 0)
-    return f"{shortened:,} rows ({shortened / split.rows:.1%}) were shortened to it"
+    verb = "was" if shortened == 1 else "were"
+    return f"{counted(shortened, 'row')} ({shortened / split.rows:.1%}) {verb} shortened to it"
 
 
 def main_split(manifest: Manifest) -> str:

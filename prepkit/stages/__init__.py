@@ -25,6 +25,6 @@ def stages_of(plan: Plan, folder: Path, no_gpu: str | None = None) -> list[Stage
     names = [name for name in plan.stages if name not in older.RETIRED_STAGES]
     if unknown := set(names) - STAGES.keys():
         raise InputError(
-            f"{folder} has a stage, {min(unknown)}, that this prepkit lacks. Upgrade it."
+            f"{folder} has a stage, {min(unknown)}, that this prepkit lacks. Upgrade prepkit."
         )
     return [stage for name in names for stage in STAGES[name].stages(plan, folder, no_gpu)]

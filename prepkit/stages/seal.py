@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, NotReadyError
+from prepkit.errors import InputError, NotReadyError, counted
 from prepkit.plan.bundles import receipts_of, with_parts
 from prepkit.plan.plan import OutputPlan, Plan
 from prepkit.plan.replacement import FILES_ARE_MISSING, refuse_loss
@@ -59,7 +59,9 @@ def _all_receipts(
         names = ", ".join(missing[:_MAX_NAMED_PARTS])
         if len(missing) > _MAX_NAMED_PARTS:
             names += ", ..."
-        raise NotReadyError(f"{len(missing)} of {len(output.parts)} parts are missing ({names}).")
+        verb = "is" if len(missing) == 1 else "are"
+        parts = counted(len(output.parts), "part")
+        raise NotReadyError(f"{len(missing):,} of {parts} {verb} missing ({names}).")
     return receipts
 
 
@@ -98,7 +100,10 @@ def _add_tokenizer(staged: StagedTokenizer, output: OutputPlan, draft: OutputDir
     if not (output.changes_tokenizer or (recipe_files and has_files)):
         return {}
     if draft.tokenizer.name in output.splits:
-        raise InputError("A split cannot be named tokenizer here, as the tokenizer is saved so.")
+        raise InputError(
+            "A split cannot be named tokenizer here, as the output saves its tokenizer in a folder "
+            "of that name. Rename the split with --splits."
+        )
     staged.require_whole()
     copy_files(staged.file(SAVED_FOLDER), draft.tokenizer)
     if recipe_files:

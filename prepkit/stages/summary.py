@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from msgspec.structs import asdict, replace
 
-from prepkit.errors import InputError
+from prepkit.errors import InputError, counted
 from prepkit.plan.plan import OutputPlan
 from prepkit.sources.fields.usage import merged
 from prepkit.stages.base import Messages
@@ -30,11 +30,23 @@ HIGH_UNKNOWN_SHARE = 0.05
 _MAX_LISTED_RECORDS = 100  # of those that were skipped. `prepkit dropped` lists them all
 _MAX_SHOWN_RECORDS = 5
 _MIN_ROWS_FOR_ONE_LABEL = 10  # fewer may have the same label by chance
-# The counts that any recipe may have, as `Recipe.counted` gives its own.
+# The counts that any recipe may have: whether each is a warning, and its singular and plural.
 _COUNTED = {
-    "control_tokens": (False, "special token(s) written in the text act as such"),
-    "control_tokens_as_text": (False, "special token(s) written in the text were kept as text"),
-    "absorbed_end_tokens": (False, "answer(s) were written with their end token, and have it once"),
+    "control_tokens": (
+        False,
+        "special token written in the text was read as a special token",
+        "special tokens written in the text were read as special tokens",
+    ),
+    "control_tokens_as_text": (
+        False,
+        "special token written in the text was kept as text",
+        "special tokens written in the text were kept as text",
+    ),
+    "absorbed_end_tokens": (
+        False,
+        "answer already had its end token, so none was added",
+        "answers already had their end token, so none was added",
+    ),
 }
 _KEPT = ColumnInfo("kept", in_batch=False)
 _REPEATS = ColumnInfo("repeats", in_batch=False)
@@ -56,8 +68,9 @@ def _require_all_labelled(output: OutputPlan, split: str, unlabelled: int, rows:
     else:
         return
     if 0 < unlabelled < rows:
+        verb = "has" if unlabelled == 1 else "have"
         raise InputError(
-            f"{unlabelled:,} of the {rows:,} rows of the {split} split have {problem}. "
+            f"{unlabelled:,} of the {rows:,} rows of the {split} split {verb} {problem}. "
             "Leave them out, with --map for instance."
         )
 
@@ -113,7 +126,8 @@ def _split_warning(split: str, info: SplitInfo) -> str | None:
     if not info.rows:
         return f"the {split} split is empty"
     if unlabelled and (info.labelled or split == "train"):  # a test split often has no labels
-        return f"{unlabelled:,} rows of the {split} split have no label"
+        verb = "has" if unlabelled == 1 else "have"
+        return f"{counted(unlabelled, 'row')} of the {split} split {verb} no label"
     if len(info.label_counts) == 1 and info.rows >= _MIN_ROWS_FOR_ONE_LABEL:
         return f"every row of the {split} split has the same label"
     return None
@@ -122,8 +136,10 @@ def _split_warning(split: str, info: SplitInfo) -> str | None:
 def _split_notices(split: str, info: SplitInfo) -> list[str]:
     notices = []
     if info.repeats:
-        tokens = f" and {info.repeats.tokens:,} tokens" if info.repeats.tokens else ""
-        notices.append(f"with its repeats, {split} has {info.repeats.rows:,} rows{tokens}")
+        size = counted(info.repeats.rows, "row")
+        if info.repeats.tokens:
+            size += f" and {counted(info.repeats.tokens, 'token')}"
+        notices.append(f"with its repeats, {split} has {size}")
     if info.longest_row:
         notices.append(
             f"the {split} split keeps its questions whole, in rows of up to "
@@ -143,11 +159,11 @@ def _row_messages(output: OutputPlan, splits: dict[str, SplitInfo]) -> Messages:
             warnings.append(warning)
     if shortened := counts.get("shortened_rows"):
         limit = "their limits" if output.recipe.has_own_limits else f"{description.seq_len} tokens"
-        cut_tokens = counts.get("cut_tokens", 0)
-        notices.append(f"shortened {shortened:,} row(s) to {limit} ({cut_tokens:,} tokens cut)")
-    for name, (is_warning, text) in (_COUNTED | output.recipe.counted).items():
+        cut_tokens = counted(counts.get("cut_tokens", 0), "token")
+        notices.append(f"shortened {counted(shortened, 'row')} to {limit} ({cut_tokens} cut)")
+    for name, (is_warning, *wording) in (_COUNTED | output.recipe.counted).items():
         if count := counts.get(name):
-            line = f"{count:,} {text}"
+            line = counted(count, wording[0], wording[-1])
             if is_warning:
                 warnings.append(line)
             else:
@@ -156,10 +172,13 @@ def _row_messages(output: OutputPlan, splits: dict[str, SplitInfo]) -> Messages:
         notices += _split_notices(split, info)
     if left_out := description.source.left_out:
         count = description.source.left_out_count
-        notices.append(f"left out {count:,} file(s) that are not data, such as {left_out[0]}")
+        if count == 1:
+            notices.append(f"left out 1 file that is not data: {left_out[0]}")
+        else:
+            notices.append(f"left out {count:,} files that are not data, such as {left_out[0]}")
     if unknown := counts.get("unknown_tokens"):
         fraction = unknown_share(splits.values())
-        line = f"{unknown:,} unknown token(s) ({fraction:.1%})"
+        line = f"{counted(unknown, 'unknown token')} ({fraction:.1%})"
         if fraction > HIGH_UNKNOWN_SHARE:
             warnings.append(f"{line}: this tokenizer may not suit this text")
         else:
@@ -208,7 +227,8 @@ def _rewrite_notices(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> 
             records += sum(receipt.source_records or 0 for receipt in split_receipts)
     if not output.description.rewritten or documents <= records:
         return []
-    return [f"the source's {records:,} records were rewritten into {documents:,}"]
+    subject = counted(records, "record was", "records were")
+    return [f"the source's {subject} rewritten into {documents:,}"]
 
 
 def _columns(output: OutputPlan, splits: dict[str, SplitInfo]) -> Columns:
@@ -255,7 +275,7 @@ def summarise(output: OutputPlan, receipts: dict[str, list[Receipt]]) -> Manifes
     notices = [*_rewrite_notices(output, receipts), *steps_report.notices]
     if passed_over:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in passed_over.items())
-        notices.append(f"passed over the records that are no pages: {kinds}")
+        notices.append(f"passed over the records that are not web pages: {kinds}")
     notices += [f"cleaned {name}: {changes}" for name, changes in cleaning.items()]
     notices += field_messages.notices + row_messages.notices
     notices += dict.fromkeys(line for receipt in all_receipts for line in receipt.warnings)

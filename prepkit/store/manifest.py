@@ -1,4 +1,4 @@
-"""The manifest: what an output holds and how it was made. docs/format.md describes it."""
+"""The manifest: what an output holds and how it was made. docs/outputs.md describes it."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -115,7 +115,10 @@ class FieldUsage(Struct, frozen=True):
         names_by_role: dict[str, list[str]] = {}
         for name, role in self.used.items():
             names_by_role.setdefault(role, []).append(name)
-        phrases = [f"{', '.join(names)} as {role}" for role, names in names_by_role.items()]
+        phrases = [
+            role if names == [role] else f"{', '.join(names)} as {role}"
+            for role, names in names_by_role.items()
+        ]
         if self.kept:
             phrases.append(f"kept: {', '.join(self.kept)}")
         if self.unused:

@@ -134,10 +134,10 @@ def test_the_figures_agree_with_the_tokenizer_and_the_loader(job, report):
     assert re.search(r"web.jsonl, line 62 .* 100% like \S+web.jsonl, line 5", page.text)
     assert f"(none) {sum(lengths[2::3]):,} " in page.plot_texts["tokens by column"]
     assert "Tokens by id Its values do not form groups" in page.text
-    for low, high, rows in re.findall(r"(\d+) to (\d+) tokens: (\d+) rows", page.text):
+    for low, high, rows in re.findall(r"(\d+) to (\d+) tokens: (\d+) rows?", page.text):
         assert sum(int(low) <= length <= int(high) for length in lengths) == int(rows)
         assert not int(low) <= 32 < int(high)
-    assert sum(map(int, re.findall(r"tokens: (\d+) rows", page.text))) == 60
+    assert sum(map(int, re.findall(r"tokens: (\d+) rows?", page.text))) == 60
     for pack in ("greedy", "best_fit"):
         padding = 1 - sum(lengths) / (32 * len(prepkit.load(output, pack=pack)))
         assert f"packed, {pack} {padding:.1%}" in page.text
@@ -173,7 +173,7 @@ def test_many_parts_are_sampled_and_no_file_is_cut_again(
     monkeypatch.setattr(sys.modules["prepkit.review.report.outputs"], "PARTS_MEASURED", 1)
     monkeypatch.setattr(read, "read_share", None)
     page = report(corpus_output)
-    assert re.search(r"Sampled: the \d+ rows of 1 evenly spread parts", page.text)
+    assert re.search(r"Sampled: the \d+ rows of 1 evenly spread part,", page.text)
     assert "a.jsonl.gz, line 11" in page.text
 
 
@@ -181,7 +181,7 @@ def test_a_moved_and_damaged_output_is_reported_as_far_as_it_goes(job, report, t
     moved = shutil.copytree(job[1] / "gpt2/notes", tmp_path / "a/b/notes")
     next(moved.glob("train/*/data.arrow")).unlink()
     page = report(moved, job[1] / "gpt2/notes")
-    assert re.search(rf"{moved} This section is not whole. \S+ is missing", page.text)
+    assert re.search(rf"{moved} This section is incomplete. \S+ is missing", page.text)
     assert page.text.count("The first training rows") == 1
 
 

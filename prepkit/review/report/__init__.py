@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from prepkit.errors import printable
+from prepkit.errors import counted, printable
 from prepkit.review.durations import duration
 from prepkit.review.facts import PADDINGS, cut_off_effect
 from prepkit.review.report.mixtures import MixtureForecast
@@ -43,7 +43,12 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    jinja.filters |= {"n": "{:,.0f}".format, "share": "{:.1%}".format, "duration": duration}
+    jinja.filters |= {
+        "n": "{:,.0f}".format,
+        "share": "{:.1%}".format,
+        "duration": duration,
+        "counted": counted,
+    }
     page = jinja.get_template("page.html").render(
         title=title,
         written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC by prepkit {version('prepkit')}",

@@ -283,7 +283,7 @@ def report_contents(folders: list[OutputDir]) -> ReportContents:
             _fill_in(output, max_parts, tokenizers)
         except (InputError, OSError) as error:
             output.problem = explain(error)
-            log.warning("The report on %s is not whole. %s", output.name, output.problem)
+            log.warning("The report on %s is incomplete. %s", output.name, output.problem)
 
     tokens_by_model = defaultdict[str, Counter[str]](Counter)
     outputs_by_task = defaultdict(list)
