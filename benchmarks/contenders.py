@@ -19,17 +19,23 @@ from prepkit.tokenize.engines import ENVIRONMENT
 STRIDE = 128
 
 
-def with_prepkit(folder, work, case):
+def built_plan(folder, work, case):
+    """Build a case in this process, and return its plan."""
     from prepkit.job.options import Job
     from prepkit.launch.start import plan_job
     from prepkit.stages import encoders
-    from prepkit.store.manifest import read_manifest
 
     encoders.MIN_ENGINE_BYTES = 0  # so that the small first case loads the engine for the others
     options = case | {"data": [case["data"]], "tokenizer": folder, "save_dir": str(work)}
     planned = plan_job(Job(**options))
     planned.build_in_process()
-    plan = planned.plan
+    return planned.plan
+
+
+def with_prepkit(folder, work, case):
+    from prepkit.store.manifest import read_manifest
+
+    plan = built_plan(folder, work, case)
     (output,) = plan.outputs
     staged = plan.tokenizers[output.tokenizer]
     manifest = read_manifest(plan.output_dir(output))
@@ -38,7 +44,7 @@ def with_prepkit(folder, work, case):
         import pyarrow as pa
 
         is_framed = case["recipe"] == "lm"
-        start = len(staged.single.prefix) * (is_framed and staged.info.family == "causal")
+        start = len(staged.single.prefix) if staged.info.family == "causal" else 0
         for part in manifest.splits["train"].parts:
             path = Path(plan.root, output.path, "train", part.name, "data.arrow")
             for row in pa.ipc.open_stream(path).read_all()["input_ids"]:

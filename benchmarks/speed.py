@@ -1,4 +1,4 @@
-"""Steady CPU time for tokenizers x corpora and for the recipes, beside datasets and tokenizers 1.0.
+"""Steady CPU time for tokenizers x corpora and for the recipes, beside their peers and the limit.
 
     python benchmarks/speed.py WORK --data SAMPLES
 
@@ -16,51 +16,82 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import speed_inputs
 from measure import measure
 
 HERE = Path(__file__).parent
-TOGETHER = ("english", "code", "cjk", "europe")
+MIXED = ("english", "code", "cjk", "europe")
+CORPORA = (*MIXED, "web", "short")
 BYTE_LEVEL = ("llama3", "qwen2", "deepseek", "modernbert", "gpt2")
 OTHERS = ("bert", "xlmr", "llama2")
-ENGLISH_ONLY = {"roberta": 35, "t5": 8, "phobert": 4}  # with their targets
-RECIPE_TARGETS = {"sft": 8, "dpo": 8, "classify": 10, "qa": 8}
+ENGLISH_ONLY = {"roberta": 35, "t5": 8, "phobert": 4}  # with their targets against datasets
+RECIPE_TARGETS = {"sft": 15, "dpo": 20, "classify": 20, "qa": 15}
+MAX_TIME_OVER_ENGINE = 1.4
 PEER_BYTES = 1_500_000  # datasets is slow and steady, so it gets the start of each corpus
 missed = []
 
 
-def judged(what, ratio, target):
-    if target and ratio < target:
-        missed.append(f"{what}: {ratio:.2f}×, and the target is {target}×")
+class Result(NamedTuple):
+    """One tool on one case. Times are CPU seconds for a megabyte."""
+
+    seconds: float
+    engine_seconds: float  # only the limit tells them
+    checksums: list[int]  # of each row's ids
+
+
+def as_ratio(ratio):
+    if ratio < 2:
+        return f"{ratio:.2f}×"
     return f"{ratio:.1f}×" if ratio < 10 else f"{ratio:.0f}×"
 
 
-def results(command, folder, cases, repeats=1):
-    """By case: CPU seconds a megabyte, and the rows' checksums.
+def checked(what, ratio, *, at_least=0, at_most=float("inf")):
+    """Return a ratio as a table's cell, and note it if it misses its target."""
+    if not at_least <= ratio <= at_most:
+        missed.append(f"{what}: {ratio:.2f}×, and the target is {at_least or at_most}×")
+    return as_ratio(ratio)
 
-    The first case only warms up. What a run of one record costs is taken off the others.
+
+def run_once(command, folder, cases):
+    """Return a Result for each case but the first, which only loads the engine and warms it up.
+
+    What a run of one record costs is taken off the others.
     """
-    one = {
-        "name": "one",
-        "recipe": "lm",
-        "data": str(speed_inputs.corpora(Path(folder).parents[1])["one"]),
-    }
-    runs = []
-    for _ in range(repeats):
-        with tempfile.TemporaryDirectory() as work:
-            words = [*map(str, (*command, folder, work)), json.dumps([cases[0], one, *cases[1:]])]
-            done = subprocess.run(words, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise SystemExit(done.stderr[-3000:])
-        _, fixed, *found = map(json.loads, done.stdout.splitlines())
-        runs.append([run | {"seconds": run["seconds"] - fixed["seconds"]} for run in found])
-    return {
-        case["name"]: (
-            median(run["seconds"] for run in own) / Path(case["data"]).stat().st_size * 1e6,
-            own[0]["rows"],
+    one_record = speed_inputs.corpora(Path(folder).parents[1])["one"]
+    all_cases = [cases[0], {"name": "one", "recipe": "lm", "data": str(one_record)}, *cases[1:]]
+    with tempfile.TemporaryDirectory() as work:
+        words = [*map(str, (*command, folder, work)), json.dumps(all_cases)]
+        done = subprocess.run(words, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(done.stderr[-3000:])
+    _, fixed, *printed = map(json.loads, done.stdout.splitlines())
+    results = {}
+    for case, line in zip(cases[1:], printed, strict=True):
+        megabytes = Path(case["data"]).stat().st_size / 1e6
+        results[case["name"]] = Result(
+            (line["seconds"] - fixed["seconds"]) / megabytes,
+            line.get("engine_seconds", 0) / megabytes,
+            line.get("rows", []),
         )
-        for case, *own in zip(cases[1:], *runs, strict=True)
+    return results
+
+
+def in_turns(tools, folder, repeats):
+    """Return each tool's median Result by case. They take turns, as a machine's speed drifts."""
+    runs = {tool: [] for tool in tools}
+    for _ in range(repeats):
+        for tool, (command, cases) in tools.items():
+            runs[tool].append(run_once(command, folder, cases))
+
+    def medians(results):
+        seconds, engine_seconds, checksums = zip(*results, strict=True)
+        return Result(median(seconds), median(engine_seconds), checksums[0])
+
+    return {
+        tool: {name: medians([run[name] for run in of_tool]) for name in of_tool[0]}
+        for tool, of_tool in runs.items()
     }
 
 
@@ -68,102 +99,146 @@ def contender(tool):
     return [sys.executable, HERE / "contenders.py", tool]
 
 
-def require_same(what, ours, theirs):
-    if ours[: len(theirs)] != theirs:
+def require_same(what, result, peer):
+    if not peer.checksums or result.checksums[: len(peer.checksums)] != peer.checksums:
         raise SystemExit(f"{what}: the ids differ")
 
 
-def language_models(work, names, repeats):
+def corpus_cases(work, names, size=None):
     corpora = speed_inputs.corpora(work)
+    return [
+        {"name": name, "recipe": "lm", "data": str(speed_inputs.head(corpora[name], size))}
+        for name in ("warm-up", *names)
+    ]
 
-    def cases(corpus_names, size=None):
-        paths = {n: speed_inputs.head(corpora[n], size) for n in ("warm-up", *corpus_names)}
-        return [{"name": name, "recipe": "lm", "data": str(paths[name])} for name in paths]
 
-    shown = [*TOGETHER, "web", "short"]
-    print("| Tokenizer | MB/s | Against tokenizers 1.0 | " + " | ".join(shown) + " |")
-    print("|---|" + "--:|" * (len(shown) + 2))
-    for name in names:
-        folder, own = work / "tokenizers" / name, ["english"] if name in ENGLISH_ONLY else shown
-        ours = results(contender("prepkit"), folder, cases(own), repeats)
-        theirs = results(contender("datasets"), folder, cases(own, PEER_BYTES))
-        cells = []
-        for corpus in own:
-            require_same(f"{name} on {corpus}", ours[corpus][1], theirs[corpus][1])
-            target = ENGLISH_ONLY.get(name) or (15 if corpus == "short" else 25) * (
-                name in BYTE_LEVEL
-            )
-            ratio = theirs[corpus][0] / ours[corpus][0]
-            cells.append(judged(f"{name} on {corpus}", ratio, target))
-        speed, against = 1 / ours["english"][0], ""
-        if name not in ENGLISH_ONLY:
-            bare = results(
-                [work / "one/bin/python", HERE / "bare.py"], folder, cases(TOGETHER), repeats
-            )
-            for corpus in TOGETHER:
-                require_same(f"{name} on {corpus}, with 1.0", ours[corpus][1], bare[corpus][1])
-            seconds = [sum(found[corpus][0] for corpus in TOGETHER) for found in (ours, bare)]
-            speed = len(TOGETHER) / seconds[0]
-            against = judged(f"{name} against tokenizers 1.0", seconds[1] / seconds[0], 1.5)
-        print(f"| {name} | {speed:.0f} | {against} | {' | '.join(cells)} |", flush=True)
+def target_against_datasets(tokenizer, corpus):
+    if tokenizer in BYTE_LEVEL:
+        return 15 if corpus == "short" else 25
+    return ENGLISH_ONLY.get(tokenizer, 0)
+
+
+def language_model(work, tokenizer, repeats):
+    """Return a tokenizer's row in each of the two tables."""
+    folder = work / "tokenizers" / tokenizer
+    corpora = ["english"] if tokenizer in ENGLISH_ONLY else CORPORA
+    mixed = [corpus for corpus in corpora if corpus in MIXED]
+    tools = {
+        "prepkit": (contender("prepkit"), corpus_cases(work, corpora)),
+        "limit": ([sys.executable, HERE / "limit.py"], corpus_cases(work, mixed)),
+    }
+    if tokenizer not in ENGLISH_ONLY:
+        tools["1.0"] = [work / "one/bin/python", HERE / "bare.py"], corpus_cases(work, mixed)
+    results = in_turns(tools, folder, repeats)
+    prepkit = results["prepkit"]
+
+    def seconds(tool):
+        return sum(results[tool][corpus].seconds for corpus in mixed)
+
+    against_1_0 = ""
+    if "1.0" in results:
+        for corpus in mixed:
+            require_same(f"{tokenizer} on {corpus}, 1.0", prepkit[corpus], results["1.0"][corpus])
+        ratio = seconds("1.0") / seconds("prepkit")
+        target = 1.5 if tokenizer in (*BYTE_LEVEL, "bert") else 0
+        against_1_0 = checked(f"{tokenizer} against tokenizers 1.0", ratio, at_least=target)
+    over_engine = seconds("prepkit") / sum(r.engine_seconds for r in results["limit"].values())
+    overhead_row = [
+        f"{len(mixed) / seconds('prepkit'):.0f}",
+        against_1_0,
+        checked(f"{tokenizer} over its engine", over_engine, at_most=MAX_TIME_OVER_ENGINE),
+        as_ratio(seconds("prepkit") / seconds("limit")),
+    ]
+
+    datasets = run_once(contender("datasets"), folder, corpus_cases(work, corpora, PEER_BYTES))
+    datasets_row = []
+    for corpus in corpora:
+        what = f"{tokenizer} on {corpus}"
+        require_same(what, prepkit[corpus], datasets[corpus])
+        ratio = datasets[corpus].seconds / prepkit[corpus].seconds
+        target = target_against_datasets(tokenizer, corpus)
+        datasets_row.append(checked(what, ratio, at_least=target))
+    return overhead_row, datasets_row
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def language_models(work, tokenizers, repeats):
+    print_row("Tokenizer", "MB/s", "Against tokenizers 1.0", "Over the engine", "Over the limit")
+    print("|---|--:|--:|--:|--:|")
+    against_datasets = {}
+    for tokenizer in tokenizers:
+        overhead_row, against_datasets[tokenizer] = language_model(work, tokenizer, repeats)
+        print_row(tokenizer, *overhead_row)
+    print()
+    print_row("Against datasets", *CORPORA)
+    print("|---|" + "--:|" * len(CORPORA))
+    for tokenizer, row in against_datasets.items():
+        print_row(tokenizer, *row)
 
 
 def recipes(work, repeats):
     print("\n| Recipe | Data | Tokenizer | Rows a CPU-second | Against datasets |")
     print("|---|---|---|--:|--:|")
-    for name, cases in speed_inputs.recipe_cases(work).items():
-        cases = [case | {"name": f"warm-up-{case['name']}"} for case in cases[:1]] + cases
-        ours, theirs = (
-            results(
-                contender(tool),
-                work / "tokenizers" / name,
-                cases,
-                repeats if tool == "prepkit" else 1,
+    for tokenizer, cases in speed_inputs.recipe_cases(work).items():
+        folder = work / "tokenizers" / tokenizer
+        warm_up = cases[0] | {"name": "warm-up"}
+        tools = {"prepkit": (contender("prepkit"), [warm_up, *cases])}
+        prepkit = in_turns(tools, folder, repeats)["prepkit"]
+        datasets = run_once(contender("datasets"), folder, [warm_up, *cases])
+        for case in cases:
+            name = case["name"]
+            require_same(f"{name} with {tokenizer}", prepkit[name], datasets[name])
+            seconds = prepkit[name].seconds * Path(case["data"]).stat().st_size / 1e6
+            ratio = checked(
+                f"{name} with {tokenizer}",
+                datasets[name].seconds / prepkit[name].seconds,
+                at_least=RECIPE_TARGETS[case["recipe"]],
             )
-            for tool in ("prepkit", "datasets")
-        )
-        for case in cases[1:]:
-            (seconds, rows), recipe = ours[case["name"]], case["recipe"]
-            require_same(f"{recipe} with {name}", rows, theirs[case["name"]][1])
-            speed = len(rows) / seconds / Path(case["data"]).stat().st_size * 1e6
-            ratio = judged(
-                f"{case['name']} with {name}",
-                theirs[case["name"]][0] / seconds,
-                RECIPE_TARGETS[recipe],
-            )
-            print(f"| {recipe} | {case['name']} | {name} | {speed:,.0f} | {ratio} |", flush=True)
+            speed = f"{len(prepkit[name].checksums) / seconds:,.0f}"
+            print_row(case["recipe"], name, tokenizer, speed, ratio)
+
+
+def run_command(data, folder, save_dir):
+    options = ["--data", data, "--recipe", "lm", "--tokenizer", folder, "--save-dir", save_dir]
+    return [sys.executable, "-m", "prepkit", "run", *options]
 
 
 def first_run(work, repeats):
-    folder, times = work / "tokenizers/qwen2", {"datasets": [], "first": [], "staged": []}
+    folder = work / "tokenizers/qwen2"
     data = work / "hundred.jsonl"
-    data.write_bytes(
-        b"".join(speed_inputs.corpora(work)["english"].open("rb").readlines(1 << 20)[:100])
-    )
-    case = json.dumps([{"name": "d", "recipe": "lm", "data": str(data)}])
-    ours = [
-        sys.executable,
-        "-m",
-        "prepkit",
-        "run",
-        "--data",
-        data,
-        "--recipe",
-        "lm",
-        "--tokenizer",
-        folder,
-    ]
+    with speed_inputs.corpora(work)["english"].open("rb") as english:
+        data.write_bytes(b"".join(english.readlines(1 << 20)[:100]))
+    cases = json.dumps([{"name": "d", "recipe": "lm", "data": str(data)}])
+    times = {"datasets": [], "first": [], "staged": []}
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as scratch:
             env = os.environ | {"PREPKIT_CACHE": f"{scratch}/cache"}
-            times["datasets"].append(measure([*contender("datasets"), folder, scratch, case]).wall)
+            times["datasets"].append(measure([*contender("datasets"), folder, scratch, cases]).wall)
             for turn in ("first", "staged"):
-                times[turn].append(measure([*ours, "--save-dir", f"{scratch}/{turn}"], env).wall)
-    theirs, first, staged = map(median, times.values())
+                times[turn].append(
+                    measure(run_command(data, folder, f"{scratch}/{turn}"), env).wall
+                )
+    datasets, first, staged = map(median, times.values())
     print("\n| 100 records, Qwen | Wall s | Against datasets |\n|---|--:|--:|")
-    print(f"| datasets | {theirs:.1f} | |")
-    print(f"| prepkit, the first time | {first:.1f} | {judged('a first run', theirs / first, 1)} |")
-    print(f"| prepkit, once staged | {staged:.1f} | {judged('once staged', theirs / staged, 3)} |")
+    print_row("datasets", f"{datasets:.2f}", "")
+    ratio = checked("a first run", datasets / first, at_least=1.2)
+    print_row("prepkit, the first time", f"{first:.2f}", ratio)
+    ratio = checked("once staged", datasets / staged, at_least=4)
+    print_row("prepkit, once staged", f"{staged:.2f}", ratio)
+
+
+def memory(work):
+    print("\n| Tokenizer | A worker's peak on CJK text, MB |\n|---|--:|")
+    data = speed_inputs.corpora(work)["cjk"]
+    for tokenizer in ("gpt2", "llama3", "xlmr"):
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = work / "tokenizers" / tokenizer
+            measure(run_command(data, folder, f"{scratch}/staging"))  # which takes more
+            cost = measure([*run_command(data, folder, f"{scratch}/measured"), "--workers", 1])
+        print_row(tokenizer, f"{cost.peak_mb:.0f}")
 
 
 def main():
@@ -173,11 +248,12 @@ def main():
     parser.add_argument("work", type=lambda path: Path(path).resolve())
     parser.add_argument("--data", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--models", default=",".join((*BYTE_LEVEL, *OTHERS, *ENGLISH_ONLY)))
-    parser.add_argument("--only", default="lm,recipes,first-run")
+    parser.add_argument("--only", default="lm,recipes,first-run,memory")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     speed_inputs.make(args.work, args.data)
-    os.environ["PREPKIT_CACHE"] = str(cache := args.work / "cache")
+    cache = args.work / "cache"
+    os.environ["PREPKIT_CACHE"] = str(cache)
     shutil.rmtree(cache, ignore_errors=True)
     if "lm" in args.only:
         language_models(args.work, args.models.split(","), args.repeats)
@@ -185,6 +261,8 @@ def main():
         recipes(args.work, args.repeats)
     if "first-run" in args.only:
         first_run(args.work, args.repeats)
+    if "memory" in args.only:
+        memory(args.work)
     print("\nMissed:" if missed else "\nEvery target holds.", *missed, sep="\n")
     sys.exit(bool(missed))
 
