@@ -71,7 +71,7 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
         return ()
 
     def without_shortcuts(self) -> Self:
-        """For a part that is built again, because a spot check failed."""
+        """Return the recipe for a part that is built again, because a spot check failed."""
         return self
 
     @property
@@ -81,9 +81,11 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
 
     def longest_row(self, rows: pa.RecordBatch, tokenizer: TokenizerInfo) -> int:
         """Return the most tokens that a batch of these stored rows would have in a row."""
-        columns = self.columns(tokenizer).items()
-        names = [n for n, c in columns if c.meaning in ("ids", "target_ids") and not c.width]
-        return max(longest_list(rows[name]) for name in names)
+        return max(
+            longest_list(rows[name])
+            for name, column in self.columns(tokenizer).items()
+            if column.meaning in ("ids", "target_ids") and not column.width
+        )
 
     def side_lengths(self, rows: pa.RecordBatch, tokenizer: TokenizerInfo) -> list[Array]:
         """Return each row's tokens, for each of the inputs that a model is given of it."""
@@ -92,7 +94,7 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
         return [tokens_per_row(rows[name]) for name in names]
 
     def keeps(self, result: Encoded, index: int, lost: int, encoder: Encoder) -> bool:
-        """Whether an example that must lose tokens still gives rows. Either way, it is counted."""
+        """Return whether an example that loses `lost` tokens still gives rows, and count it."""
         if lost and self.overlong == "drop":
             result.dropped[index] = TOO_LONG
             return False
@@ -104,18 +106,18 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
         return []
 
     def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
-        """The recipe for a row length, or InputError if the tokenizer cannot serve it."""
+        """Return the recipe for a row length. Raise InputError if the tokenizer cannot serve it."""
         raise NotImplementedError
 
     def require_fit(self, staged: StagedTokenizer) -> None:
         """Raise InputError if rows made with this tokenizer would teach the wrong thing."""
 
     def tokenizer_files(self, staged: StagedTokenizer) -> dict[str, str]:
-        """Files that a model's tokenizer needs in order to agree with these rows."""
+        """Return the files that a model's tokenizer needs in order to agree with these rows."""
         return {}
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
-        """What `encode` stores, in order. The first is always `input_ids`."""
+        """Return the columns that `encode` stores, in order. The first is always `input_ids`."""
         return INPUT_IDS
 
     @property
@@ -127,6 +129,7 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
         """Raise InputError if a split with these counts could not be trained on."""
 
     def encode(self, examples: list[Any], encoder: Encoder) -> Encoded:
+        """Return the rows for a batch of the examples that `read` gave."""
         raise NotImplementedError
 
 
@@ -136,6 +139,7 @@ class RowRecipe(Recipe, frozen=True, kw_only=True):
     seq_len: int = 0
 
     def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:
+        """Return the special tokens that go around a row's texts, if the tokenizer has them."""
         return staged.pair if staged.info.family == "encoder" else staged.single
 
     def framer(self, staged: StagedTokenizer) -> TemplateFiller:
@@ -150,10 +154,12 @@ class RowRecipe(Recipe, frozen=True, kw_only=True):
 
 
 def models_limit(staged: StagedTokenizer) -> int:
+    """Return the default row length of a recipe that takes as many tokens as its model does."""
     return min(staged.max_length or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)
 
 
 def require_room(seq_len: int, overhead: int, staged: StagedTokenizer) -> None:
+    """Refuse a row length that `overhead` special tokens would all but fill."""
     if seq_len < overhead + 4:
         raise InputError(
             f"--seq-len {seq_len} leaves no room for text beside the special tokens of "
@@ -170,6 +176,7 @@ def require_mask(staged: StagedTokenizer, recipe: str) -> None:
 
 
 def end_token(staged: StagedTokenizer) -> Array:
+    """Return the id that ends a text, as an array of one."""
     if staged.info.end_id is None:
         raise InputError(
             f"The tokenizer {staged.info.name} has neither an EOS nor a SEP token to end a text "

@@ -40,6 +40,7 @@ def with_live_tokens(
 def refuse_rendered_text(
     recipe: Recipe, staged: StagedTokenizer, name: str, sample: list[Fields]
 ) -> None:
+    """Ask what special tokens mean, if many of a dataset's first records have them typed in."""
     if recipe.control_tokens or not recipe.has_text:
         return
     pattern = any_of(staged.special_tokens_by_text.keys() - set(recipe.live_tokens or ()))
@@ -50,7 +51,8 @@ def refuse_rendered_text(
             text = "\n".join(recipe.typed_texts(fields, staged))
             if match := pattern.search(text):
                 typed.append(match[0])
-                separators += match[0] == text.strip()
+                if match[0] == text.strip():
+                    separators += 1
     is_common = len(typed) >= max(_MIN_RECORDS, _MIN_FRACTION * len(sample))
     if is_common or separators >= _MIN_RECORDS:
         raise InputError(

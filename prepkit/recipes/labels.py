@@ -34,7 +34,7 @@ _WRITTEN: dict[DecimalMark, re.Pattern[str]] = {
 
 
 def label_key(value: object) -> str | None:
-    """A label's one spelling, so that 1, 1.0 and "1" are one label. None: there is no label."""
+    """Return a label's one spelling, so that 1, 1.0 and "1" are the same; or None for no label."""
     if is_null(value):
         return None
     if isinstance(value, bool):
@@ -48,6 +48,7 @@ def label_key(value: object) -> str | None:
 
 
 def as_number(key: str, mark: DecimalMark) -> float | None:
+    """Return the number that a label is with this decimal mark, or None if it is none."""
     if not _WRITTEN[mark].fullmatch(key):
         return None
     try:
@@ -58,15 +59,19 @@ def as_number(key: str, mark: DecimalMark) -> float | None:
 
 
 def score_of(value: object, key: str, mark: DecimalMark | None) -> float:
-    """A regression target. With no mark given, a comma counts only where it has one meaning."""
-    # Not the key, which has lost the zeros of 1.000; and a number that is no text has a point.
-    written, mark = (value.strip(), mark) if isinstance(value, str) else (key, ".")
+    """Return a regression target. With no mark, a comma counts only where it has one meaning."""
+    if isinstance(value, str):
+        written = value.strip()  # not the key, which has lost the zeros of 1.000
+    else:
+        written = key
+        mark = "."
     score = as_number(written, mark or ".")
     if mark is None and "," in written:
         other = as_number(written, ",")
         if score is not None and other is not None:
             raise RecordError(f"its label {two_meanings(written)}")
-        score = other if score is None else score
+        if score is None:
+            score = other
     if score is None:
         with_mark = f" with {mark!r} as its decimal mark" if mark else ""
         raise RecordError(f"its label {written!r} is not a number{with_mark}")
@@ -74,6 +79,7 @@ def score_of(value: object, key: str, mark: DecimalMark | None) -> float:
 
 
 def two_meanings(written: str) -> str:
+    """Return the question to ask about a number such as 1,234."""
     return (
         f"{written!r} may be {as_number(written, ','):g} or {as_number(written, '.'):g}. "
         "Say which: --labels decimal-comma or --labels decimal-point"
@@ -81,12 +87,16 @@ def two_meanings(written: str) -> str:
 
 
 class AmbiguousLabel(NamedTuple):
+    """A label that could be read in two ways, and what to ask the user about it."""
+
     key: str
     question: str
 
 
 def _listed(names: list[str]) -> str:
-    return ",".join(names[:20]) + ",..." * (len(names) > 20)
+    """Return labels as --labels takes them, or the first 20 of many."""
+    listed = ",".join(names[:20])
+    return f"{listed},..." if len(names) > 20 else listed
 
 
 def _is_whole(key: str) -> bool:
@@ -94,7 +104,7 @@ def _is_whole(key: str) -> bool:
 
 
 def _scores(column: str, keys: list[str], marked_split: bool) -> Settings | AmbiguousLabel:
-    """Regression. One value that only a decimal comma explains decides for its column."""
+    """Return the settings for regression. One value that needs a decimal comma decides for all."""
     commas = [key for key in keys if "," in key]
     mark: DecimalMark | None = None
     if any(as_number(key, ".") is None for key in commas):
@@ -111,13 +121,14 @@ def _scores(column: str, keys: list[str], marked_split: bool) -> Settings | Ambi
     log.info(
         "The labels in %r are taken as regression targets%s.",
         column,
-        " with decimal commas" * (mark == ","),
+        " with decimal commas" if mark == "," else "",
     )
     unlabelled = -1.0 if marked_split and "-1" not in keys else None
     return {"unlabelled_score": unlabelled, "decimal_mark": mark or UNSET}
 
 
 def _look_alikes(counts: Counter[str], names: list[str]) -> AmbiguousLabel | None:
+    """Return a label that differs from a commoner one only in its case or a full stop."""
     commonest: dict[str, str] = {}
     for key, _ in counts.most_common():
         plain = unicodedata.normalize("NFKC", key).casefold().removesuffix(".")
@@ -131,12 +142,15 @@ def _look_alikes(counts: Counter[str], names: list[str]) -> AmbiguousLabel | Non
 
 
 def _classes(column: str, counts: Counter[str], numeric: bool) -> Settings | AmbiguousLabel:
+    """Return the settings for classification, given how often each label occurs."""
     if len(counts) > MAX_CLASSES:
         raise InputError(
             f"{column!r} has more than {MAX_CLASSES:,} different values. Check "
             "--label-column, or give --labels regression."
         )
-    names = sorted(counts, key=lambda key: ((numeric and as_number(key, ".")) or 0, key))
+    names = sorted(counts)
+    if numeric:
+        names.sort(key=lambda key: as_number(key, ".") or 0)
     if "-1" in names:
         others = _listed([name for name in names if name != "-1"])
         return AmbiguousLabel(
@@ -156,7 +170,7 @@ def _classes(column: str, counts: Counter[str], numeric: bool) -> Settings | Amb
 
 
 def several_labels(cell: str) -> list[str]:
-    """The labels in a cell: joined by a comma, a semicolon or a bar, or written as a list."""
+    """Return the labels in a cell: joined by a comma, a semicolon or a bar, or in a list."""
     if cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError, RecordError):
             return [key for item in ast.literal_eval(cell) if (key := label_key(item))]
@@ -165,10 +179,12 @@ def several_labels(cell: str) -> list[str]:
 
 
 def _numbers_may_be_lists(lists: dict[str, list[str]]) -> bool:
-    """Whether 2,25 and its kin may be class numbers. 3,3 and 2,05 cannot, nor halves alone."""
+    """Return whether cells such as 2,25 may be class numbers. 3,3 and 2,05 and halves cannot."""
     joined = [pieces for pieces in lists.values() if len(pieces) > 1]
     later = {piece for pieces in joined for piece in pieces[1:]}
-    if any(len(set(p)) < len(p) for p in joined) or any(re.match("0.", piece) for piece in later):
+    has_repeat = any(len(set(pieces)) < len(pieces) for pieces in joined)
+    has_leading_zero = any(re.match("0.", piece) for piece in later)
+    if has_repeat or has_leading_zero:
         return False
     if any(as_number(key, ",") is None and as_number(key, ".") is None for key in lists):
         return True
@@ -178,6 +194,7 @@ def _numbers_may_be_lists(lists: dict[str, list[str]]) -> bool:
 
 
 def _several_in_a_cell(counts: Counter[str]) -> AmbiguousLabel | None:
+    """Return a label that may really be several, if the column has one."""
     lists = {key: pieces for key in counts if (pieces := several_labels(key))}
     joined = [key for key, pieces in lists.items() if len(pieces) > 1]
     other = f"--labels {AS_WRITTEN} if each cell is one class"
@@ -193,7 +210,9 @@ def _several_in_a_cell(counts: Counter[str]) -> AmbiguousLabel | None:
     else:
         sets = Counter(frozenset(lists[key]) for key in joined)
         doubted = [
-            k for k in joined if sets[frozenset(lists[k])] > 1 or counts.keys() >= set(lists[k])
+            key
+            for key in joined
+            if sets[frozenset(lists[key])] > 1 or counts.keys() >= set(lists[key])
         ]
     if not doubted:
         return None
@@ -204,8 +223,9 @@ def _several_in_a_cell(counts: Counter[str]) -> AmbiguousLabel | None:
 def judge_labels(
     column: str, by_split: list[Counter[str]], as_written: bool
 ) -> Settings | AmbiguousLabel:
+    """Return what a column's labels are, classes or scores, or else what is unclear about them."""
     # A split with nothing but -1 is unlabelled, as GLUE's test splits are.
-    labelled = [found for found in by_split if set(found) != {"-1"}]
+    labelled = [of_split for of_split in by_split if set(of_split) != {"-1"}]
     counts = sum(labelled, Counter[str]())
     if not counts:
         raise InputError(f"No record has a label in {column!r}. Give them with --labels.")
@@ -213,7 +233,9 @@ def judge_labels(
         return {"labels": tuple(sorted(counts))}
     if doubt := _several_in_a_cell(counts):
         return doubt
-    is_number = {k: as_number(k, ".") is not None or as_number(k, ",") is not None for k in counts}
+    is_number = {
+        key: as_number(key, ".") is not None or as_number(key, ",") is not None for key in counts
+    }
     numbers = [key for key in counts if is_number[key]]
     words = [key for key in counts if not is_number[key]]
     are_scores = not all(map(_is_whole, numbers))
@@ -231,12 +253,12 @@ def judge_labels(
 
 
 def numbered_classes(keys: list[str]) -> tuple[str, ...]:
-    """If all are numbers, each stays its class's place, whichever others the data lacks."""
+    """Return every number from 0 to the highest label, or nothing unless all are small numbers."""
     if not all(key.isdecimal() and int(key) < MAX_CLASSES for key in keys):
         return ()
     return tuple(map(str, range(max(map(int, keys)) + 1)))
 
 
 def numbering(names: tuple[str, ...], declared: tuple[str, ...]) -> tuple[str, ...]:
-    """What numbers in the data stand for: the declared classes, or else those that are words."""
+    """Return what numbers in the data stand for: the declared classes, or `names` if words."""
     return declared or (() if any(name.isdecimal() for name in names) else names)

@@ -61,6 +61,8 @@ def usual_objective(staged: StagedTokenizer) -> Layout:
 
 
 class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
+    """Whole documents. For an encoder or T5 it becomes the recipe of that model's objective."""
+
     layout: ClassVar[Layout] = "blocks"
     summary: ClassVar = "Documents, with the objective of the tokenizer's model"
     options: ClassVar[tuple[Option, ...]] = (TEXT_COLUMN, CONTROL_TOKENS, FIM_RATE)

@@ -24,12 +24,15 @@ class FittedRecipe(NamedTuple):
 
 
 def same_text(first: object, second: object) -> bool:
-    """Case and spacing count, as restoring them is a task of its own."""
-    is_text = isinstance(first, str) and isinstance(second, str) and first.strip() != ""
-    return is_text and str(first).strip() == str(second).strip()
+    """Return whether two values are one text. Case counts, as restoring it is a task of its own."""
+    if not (isinstance(first, str) and isinstance(second, str)):
+        return False
+    return first.strip() != "" and first.strip() == second.strip()
 
 
 class RecordReader(FieldAdvice, frozen=True, kw_only=True):
+    """Turns a record's fields into an example, and says which fields it uses."""
+
     version: ClassVar[int] = 1
     summary: ClassVar[str] = ""  # none: it serves the catalogue, and --recipe does not offer it
     options: ClassVar[tuple[Option, ...]] = ()
@@ -41,19 +44,22 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
     points_into_text: ClassVar[bool] = False  # by offsets or tags, so its texts must not change
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        """The recipe for those of its `options` that were given, but for the POLICIES."""
-        return cls(**given)
+    def from_options(cls, options: dict[str, Any], /) -> Self:
+        """Return the recipe for the options that the user gave, other than the POLICIES."""
+        return cls(**options)
 
-    def with_shared(self, given: dict[str, Any]) -> Self:
-        """With options that are also fields. A policy that is the default stays as it is."""
-        return replace(self, **{n: v for n, v in given.items() if v != "cut"})
+    def with_shared(self, options: dict[str, Any], /) -> Self:
+        """Return the recipe with some options as its fields. The default policy stays unset."""
+        return replace(self, **{name: value for name, value in options.items() if value != "cut"})
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> Self:
-        policies = {o.name: given[o.name] for o in POLICIES if o.name in given}
-        own = {name: value for name, value in given.items() if name not in policies}
-        return cls.from_options(own).with_shared(policies)
+    def of(cls, options: dict[str, Any]) -> Self:
+        """Return the recipe for all the options that the user gave."""
+        policies = {
+            policy.name: options[policy.name] for policy in POLICIES if policy.name in options
+        }
+        others = {name: value for name, value in options.items() if name not in policies}
+        return cls.from_options(others).with_shared(policies)
 
     def learn(self, data: SlicedData) -> FittedRecipe:
         """Find out, before the run, what must be the same in every part."""
@@ -61,11 +67,11 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
-        """Options to try on a record that cannot be read. `texts` are its columns with text."""
+        """Yield options to try on a record that cannot be read. `texts` are its text columns."""
         return ({"text_column": column} for column in texts)
 
     def with_sample(self, sample: list[Fields]) -> Any:
-        """The recipe, with whatever it takes from a dataset's first records."""
+        """Return the recipe, with whatever it takes from a dataset's first records."""
         return self
 
     @property
@@ -94,7 +100,7 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
         return []
 
     def read(self, fields: Fields) -> Any:
-        """One record's example; None if it has no text. Raises RecordError."""
+        """Return one record's example, or None if it has no text. It may raise RecordError."""
         raise NotImplementedError
 
     def read_columns(self, columns: Any, /) -> Sequence[Any] | None:
@@ -114,13 +120,13 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
             tracker.account_all(records, self.roles)
         return examples
 
-    def accounted(self, ledger: FieldTracker) -> Callable[[Fields], Any]:
-        """`read`, which also tells the ledger what became of each field."""
+    def accounted(self, tracker: FieldTracker, /) -> Callable[[Fields], Any]:
+        """Return a `read` that also tells the tracker what became of each field."""
         roles = self.roles
 
         def read(fields: Fields) -> Any:
             example = self.read(fields)
-            ledger.account(fields, roles)
+            tracker.account(fields, roles)
             return example
 
         return read

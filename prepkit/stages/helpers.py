@@ -14,6 +14,7 @@ R = TypeVar("R")
 def _help(
     work: Callable[[T], R], share: Iterable[T], pipe: Connection, *closed: Connection
 ) -> None:
+    """Work through a share of the batches in a forked process, and send back each result."""
     for other in closed:  # or it would outlive a parent that was killed
         other.close()
     with suppress(Exception):  # the parent then does that batch itself, and meets the fault
@@ -22,16 +23,20 @@ def _help(
 
 
 def shared_map(work: Callable[[T], R], batches: Iterator[T], processes: int) -> Iterator[R]:
-    """As `map`. Every process reads all the batches, so they must not have been started on."""
-    context, pipes = multiprocessing.get_context("fork"), list[Connection]()
+    """Yield `work` of each batch in order, with the batches shared among several processes.
+
+    Every process reads all the batches, so none must have been taken from the iterator yet.
+    """
+    context = multiprocessing.get_context("fork")
+    pipes: list[Connection] = []
     with ExitStack() as stack:
         for number in range(1, processes):
-            ours, theirs = context.Pipe(duplex=False)
-            pipes.append(stack.enter_context(ours))
+            receiver, sender = context.Pipe(duplex=False)
+            pipes.append(stack.enter_context(receiver))
             share = islice(batches, number, None, processes)
-            helper = context.Process(target=_help, args=(work, share, theirs, *pipes))
+            helper = context.Process(target=_help, args=(work, share, sender, *pipes))
             helper.start()
-            theirs.close()
+            sender.close()
             stack.callback(helper.join)
             stack.callback(helper.kill)
         for index, batch in enumerate(batches):

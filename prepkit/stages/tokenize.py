@@ -20,10 +20,11 @@ _SPEEDS = {"fastokens": 25, "gigatoken": 8, "tokie": 5, "word-bpe": 2, "transfor
 _REFERENCE_SPEED = 0.7
 _SHORT_ROWS_SPEED = 3
 _TEXT_SPEED = 30
+_SECONDS_PER_PART = 0.05
 _BYTES_PER_HELPER = 2 << 20
 
 
-class _Bundled(NamedTuple):
+class _BundleOfSplit(NamedTuple):
     output: OutputPlan
     split: str
     bundle: Bundle
@@ -34,9 +35,10 @@ class Tokenize(Stage):
     verb = "Built"
     is_main = True
 
-    _last_read: tuple[_Bundled | None, list[PartTask]] = None, []
+    _last_read: tuple[_BundleOfSplit | None, list[PartTask]] = None, []
 
     def _speed(self, output: OutputPlan) -> float:
+        """Return a cautious guess at how many megabytes of an output a CPU-second builds."""
         if not output.tokenizer:
             return _TEXT_SPEED
         staged = self.plan.tokenizers[output.tokenizer]
@@ -45,14 +47,16 @@ class Tokenize(Stage):
             return speed
         return min(speed, _REFERENCE_SPEED if output.recipe.needs_offsets else _SHORT_ROWS_SPEED)
 
-    def _item(self, work: _Bundled) -> Item:
+    def _item(self, work: _BundleOfSplit) -> Item:
         output, split, bundle = work
-        which = bundle.label or f"bundle {bundle.number} of {bundle.missing} parts"
+        label = bundle.label or f"bundle {bundle.number} of {bundle.missing} parts"
+        seconds = _SECONDS_PER_PART * bundle.missing
+        seconds += bundle.missing_weight / 1e6 / self._speed(output)
         return Item(
             built_mark(self.folder, bundle).name,
-            f"{output.path} {split} {which}",
+            f"{output.path} {split} {label}",
             [output.path],
-            0.05 * bundle.missing + bundle.missing_weight / 1e6 / self._speed(output),
+            seconds,
             work,
             bundle.missing_weight,
             bundle.missing,
@@ -60,21 +64,22 @@ class Tokenize(Stage):
 
     def list_items(self) -> list[Item]:
         return [
-            self._item(_Bundled(output, split, bundle))
+            self._item(_BundleOfSplit(output, split, bundle))
             for output in self.plan.stale
             for split, planned in output.splits.items()
             for bundle in planned.bundles
             if bundle.missing
         ]
 
-    def _tasks(self, work: _Bundled) -> list[PartTask]:
+    def _tasks(self, work: _BundleOfSplit) -> list[PartTask]:
+        """Return a bundle's parts. Those of the last bundle are kept, to save reading it again."""
         if self._last_read[0] is not work:
             parts = parts_of(self.folder, work.bundle)
             self._last_read = work, [PartTask(work.output, work.split, part) for part in parts]
         return self._last_read[1]
 
     def is_done(self, item: Item) -> bool:
-        """A part may have been lost since its bundle was marked."""
+        """Look at the parts as well as the bundle's mark, as one may have been lost since."""
         return built_mark(self.folder, item.work.bundle).exists() and self._has_parts(item)
 
     def _has_parts(self, item: Item) -> bool:
@@ -88,11 +93,13 @@ class Tokenize(Stage):
         return True
 
     def unfinished(self, items: list[Item]) -> list[Item]:
-        built = names_in(built_mark(self.folder, items[0].work.bundle).parent) if items else set()
+        if not items:
+            return []
+        built = names_in(built_mark(self.folder, items[0].work.bundle).parent)
         return [item for item in items if item.name not in built]
 
     def resources(self) -> Resources:
-        """Memory does not grow with the input, but a worker holds the vocabulary twice."""
+        """Ask for memory by the vocabulary, which a worker holds twice, and not by the input."""
         is_large = any(staged.info.vocab_size > 2**17 for staged in self.plan.tokenizers.values())
         return Resources(megabytes=2048 if is_large else 1024)
 
@@ -103,12 +110,14 @@ class Tokenize(Stage):
         build_part(self.plan, task, processes=processes)
 
     def run(self, item: Item) -> None:
+        """Build a bundle's missing parts, and remove each cut file that only they needed."""
         shared = {(cut.file, cut.document) for cut in self.plan.cuts or []}
         tasks = self._tasks(item.work)
         receipts = {}
         for files, of_files in groupby(tasks, lambda task: set(files_to_cut([task.part.slice]))):
             for task in of_files:
-                if not (receipt := read_receipt(self.plan.part_dir(task))):
+                receipt = read_receipt(self.plan.part_dir(task))
+                if not receipt:
                     self._build(task)
                     self.on_progress()
                 if len(tasks) > 1:

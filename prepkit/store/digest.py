@@ -10,7 +10,7 @@ import numpy as np
 
 
 def digest(*values: object) -> str:
-    """SHA-256 of canonical JSON: the same in any process, on any machine."""
+    """Return the SHA-256 of values as canonical JSON, which is the same on any machine."""
     return hashlib.sha256(msgspec.json.encode(values, order="sorted")).hexdigest()
 
 
@@ -20,7 +20,7 @@ def checksum(path: Path) -> str:
 
 
 def vocabulary_digest(vocabulary: dict[str, int], size: int) -> str:
-    """Of the ids below `size`, so that a tokenizer with more added tokens still matches."""
+    """Return a digest of the ids below `size`, which tokens that are added later leave as it is."""
     return digest(sorted((index, token) for token, index in vocabulary.items() if index < size))
 
 
@@ -32,7 +32,7 @@ def has_size(path: Path, size: int) -> bool:
 
 
 def array_bytes(path: Path) -> int | None:
-    """Those of a .npy file's values, if it is as long as its header says."""
+    """Return the size of a .npy file's values, or None unless it is as long as its header says."""
     try:
         with path.open("rb") as file:  # np.load would open it twice, and map it
             np.lib.format.read_magic(file)

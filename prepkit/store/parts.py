@@ -24,6 +24,8 @@ CHUNK_BYTES = 32 << 20
 
 
 class _HashedFile(io.RawIOBase):
+    """A new file that hashes and counts what is written to it."""
+
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb")
         self.hash = hashlib.sha256()
@@ -46,7 +48,7 @@ class _HashedFile(io.RawIOBase):
 
 
 def _has_ids(batch: pa.RecordBatch) -> bool:
-    """A part of a text output has none."""
+    """Return whether a batch holds token ids, which those of a text output do not."""
     return bool(batch.schema.names[0] == "input_ids")
 
 
@@ -61,7 +63,8 @@ class PartWriter:
         self.chunks: list[tuple[int, int]] = []
         self.repeated_chunks: list[tuple[int, int]] = []
         self._repeats = repeats
-        self._path, self._schema = path, schema
+        self._path = path
+        self._schema = schema
         self._pending: list[pa.RecordBatch] = []
         self._pending_bytes = 0
 
@@ -81,16 +84,19 @@ class PartWriter:
             self._flush()
 
     def _flush(self) -> None:
-        if self._pending:
-            chunk = pa.concat_batches(self._pending)
-            self._pending, self._pending_bytes = [], 0
-            self._stream.write_batch(chunk)
-            tokens = count_tokens(chunk["input_ids"]) if _has_ids(chunk) else 0
-            self.chunks.append((chunk.num_rows, tokens))
-            if self._repeats:
-                times = as_numpy(chunk[self._repeats]).astype("<i8")
-                tokens = int(tokens_per_row(chunk["input_ids"]) @ times) if tokens else 0
-                self.repeated_chunks.append((int(times.sum()), tokens))
+        """Write the pending rows as one record batch, and note its rows and tokens."""
+        if not self._pending:
+            return
+        chunk = pa.concat_batches(self._pending)
+        self._pending = []
+        self._pending_bytes = 0
+        self._stream.write_batch(chunk)
+        tokens = count_tokens(chunk["input_ids"]) if _has_ids(chunk) else 0
+        self.chunks.append((chunk.num_rows, tokens))
+        if self._repeats:
+            times = as_numpy(chunk[self._repeats]).astype("<i8")
+            repeated_tokens = int(tokens_per_row(chunk["input_ids"]) @ times) if tokens else 0
+            self.repeated_chunks.append((int(times.sum()), repeated_tokens))
 
     def finish(self) -> FileInfo:
         """Write the rest, and sync the file."""
@@ -111,10 +117,11 @@ def mark_damaged(path: Path) -> str:
 
 
 def _last_offset(ids: pa.Array) -> int:
-    is_nested = pa.types.is_large_list(ids.type.value_type)
-    if is_nested:
+    """Return how many ids a list column holds, as its last offset on the disk says."""
+    if pa.types.is_large_list(ids.type.value_type):
         return _last_offset(ids.values)
-    touch(last := as_numpy(ids.offsets)[-1:])
+    last = as_numpy(ids.offsets)[-1:]
+    touch(last)
     return int(last[0])
 
 
@@ -133,9 +140,8 @@ def map_part(
             batches = list(stream)
         # Zeros read as the end of a stream, or as empty rows.
         tokens = [_last_offset(batch["input_ids"]) if _has_ids(batch) else 0 for batch in batches]
-        if chunks == [
-            (batch.num_rows, count) for batch, count in zip(batches, tokens, strict=True)
-        ]:
+        rows = [batch.num_rows for batch in batches]
+        if chunks == list(zip(rows, tokens, strict=True)):
             return stream.schema, batches
     except FileNotFoundError:
         raise DamagedError(f"{path} is missing. Run the command that made it again.") from None
@@ -146,6 +152,8 @@ def map_part(
 
 
 class Receipt(Struct, frozen=True, kw_only=True):
+    """What a part was built from, and what it holds."""
+
     slice: dict[str, Any]
     input_sha256: str
     change_times: list[int] = []  # of the slice's files, which show an edit that hid its time
@@ -179,7 +187,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
 
 
 def read_receipt(part: PartDir) -> Receipt | None:
-    """The receipt of a part that is there, has its full size and has failed no check."""
+    """Return a part's receipt, if the part is there, has its full size and has failed no check."""
     receipt = read_json(part.receipt, Receipt)
     if not (receipt and has_size(part.data, receipt.size)) or damage_mark(part.data).exists():
         return None

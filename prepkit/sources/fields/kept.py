@@ -19,6 +19,7 @@ def _arrow_type(kind: str) -> pa.DataType:
 
 
 def _fits(value: Any, kind: str) -> bool:
+    """Return whether a column of some kind can hold a value exactly."""
     if is_null(value):
         return True
     if kind.endswith("s"):
@@ -35,6 +36,8 @@ def _as_text(value: Any) -> str:
 
 
 class Kept(Struct, frozen=True):
+    """A field that is stored beside the ids."""
+
     name: str
     kind: str  # a key of _TYPES, with an s for each level of lists. Anything can be kept as text.
 
@@ -67,15 +70,16 @@ class Kept(Struct, frozen=True):
 
 
 def kept_columns(written: list[str], sample: list[Fields]) -> tuple[Kept, ...]:
-    """Each column with the narrowest type that holds its first values."""
-    found = []
+    """Return each entry of --keep-columns, with the narrowest type that holds its first values."""
+    columns = []
     for entry in written:
         name = entry.removesuffix(":text")
         require_column("--keep-columns", name, sample)
-        values = [v for fields in sample if not is_null(v := optional_value(fields, name))]
-        is_told = entry == name and any(value != [] for value in values)
-        kinds = _KINDS if is_told else []
-        found.append(
-            Kept(name, next((k for k in kinds if all(_fits(v, k) for v in values)), "text"))
-        )
-    return tuple(found)
+        values = [optional_value(fields, name) for fields in sample]
+        values = [value for value in values if not is_null(value)]
+        kind = "text"
+        if entry == name and any(value != [] for value in values):
+            fitting = (kind for kind in _KINDS if all(_fits(value, kind) for value in values))
+            kind = next(fitting, "text")
+        columns.append(Kept(name, kind))
+    return tuple(columns)

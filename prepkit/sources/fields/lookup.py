@@ -16,49 +16,55 @@ class NoColumnError(RecordError):
 
 
 def fold(name: object) -> str:
-    """A name without its case and its spacing: ` Review Text` is `review_text`."""
+    """Return a name without its case and its spacing: ` Review Text` is `review_text`."""
     return "_".join(unicodedata.normalize("NFC", str(name)).casefold().replace("_", " ").split())
 
 
 def _flag_for(column: str) -> str:
+    """Return the flag by which a user names another column in place of this one."""
     usual = {"text": "--text-column", "label": "--label-column", "target": "--target-column"}
     return usual.get(column, "the flag for it: --text-column, --label-column or --target-column")
 
 
 @lru_cache(maxsize=64)  # the records of a file have few different sets of names
 def ways_in(column: str, names: tuple[str, ...]) -> list[tuple[str, str | None]]:
-    """The names that may lead to a column, each with what is left to look up inside it."""
-    steps, ways = column.split("."), list[tuple[str, str | None]]()
+    """Return the names that may lead to a column, each with what is left to look up inside it."""
+    steps = column.split(".")
+    ways: list[tuple[str, str | None]] = []
     for depth in range(len(steps), 0, -1):
-        head, rest = ".".join(steps[:depth]), ".".join(steps[depth:]) or None
-        found = [head] if head in names else [name for name in names if fold(name) == fold(head)]
-        if len(found) > 1:
+        head = ".".join(steps[:depth])
+        rest = ".".join(steps[depth:]) or None
+        matches = [head] if head in names else [name for name in names if fold(name) == fold(head)]
+        if len(matches) > 1:
             raise RecordError(
-                f"{head!r} may mean {' or '.join(map(repr, found))}. Name one exactly, with "
+                f"{head!r} may mean {' or '.join(map(repr, matches))}. Name one exactly, with "
                 f"{_flag_for(column)}"
             )
-        ways += [(name, rest) for name in found]
+        ways += [(name, rest) for name in matches]
     return ways
 
 
 def _find(value: object, column: str) -> Any:
+    """Return a column of a record or of a nested value, or _ABSENT. Inside a null, all is null."""
     if isinstance(value, list):
         value = {str(index): item for index, item in enumerate(value)}
     if not hasattr(value, "keys"):
         return None if is_null(value) else _ABSENT
     fields: Any = value
     for name, rest in ways_in(column, tuple(fields)):
-        found = fields[name] if rest is None else _find(fields[name], rest)
-        if found is not _ABSENT:
-            return found
+        inner = fields[name] if rest is None else _find(fields[name], rest)
+        if inner is not _ABSENT:
+            return inner
     return _ABSENT
 
 
 def change_value(value: Any, column: str, change: Callable[[Any], Any]) -> None:
-    """In place, wherever a record has that column."""
-    for item in value if isinstance(value, list) else ():
-        change_value(item, column, change)
-    for name, rest in ways_in(column, tuple(value))[:1] if isinstance(value, dict) else ():
+    """Apply `change`, in place, wherever a record or a list of records has a column."""
+    if isinstance(value, list):
+        for item in value:
+            change_value(item, column, change)
+    elif isinstance(value, dict) and (ways := ways_in(column, tuple(value))):
+        name, rest = ways[0]
         if rest is None:
             value[name] = change(value[name])
         else:
@@ -66,7 +72,7 @@ def change_value(value: Any, column: str, change: Callable[[Any], Any]) -> None:
 
 
 def columns_holding(names: Iterable[str], column: str) -> list[str]:
-    """Those of a table's columns that a look-up of `column` may touch."""
+    """Return those of a table's columns that a look-up of `column` may touch."""
     stored = tuple(names)
     try:
         return [column] if column in stored else [name for name, _ in ways_in(column, stored)]
@@ -75,13 +81,16 @@ def columns_holding(names: Iterable[str], column: str) -> list[str]:
 
 
 def names_in(fields: Fields) -> Iterator[str]:
-    """The columns to offer in a message, with one level of nested ones."""
+    """Yield the columns to offer in a message, with one level of nested ones."""
     for name, value in fields.items():
-        inner = value if isinstance(value, dict) else ()
-        yield from [f"{name}.{key}" for key in inner] or [str(name)]
+        if isinstance(value, dict) and value:
+            yield from (f"{name}.{key}" for key in value)
+        else:
+            yield str(name)
 
 
 def optional_value(fields: Fields, column: str, default: Any = None) -> Any:
+    """Return a record's value in a column, or `default` if it has no such column."""
     value = fields.get(column, _ABSENT)
     if value is _ABSENT:
         value = _find(fields, column)
@@ -93,12 +102,14 @@ def has_column(fields: Fields, column: str) -> bool:
 
 
 def require_column(flag: str, column: str, sample: list[Fields]) -> None:
+    """Refuse a column, which `flag` named, that none of a dataset's first records has."""
     if sample and not any(has_column(fields, column) for fields in sample):
         names = dict.fromkeys(name for fields in sample for name in names_in(fields))
         raise InputError(f"The data has no column {column!r} for {flag}. {suggest(column, names)}")
 
 
 def value_of(fields: Fields, column: str) -> Any:
+    """Return a record's value in a column, or raise NoColumnError."""
     try:
         return fields[column]
     except KeyError:
@@ -116,6 +127,7 @@ def is_null(value: object) -> bool:
 
 
 def text_of(fields: Fields, column: str) -> str | None:
+    """Return a column's text, or None for a null. Anything else raises RecordError."""
     text = value_of(fields, column)
     if not isinstance(text, str):
         if is_null(text):
@@ -133,24 +145,25 @@ def text_of(fields: Fields, column: str) -> str | None:
 
 
 def joined_text(fields: Fields, columns: str) -> str | None:
-    """The text of one column, or those of A,B with a blank line between them."""
+    """Return the text of one column, or those of `A,B` with a blank line between them."""
     if "," not in columns or has_column(fields, columns):
         return text_of(fields, columns)
     return "\n\n".join(filter(None, (text_of(fields, name) for name in split_commas([columns]))))
 
 
 def each_column(columns: str) -> list[str]:
-    """What `joined_text` may look at."""
+    """Return every column that `joined_text` may look at, given `A` or `A,B`."""
     return [columns, *split_commas([columns])] if "," in columns else [columns]
 
 
 def split_commas(values: list[str] | None) -> list[str]:
+    """Return the distinct items of an option that is repeated, or joined by commas, or both."""
     items = (item.strip() for value in values or [] for item in value.split(","))
     return list(dict.fromkeys(filter(None, items)))
 
 
 def strings_in(value: Any) -> Iterator[str]:
-    """Every text in a value, at any depth."""
+    """Yield every text in a value, at any depth."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):

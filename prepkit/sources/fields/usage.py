@@ -18,7 +18,8 @@ KEPT = "kept"  # as a role
 Roles = tuple[tuple[str, str], ...]  # columns, each with what it is used as
 
 _KINDS: tuple[FieldKind, ...] = get_args(FieldKind)
-_MAX_NAMES, _MORE = 200, "(further fields)"
+_MAX_NAMES = 200
+_MORE = "(further fields)"  # stands for every name past the limit
 _MAX_LAYOUTS = 1000
 # Three words in a row, or a run of a script that has no spaces.
 _PROSE = re.compile(r"(?:[^\W\d_]+\W{0,2}\s+\W?){2}[^\W\d_]|[\u0e00-\u0eff\u3040-\u9fff]{6}")
@@ -37,6 +38,7 @@ _ROLE_NAMES = ("system", "context", "input", "instruction", "images", "image", "
 
 
 def holds_prose(value: object, depth: int = 4) -> bool:
+    """Return whether a value has running text in it, down to some depth."""
     if isinstance(value, str):
         return (" " in value or not value.isascii()) and bool(_PROSE.search(value, 0, 300))
     if depth and isinstance(value, dict | list):
@@ -65,13 +67,14 @@ def _bad_values(name: str) -> tuple[object, ...]:
 
 def good_records(name: str) -> str:
     """Return a --where condition for the records that a field of kind `rejection` approves."""
-    column = ".".join(s if s.isidentifier() else f'"{s}"' for s in name.split("."))
+    column = ".".join(step if step.isidentifier() else f'"{step}"' for step in name.split("."))
     if fold(name).endswith("weight"):
         return f"{column} > 0"
     return f"not {column}" if "true" in _bad_values(name) else column
 
 
 def kind_of(name: str, value: object) -> FieldKind:
+    """Return what an unused field seems to hold, which decides what is said about leaving it."""
     bad_values = _bad_values(name)
     if bad_values and isinstance(value, str | int | float) and str(value).casefold() in bad_values:
         return "rejection"
@@ -81,8 +84,11 @@ def kind_of(name: str, value: object) -> FieldKind:
         return "flag"
     if holds_prose(value):
         return "prose"
-    is_bits = isinstance(value, list) and len(value) > 1 and all(v in (0, 1) for v in value[:64])
-    return "other" if value in ("", [], {}) else "mask" if is_bits else _kind_by_name(name)
+    if value in ("", [], {}):
+        return "other"
+    if isinstance(value, list) and len(value) > 1 and all(item in (0, 1) for item in value[:64]):
+        return "mask"
+    return _kind_by_name(name)
 
 
 @lru_cache(maxsize=1024)
@@ -90,16 +96,21 @@ def _kind_by_name(name: str) -> FieldKind:
     last = fold(name.rpartition(".")[2])
     if last in _ROLE_NAMES:
         return "prose"
-    return "mask" if _MASK.search(last) else "verdict" if _VERDICT.search(last) else "other"
+    if _MASK.search(last):
+        return "mask"
+    return "verdict" if _VERDICT.search(last) else "other"
 
 
-def _telling(values: list[Any]) -> list[Any]:
-    """Enough of a column's values to tell its kind."""
-    kinds = set(map(type, values))
-    if kinds <= {int, float}:
-        return [next((v for v in values if not is_null(v)), None), *{0, 1}.intersection(values)]
-    if kinds == {str} and (whole := "".join(values)).isascii() and " " not in whole:
-        return [max(values), *(_FLAG_WORDS | {"0", "1"}).intersection(values)]
+def _representatives(values: list[Any]) -> list[Any]:
+    """Return enough of a column's values to tell its kind."""
+    types = set(map(type, values))
+    if types <= {int, float}:
+        first = next((value for value in values if not is_null(value)), None)
+        return [first, *{0, 1}.intersection(values)]
+    if types == {str}:
+        joined = "".join(values)
+        if joined.isascii() and " " not in joined:  # so none is prose
+            return [max(values), *(_FLAG_WORDS | {"0", "1"}).intersection(values)]
     return values
 
 
@@ -108,7 +119,7 @@ def _never(_: object) -> bool:
 
 
 class FieldTracker:
-    """For the records of one part, or of a sample."""
+    """Notes what became of each field, over the records of one part or of a sample."""
 
     def __init__(self, extra: Roles = ()) -> None:
         self.extra = extra  # what is used beside the recipe's own columns
@@ -120,40 +131,56 @@ class FieldTracker:
         self._layouts: dict[Any, list[tuple[Any, str, Roles]]] = {}
 
     def use(self, name: str, role: str) -> None:
-        if role == KEPT and len(self._kept) < _MAX_NAMES:
-            self._kept[name] = None
-        elif role != KEPT:
+        """Note that a field is used in some role, or is kept."""
+        if role != KEPT:
             self._used.setdefault(name, role)
+        elif len(self._kept) < _MAX_NAMES:
+            self._kept[name] = None
 
     def leave(self, name: str, value: object, repeats: Callable[[Any], bool] = _never) -> None:
-        """`repeats` tells a value that only says again what is used."""
+        """Note that a field is unused. `repeats` tells a value that only restates a used one."""
         if name not in self._unused and len(self._unused) >= _MAX_NAMES:
             name = _MORE
-        if (known := self._unused.get(name)) != "prose":
-            kind = kind_of(name, value)
-            kind = "other" if kind == "prose" and repeats(value) else kind
-            if kind != known:
-                self._unused[name] = max(kind, known or kind, key=_KINDS.index)
+        known = self._unused.get(name)
+        if known == "prose":  # no kind ranks higher
+            return
+        kind = kind_of(name, value)
+        if kind == "prose" and repeats(value):
+            kind = "other"
+        if kind != known:
+            self._unused[name] = max(kind, known or kind, key=_KINDS.index)
 
-    def _left(self, names: tuple[Any, ...], roles: Roles, at: str) -> list[tuple[Any, str, Roles]]:
-        """The names that no column takes whole, each with the columns that lie inside it."""
-        whole, inside = set(), {name: list[tuple[str, str]]() for name in names}
+    def _left(
+        self, names: tuple[Any, ...], roles: Roles, prefix: str
+    ) -> list[tuple[Any, str, Roles]]:
+        """Note the names that a column takes whole, and return the others.
+
+        Each comes with its full path, after `prefix`, and the columns that lie inside it.
+        """
+        used_whole = set()
+        inner_roles = {name: list[tuple[str, str]]() for name in names}
         for column, role in roles:
             with suppress(RecordError):  # reading the record says so
                 for name, rest in ways_in(column, names):
                     if rest is None:
-                        whole.add(name)
-                        self.use(printable_name(at, name), role)
+                        used_whole.add(name)
+                        self.use(printable_name(prefix, name), role)
                     else:
-                        inside[name].append((rest, role))
-        return [(n, printable_name(at, n), tuple(inside[n])) for n in names if n not in whole]
+                        inner_roles[name].append((rest, role))
+        return [
+            (name, printable_name(prefix, name), tuple(inner_roles[name]))
+            for name in names
+            if name not in used_whole
+        ]
 
     def _walk(
-        self, fields: Mapping[Any, Any], roles: Roles, at: str, repeats: Callable[[Any], bool]
+        self, fields: Mapping[Any, Any], roles: Roles, prefix: str, repeats: Callable[[Any], bool]
     ) -> None:
-        key = tuple(fields), roles, at
+        """Account for the fields of a record, or of the object at `prefix` inside one."""
+        names = tuple(fields)
+        key = names, roles, prefix
         if (left := self._layouts.get(key)) is None:  # most records have the same names
-            left = self._left(key[0], roles, at)
+            left = self._left(names, roles, prefix)
             if len(self._layouts) < _MAX_LAYOUTS:
                 self._layouts[key] = left
         for name, path, inner_roles in left:
@@ -176,6 +203,7 @@ class FieldTracker:
     def account(
         self, fields: Mapping[Any, Any], roles: Roles, repeats: Callable[[Any], bool] = _never
     ) -> None:
+        """Note which of a record's fields the roles use, and which they leave."""
         self._walk(fields, roles + self.extra, "", repeats)
 
     def account_all(self, records: list[Fields], roles: Roles) -> None:
@@ -193,28 +221,35 @@ class FieldTracker:
                 for value in columns[name]:
                     self._account_inside(path, value, inner_roles, _never)
             elif self._unused.get(path) != "prose":
-                for value in _telling(columns[name]):
+                for value in _representatives(columns[name]):
                     self.leave(path, value)
 
     def reading(self) -> FieldUsage:
         return merged([FieldUsage(self._used, list(self._kept), self._unused, dict(self.forms))])
 
 
-def printable_name(at: str, name: object) -> str:
-    return f"{at}{name}"[:100].encode(errors="backslashreplace").decode()
+def printable_name(prefix: str, name: object) -> str:
+    """Return a field's path, short and in valid Unicode."""
+    return f"{prefix}{name}"[:100].encode(errors="backslashreplace").decode()
 
 
 def merged(readings: Iterable[FieldUsage]) -> FieldUsage:
-    used, kept, forms = dict[str, str](), dict[str, None](), Counter[str]()
+    """Return the field usage of several parts as one."""
+    used: dict[str, str] = {}
+    kept: dict[str, None] = {}
+    forms = Counter[str]()
     unused: dict[str, FieldKind] = {}
     for reading in readings:
         used |= {name: role for name, role in reading.used.items() if name not in used}
         kept |= dict.fromkeys(reading.kept)
         forms.update(reading.forms)
         for name, kind in reading.unused.items():
-            name = name if name in unused or len(unused) < _MAX_NAMES else _MORE
+            if name not in unused and len(unused) >= _MAX_NAMES:
+                name = _MORE
             unused[name] = max(kind, unused.get(name, kind), key=_KINDS.index)
     # A column that is used is also unused wherever it is null, which says nothing.
-    taken = {step for n in (*used, *kept) for step in accumulate(n.split("."), "{}.{}".format)}
-    unused = {n: kind for n, kind in unused.items() if n not in taken or kind != "other"}
+    taken = {
+        path for name in (*used, *kept) for path in accumulate(name.split("."), "{}.{}".format)
+    }
+    unused = {name: kind for name, kind in unused.items() if name not in taken or kind != "other"}
     return FieldUsage(used, list(kept), unused, dict(forms))

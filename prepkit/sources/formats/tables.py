@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any
 
@@ -159,7 +160,13 @@ def _longest_in_dictionary(values: pa.Array) -> int:
     return _longest_in_dictionary(values.values) if hasattr(values, "values") else 0
 
 
-def _longest_repeated(parquet: Any, raw: Any, index: int, names: list[str]) -> int:
+@lru_cache(maxsize=16)
+def _probe_results(file: File) -> dict[tuple[int, tuple[str, ...]], int]:
+    """Return where a file's probes are kept, as planning samples the same rows several times."""
+    return {}
+
+
+def _longest_repeated(file: File, parquet: Any, raw: Any, index: int, names: list[str]) -> int:
     """Return the most bytes that a row of a row group can take from dictionaries.
 
     A dictionary can give one long text to every row, which no size in the file shows.
@@ -174,12 +181,15 @@ def _longest_repeated(parquet: Any, raw: Any, index: int, names: list[str]) -> i
         and column.physical_type == "BYTE_ARRAY"
         and column.total_uncompressed_size * group.num_rows > _MAX_BATCH_BYTES
     ]
-    if not paths:
+    probed = tuple(name for name in names if any(path.startswith(name) for path in paths))
+    if not probed:
         return 0
-    probe = pq.ParquetFile(raw, metadata=parquet.metadata, read_dictionary=paths, **_BY_PAGE)
-    probed = [name for name in names if any(path.startswith(name) for path in paths)]
-    first = next(probe.iter_batches(1, [index], probed, use_threads=False), None)
-    return sum(map(_longest_in_dictionary, first.columns)) if first else 0
+    results = _probe_results(file)
+    if (index, probed) not in results:
+        probe = pq.ParquetFile(raw, metadata=parquet.metadata, read_dictionary=paths, **_BY_PAGE)
+        first = next(probe.iter_batches(1, [index], probed, use_threads=False), None)
+        results[index, probed] = sum(map(_longest_in_dictionary, first.columns)) if first else 0
+    return results[index, probed]
 
 
 def _chunk_spans(parquet: Any, groups: list[int], names: list[str]) -> list[tuple[int, int]]:
@@ -215,7 +225,8 @@ def parquet_batches(
             if sum(last - first for first, last in spans) <= _MAX_FETCHED_BYTES:
                 raw.raw.expect(spans)
         for index, (row, end, size) in groups.items():
-            max_rows = _MAX_BATCH_BYTES // max(_longest_repeated(parquet, raw, index, names), 1)
+            longest = _longest_repeated(piece.file, parquet, raw, index, names)
+            max_rows = _MAX_BATCH_BYTES // max(longest, 1)
             batch_size = min(_rows_per_batch(end - row, size), max(max_rows, 1))
             for batch in parquet.iter_batches(batch_size, [index], names, use_threads=False):
                 first = max(start, row)
