@@ -133,16 +133,15 @@ class _PartBuilder:
         self._results: SliceResults | None = None
         self._rewrite: int | None = None  # the index of the last step that rewrites documents
         self._selection: Selection | None = None
+        self._is_read: Array = np.empty(0, bool)  # by row: whether it goes to the recipe
+        self._is_quoted: Array = np.empty(0, bool)  # whether its text is kept for `dropped`
+        self._untestable: dict[int, str] = {}  # why a step could not read a row
         self._findings: dict[str, Any] = {}
         self._removals: dict[str, Array] = {}  # by their steps' tags
         self._step_columns: dict[str, int] = {}  # those that the part holds, with their steps
         self._repeats_column = ""
         if split.lane is not None:
             self._load_step_results(plan.steps.lanes[split.lane])
-        if self._selection:
-            self._is_read = self._selection.for_recipe()
-            self._is_quoted = self._selection.quoted()
-            self._untestable = self._selection.failing(MALFORMED)
 
     def _load_step_results(self, lane: Lane) -> None:
         """Read what the curation steps have found out about this part's slice."""
@@ -163,6 +162,9 @@ class _PartBuilder:
         if steps_with_files:
             documents = len(self._results.file(steps_with_files[0]))
             self._selection = self._results.selection(documents, findings=self._findings)
+            self._is_read = self._selection.for_recipe()
+            self._is_quoted = self._selection.quoted()
+            self._untestable = self._selection.failing(MALFORMED)
 
     def _reader(self) -> DocumentReader:
         if self._results is None:
@@ -203,7 +205,7 @@ class _PartBuilder:
 
     def _skipped_by_steps(self, documents: Documents) -> list[tuple[int, str]]:
         """Return the row and the message of each document that a step found malformed."""
-        if not (self._selection and self._untestable):
+        if not self._untestable:
             return []
         skipped = []
         for record, row in zip(documents.records, documents.rows.tolist(), strict=True):
