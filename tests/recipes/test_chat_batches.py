@@ -9,7 +9,7 @@ from support.chats import assistant, chat, trained, user
 
 from prepkit.errors import RecordError
 from prepkit.recipes import OFFERED
-from prepkit.recipes.chat.forms import ChatRecord
+from prepkit.recipes.chat.record import ChatRecord
 from prepkit.sources.fields.usage import FieldTracker
 
 QUESTIONS = [user("Fog?"), {"content": " Any fog today?\n", "role": "human"}]
@@ -73,7 +73,7 @@ def test_pairs(encoders, records):
 def test_simple_records_are_not_examined_one_by_one(encoders, monkeypatch, recipe, record):
     fitted = OFFERED[recipe]().for_tokenizer(128, encoders["smollm2"].staged)
     expected = [fitted.read(record)]
-    monkeypatch.delattr(ChatRecord, "prompt")
+    monkeypatch.delattr(ChatRecord, "use_turns")
     assert fitted.read_all([record], FieldTracker()) == expected
 
 

@@ -10,8 +10,8 @@ from support import EVERYTHING, auto_tokenizer
 from support.chats import chat
 
 from prepkit.recipes.chat import skeletons
-from prepkit.recipes.chat.marks import Sandbox, TemplateError
 from prepkit.recipes.chat.messages import Chat
+from prepkit.recipes.chat.sandbox import Sandbox, TemplateError
 from prepkit.recipes.chat.template import ChatTemplate
 
 TEMPLATES = sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
@@ -23,7 +23,7 @@ CHATML = "{%% for m in messages %%}<|im_start|>{{ m.role }}\n{{ %s }}<|im_end|>{
 
 def outcome(template, messages):
     try:
-        return template.answered(Chat(messages)), template.prompted(Chat(messages[:-1]))
+        return template.render_answers(Chat(messages)), template.render_prompt(Chat(messages[:-1]))
     except TemplateError as error:
         return str(error)
 
@@ -45,10 +45,10 @@ def test_real_templates(path):
 def test_ordinary_chats_are_seldom_rendered(monkeypatch):
     template = ChatTemplate(TEMPLATES[0].with_name("qwen3.jinja").read_text(), tokens=TOKENS)
     calls, render = [], Sandbox.render
-    template.answered(Chat(chat("First", "one")))
+    template.render_answers(Chat(chat("First", "one")))
     monkeypatch.setattr(Sandbox, "render", lambda *given: calls.append(1) or render(*given))
     for number in range(1000):
-        template.answered(Chat(chat(f"Is {number}\n\nthe user's?", "Yes")))
+        template.render_answers(Chat(chat(f"Is {number}\n\nthe user's?", "Yes")))
     assert 0 < len(calls) < 12
 
 

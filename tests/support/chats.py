@@ -21,7 +21,7 @@ TOOL = {
 
 def chat(*texts, system=None):
     turns = [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]
-    return [{"role": "system", "content": system}] * bool(system) + turns
+    return [{"role": "system", "content": system}, *turns] if system else turns
 
 
 def calling(**arguments):

@@ -1,38 +1,55 @@
 """The names that chat datasets give their columns."""
 
 from prepkit.errors import RecordError
-from prepkit.recipes.chat.messages import (
-    is_absent,
-)
+from prepkit.recipes.chat.values import is_absent
 from prepkit.recipes.options import PASSAGE_COLUMNS
 from prepkit.sources.fields.lookup import fold
 from prepkit.sources.records import Fields
 
+# Where a record has several columns of one list, the first of them is used.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_QUESTIONS = (*CHAT_COLUMNS, "instruction", "prompt", "question", "problem")
-_ANSWERS = ("completion", "output", "response", "answer")
-PAIR_COLUMNS = ("chosen", "rejected")
-USUAL_COLUMNS = (
-    *_QUESTIONS,
-    "system",
-    "history",
-    "input",
-    "context",
-    "tools",
-    *_ANSWERS,
-    *PAIR_COLUMNS,
-)
-
-PROMPT_COLUMNS = (*_QUESTIONS, "query", "input", "message_1", "article")
-# Beside a worked solution, `answer` holds only its result.
+_USUAL_PROMPT_COLUMNS = (*CHAT_COLUMNS, "instruction", "prompt", "question", "problem")
+PROMPT_COLUMNS = (*_USUAL_PROMPT_COLUMNS, "query", "input", "message_1", "article")
 ANSWER_COLUMNS = (
-    *("completion", "output", "response", "solution", "answer"),
-    *("generation", "revision", "message_2", "summary"),
+    "completion",
+    "output",
+    "response",
+    "solution",  # beside a worked solution, `answer` holds only its result
+    "answer",
+    "generation",
+    "revision",
+    "message_2",
+    "summary",
 )
+PAIR_COLUMNS = ("chosen", "rejected")
 CHOICE_COLUMNS = ("choices", "options")
 MEDIA_COLUMNS = ("images", "image", "audios", "audio", "videos", "video")
-VARIABLES = "chat_template_kwargs"
-# Other tools' names. Each counts only where the record lacks the usual one.
+VERDICT_COLUMNS = ("label", "train", "weight")
+VARIABLES_COLUMN = "chat_template_kwargs"
+
+# grpo stores these for a reward function in lower case, however the data writes them.
+USUAL_COLUMNS = (
+    *_USUAL_PROMPT_COLUMNS,
+    *("system", "history", "input", "context", "tools"),
+    *("completion", "output", "response", "answer"),
+    *PAIR_COLUMNS,
+)
+KNOWN_COLUMNS = frozenset(
+    (
+        *USUAL_COLUMNS,
+        *PROMPT_COLUMNS,
+        *PASSAGE_COLUMNS,
+        *CHOICE_COLUMNS,
+        *ANSWER_COLUMNS,
+        *MEDIA_COLUMNS,
+        *VERDICT_COLUMNS,
+        VARIABLES_COLUMN,
+        "segments",
+        "margin",
+    )
+)
+
+# Other tools' names for known columns. Each counts only where the record lacks the known one.
 _WORDS_FOR_A_SIDE = ("response", "completion", "output", "message", *CHAT_COLUMNS)
 _SYNONYMS = {
     **{f"{side}_{word}": side for side in PAIR_COLUMNS for word in _WORDS_FOR_A_SIDE},
@@ -43,12 +60,6 @@ _SYNONYMS = {
     "functions": "tools",
     "kto_tag": "label",
 }
-KNOWN_COLUMNS = dict.fromkeys(
-    (
-        *(*USUAL_COLUMNS, *PROMPT_COLUMNS, *PASSAGE_COLUMNS, *CHOICE_COLUMNS, *ANSWER_COLUMNS),
-        *(*MEDIA_COLUMNS, VARIABLES, "label", "train", "weight", "segments", "margin"),
-    )
-)
 
 
 def is_known_column(name: str) -> bool:
@@ -57,14 +68,20 @@ def is_known_column(name: str) -> bool:
     return folded in KNOWN_COLUMNS or folded in _SYNONYMS
 
 
-def usual_names(fields: Fields) -> dict[str, str]:
-    """For each usual name that a record lacks, the name under which it has that column."""
-    usual = {name: fold(name) for name in fields if name not in KNOWN_COLUMNS}
-    renamed = {
-        name: new for name, new in usual.items() if new in KNOWN_COLUMNS and new not in fields
-    }
-    if len(set(renamed.values())) < len(renamed):
-        raise RecordError(f"two of its columns {', '.join(renamed)} differ only in case or spaces")
-    synonyms = {_SYNONYMS[n]: name for name, n in usual.items() if n in _SYNONYMS}
-    synonyms = {new: name for new, name in synonyms.items() if is_absent(fields.get(new))}
-    return synonyms | {new: name for name, new in renamed.items()}
+def written_names(fields: Fields) -> dict[str, str]:
+    """Return the known columns that a record has under other names, each with that name."""
+    respelled: dict[str, str] = {}
+    synonyms = {}
+    for name in fields:
+        if name in KNOWN_COLUMNS:
+            continue
+        folded = fold(name)
+        if folded in KNOWN_COLUMNS and folded not in fields:
+            if folded in respelled:
+                raise RecordError(
+                    f"its columns {respelled[folded]!r} and {name!r} differ only in case or spaces"
+                )
+            respelled[folded] = name
+        elif folded in _SYNONYMS and is_absent(fields.get(_SYNONYMS[folded])):
+            synonyms[_SYNONYMS[folded]] = name
+    return synonyms | respelled

@@ -16,15 +16,20 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.recipes.base import TOO_LONG
-from prepkit.recipes.chat import column_names, forms
-from prepkit.recipes.chat.base import CHAT_OPTIONS, PROMPT_LEN, ChatRecipe, count_unknown_tokens
+from prepkit.recipes.chat.base import ChatRecipe, count_unknown_tokens
+from prepkit.recipes.chat.column_names import PAIR_COLUMNS, PROMPT_COLUMNS, VARIABLES_COLUMN
 from prepkit.recipes.chat.documents import ChatDocument
-from prepkit.recipes.chat.forms import ChatRecord
-from prepkit.recipes.chat.marks import TemplateError
-from prepkit.recipes.chat.messages import SYSTEM_ROLES, Chat, content_text, half_a_pair, is_answer
+from prepkit.recipes.chat.forms import Prompt, read_prompt
+from prepkit.recipes.chat.messages import SYSTEM_ROLES, Chat, Message, content_text, is_answer
+from prepkit.recipes.chat.options import CHAT_OPTIONS, PROMPT_LEN
+from prepkit.recipes.chat.pair_forms import read_pair
 from prepkit.recipes.chat.passages import Passage, TokenizedPassage, tokenize
+from prepkit.recipes.chat.record import ChatRecord
+from prepkit.recipes.chat.sandbox import TemplateError
+from prepkit.recipes.chat.values import surrogate_error
 from prepkit.recipes.encoded import Encoded
 from prepkit.sources.fields.lookup import fold
+from prepkit.sources.fields.usage import KEPT
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, TEXT, Columns, Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
@@ -34,39 +39,60 @@ REFERENCE = "reference_answer"  # in `extra`: the answer that was taken off the 
 NOT_AS_TEXT = "a trainer would tokenize the rendered prompt differently"
 
 # The columns that a reward goes by. Others, such as an id, do not make two prompts different.
-_ANSWER = re.compile(
+_ANSWER_COLUMN = re.compile(
     r"(^|_)(answers?|solutions?|ground_truth|targets?|labels?|outputs?|responses?|completion|"
     r"tests?|reward_model|chosen|rejected|verification_info)($|_)"
 )
-_encode = msgspec.json.Encoder(enc_hook=str).encode
+_encode_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
-class Question(NamedTuple):
+class GrpoPrompt(NamedTuple):
+    """A parsed record."""
+
+    prompt: Chat | str
+    extra: str  # its other columns, as a JSON object
+
+
+class GrpoExample(NamedTuple):
+    """A parsed record, with the text that its prompt is rendered to."""
+
     prompt: Chat | str
     extra: str
-
-
-class Example(NamedTuple):
-    question: Question
     passage: Passage
 
 
-def _json(value: Any) -> str:
+def _as_json(value: Any) -> str:
     try:
-        return _encode(value).decode()
+        return _encode_json(value).decode()
     except UnicodeEncodeError as error:
-        raise half_a_pair(error) from None
+        raise surrogate_error(error) from None
 
 
-def _ending(prompt: Chat | str, start: int) -> Chat | str:
-    """A prompt from a character or a message on. The system message stays."""
+def _split_off_answer(messages: list[Message]) -> tuple[list[Message], str | None]:
+    """Return a chat without the answers that end it, and their text or calls if there are any."""
+    length = len(messages)
+    while length and is_answer(messages[length - 1]):
+        length -= 1
+    # Trainers read the content of every message.
+    prompt = [message | {"content": message.get("content", "")} for message in messages[:length]]
+    answers = messages[length:]
+    if not answers:
+        return prompt, None
+    calls = [call for answer in answers for call in answer.get("tool_calls", [])]
+    return prompt, _as_json(calls) if calls else "\n\n".join(map(content_text, answers))
+
+
+def _prompt_from(prompt: Chat | str, start: int) -> Chat | str:
+    """Return a text from a character on, or a chat from a message on with its system message."""
     if isinstance(prompt, str):
         return prompt[start:]
-    system = [turn for turn in prompt.messages[:start] if turn["role"] in SYSTEM_ROLES]
+    system = [message for message in prompt.messages[:start] if message["role"] in SYSTEM_ROLES]
     return prompt._replace(messages=system + prompt.messages[start:])
 
 
 class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
+    """Stores each prompt as ids and as a trainer takes it, and the other columns as JSON."""
+
     layout: ClassVar[Layout] = "prompts"
     summary: ClassVar = "Prompts, with the other columns kept for reward functions"
     options: ClassVar = (*CHAT_OPTIONS, PROMPT_LEN)
@@ -81,14 +107,18 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
         as_text = bool(self.template.variables)
         for fields in sample:
             with suppress(RecordError):
-                chat = ChatRecord(fields).chat([])
-                as_text |= bool(chat.tools or chat.variables)
+                chat = ChatRecord(fields).make_chat([])
+                if chat.tools or chat.variables:
+                    as_text = True
         return ChatRecipe.with_sample(replace(self, as_text=as_text), sample)
 
     def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:
         if self.prompt_len and self.prompt_len > seq_len:
             raise InputError(f"--prompt-len {self.prompt_len} is over --seq-len {seq_len}.")
         return super().for_tokenizer(seq_len, staged)
+
+    def for_held_out(self, limit: int) -> Self:
+        return replace(super().for_held_out(limit), prompt_len=None)
 
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         return INPUT_IDS | {"prompt": TEXT, "extra": TEXT}
@@ -97,121 +127,126 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
     def has_own_limits(self) -> bool:
         return bool(self.prompt_len)
 
-    def _prompt(self, record: ChatRecord) -> forms.Prompt | None:
-        prompt = record.prompt(self.text_column)
-        if not all(record.first([name]) for name in column_names.PAIR_COLUMNS):
-            if prompt is None and not self.text_column:
-                record.require_any((*column_names.PROMPT_COLUMNS, "chosen"), "--text-column")
-            return prompt
-        turns = record.pair(self.text_column).prompt
-        return forms.Prompt(turns, prompt.columns if prompt else ["system"])
+    def _read_prompt(self, record: ChatRecord) -> Prompt | None:
+        """Return a record's prompt, which for a preference pair is the one that its sides share."""
+        prompt = read_prompt(record, self.text_column)
+        if all(map(record.has, PAIR_COLUMNS)):
+            pair = read_pair(record, self.text_column)
+            return Prompt(pair.prompt, prompt.columns if prompt else ["system"])
+        if prompt is None and not self.text_column:
+            record.require_any((*PROMPT_COLUMNS, "chosen"), "--text-column")
+        return prompt
 
-    def for_held_out(self, limit: int) -> Self:
-        return replace(super().for_held_out(limit), prompt_len=None)
+    def _make_chat(self, record: ChatRecord, messages: list[Message]) -> Chat:
+        chat = record.make_chat(messages)
+        if (chat.tools or chat.variables) and not self.as_text:
+            column = "tools" if chat.tools else VARIABLES_COLUMN
+            raise RecordError(
+                f"it has {column}, and the first records have none, so the prompts are stored as "
+                f"messages, which cannot hold them. Put a record with {column} first"
+            )
+        return chat
 
-    def parse(self, record: ChatRecord) -> Question | None:
-        if (prompt := self._prompt(record)) is None:
+    def parse(self, record: ChatRecord) -> GrpoPrompt | None:
+        prompt = self._read_prompt(record)
+        if prompt is None:
             return None
-        used, turns = set(prompt.columns) - {"tools"}, prompt.turns
-        extra = {record.as_stored(n): v for n, v in record.fields.items() if n not in used}
-        kept = [name for name in record.fields if name not in used]
+        used_columns = set(prompt.columns) - {"tools"}  # reward functions get the tools too
+        other_columns = [column for column in record.fields if column not in used_columns]
+        extra = {record.stored_name(column): record.fields[column] for column in other_columns}
         if "prompt" in extra:  # beside `messages`; it would hide the real prompt from a trainer
             extra["source_prompt"] = extra.pop("prompt")
+        turns = prompt.turns
         if isinstance(turns, list):
-            asked = next((n for n in range(len(turns), 0, -1) if not is_answer(turns[n - 1])), 0)
-            if answers := turns[asked:]:
-                calls = [call for answer in answers for call in answer.get("tool_calls", [])]
-                reference = _json(calls) if calls else "\n\n".join(map(content_text, answers))
+            turns, reference = _split_off_answer(turns)
+            if reference is not None:
                 extra.setdefault(REFERENCE, reference)
-            # Trainers read the content of every message.
-            turns = [turn | {"content": turn.get("content", "")} for turn in turns[:asked]]
         if not turns:
             raise RecordError("it has no prompt. Name the prompt's column with --text-column")
-        asking = turns if isinstance(turns, str) else record.chat(turns)
-        record.keep(kept)
-        if isinstance(asking, Chat) and (asking.tools or asking.variables) and not self.as_text:
-            what = "tools" if asking.tools else column_names.VARIABLES
-            raise RecordError(
-                f"it has {what}, and the first records have none, so the prompts are stored as "
-                f"messages, which cannot hold them. Put a record with {what} first"
-            )
-        return Question(asking, _json(extra))
+        text_or_chat = turns if isinstance(turns, str) else self._make_chat(record, turns)
+        for column in other_columns:
+            record.use(column, KEPT)
+        return GrpoPrompt(text_or_chat, _as_json(extra))
 
-    def document(self, parsed: Question) -> ChatDocument:
-        extra = json.loads(parsed.extra)
-        answers = {name: extra.pop(name) for name in list(extra) if _ANSWER.search(fold(name))}
-        for name in ("tools", column_names.VARIABLES):  # the chat has them
-            extra.pop(name, None)
-        if isinstance(parsed.prompt, str):
-            return ChatDocument({"prompt": parsed.prompt}, None, answers, extra)
-        return ChatDocument({"prompt": parsed.prompt.messages}, parsed.prompt, answers, extra)
-
-    def passage(self, chat: Chat) -> Passage:
-        return self.template.prompted(chat)
-
-    def render(self, parsed: Question) -> Example:
+    def document(self, parsed: GrpoPrompt) -> ChatDocument:
+        answers = {}
+        other_columns = {}
+        for name, value in json.loads(parsed.extra).items():
+            if _ANSWER_COLUMN.search(fold(name)):
+                answers[name] = value
+            elif name not in ("tools", VARIABLES_COLUMN):  # the chat has those
+                other_columns[name] = value
         prompt = parsed.prompt
-        return Example(
-            parsed, self.passage(prompt) if isinstance(prompt, Chat) else Passage.plain(prompt)
-        )
-
-    def _shortened(self, question: Question, encoder: Encoder, limit: int) -> Example | None:
-        """The longest ending of a prompt that fits."""
-        prompt = question.prompt
         if isinstance(prompt, str):
-            starts = (
-                encoder.locate([prompt], exactly=False, count=False)[1].values[-limit:, 0].tolist()
-            )
+            return ChatDocument({"prompt": prompt}, None, answers, other_columns)
+        return ChatDocument({"prompt": prompt.messages}, prompt, answers, other_columns)
+
+    def render_chat(self, chat: Chat) -> Passage:
+        return self.template.render_prompt(chat)
+
+    def render(self, parsed: GrpoPrompt) -> GrpoExample:
+        prompt, extra = parsed
+        passage = self.render_chat(prompt) if isinstance(prompt, Chat) else Passage.plain(prompt)
+        return GrpoExample(prompt, extra, passage)
+
+    def _shortened(self, example: GrpoExample, limit: int, encoder: Encoder) -> GrpoExample | None:
+        """Return the longest ending of a prompt that has at most `limit` tokens, if any has."""
+        prompt = example.prompt
+        if isinstance(prompt, str):
+            _, offsets = encoder.locate([prompt], exactly=False, count=False)
+            starts = offsets.values[-limit:, 0].tolist()
         else:
-            starts = [at for at, turn in enumerate(prompt.messages) if turn["role"] == "user"]
+            messages = enumerate(prompt.messages)
+            starts = [index for index, message in messages if message["role"] == "user"]
 
-        def fitting(start: int) -> Example | None:
-            with suppress(TemplateError):
-                example = self.render(question._replace(prompt=_ending(prompt, start)))
-                if len(self.tokenized([example.passage], encoder).ids.values) <= limit:
-                    return example
-            return None
+        def ending_that_fits(start: int) -> GrpoExample | None:
+            try:
+                ending = self.render(GrpoPrompt(_prompt_from(prompt, start), example.extra))
+            except TemplateError:
+                return None
+            (tokens,) = self.tokenize([ending.passage], encoder).rows()
+            return ending if len(tokens.ids) <= limit else None
 
-        first = bisect_left(starts, True, key=lambda start: fitting(start) is not None)
-        return fitting(starts[first]) if first < len(starts) else None
+        first = bisect_left(starts, True, key=lambda start: ending_that_fits(start) is not None)
+        return ending_that_fits(starts[first]) if first < len(starts) else None
 
-    def _stored(self, example: Example, tokens: TokenizedPassage, encoder: Encoder) -> Any:
-        """What a trainer turns into these ids, or None."""
-        prompt = example.question.prompt
-        if isinstance(prompt, str):
-            return prompt
+    def _stored_prompt(
+        self, example: GrpoExample, tokens: TokenizedPassage, encoder: Encoder
+    ) -> str | list[Message] | None:
+        """Return the text or the messages that a trainer turns into these ids, or None."""
+        if isinstance(example.prompt, str):
+            return example.prompt
         if not self.as_text:
-            return self.template.adapt(prompt).messages
+            return self.template.adapt(example.prompt).messages
         text = example.passage.text
         if len(encoder.staged.single.prefix):  # the trainer's tokenizer will add it again
             text = text.removeprefix(encoder.staged.named_tokens.get("bos_token", ""))
-        if (
-            tokens.typed_tokens and self.control_tokens != "keep"
-        ):  # only `prepkit.trainer` honours that
-            return text
-        (again,) = tokenize([Passage.plain(text)], encoder, "keep").rows()
-        return text if np.array_equal(again.ids, tokens.ids) or self.is_held_out else None
+        if tokens.typed_tokens and self.control_tokens != "keep":
+            return text  # only `prepkit.trainer`, which takes the stored ids, keeps those as text
+        (as_trainer,) = tokenize([Passage.plain(text)], encoder, policy="keep").rows()
+        return text if np.array_equal(as_trainer.ids, tokens.ids) or self.is_held_out else None
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
-        result, limit = Encoded(), self.prompt_len or self.seq_len
-        for index, tokens in enumerate(
-            self.tokenized([e.passage for e in examples], encoder).rows()
-        ):
-            example, length = examples[index], len(tokens.ids)
-            if length > limit:
-                shorter = self.overlong != "drop" and self._shortened(
-                    example.question, encoder, limit
-                )
+    def encode(self, examples: list[GrpoExample], encoder: Encoder) -> Encoded:
+        result = Encoded()
+        limit = self.prompt_len or self.seq_len
+        all_tokens = self.tokenize([example.passage for example in examples], encoder).rows()
+        for index, (example, tokens) in enumerate(zip(examples, all_tokens, strict=True)):
+            whole_length = len(tokens.ids)
+            if whole_length > limit:
+                may_cut = self.overlong != "drop"
+                shorter = self._shortened(example, limit, encoder) if may_cut else None
                 if shorter:
-                    example, (tokens,) = shorter, self.tokenized([shorter.passage], encoder).rows()
+                    example = shorter
+                    (tokens,) = self.tokenize([shorter.passage], encoder).rows()
                 elif not self.is_held_out:
                     result.dropped[index] = TOO_LONG
                     continue
-            if (prompt := self._stored(example, tokens, encoder)) is None:
+            prompt = self._stored_prompt(example, tokens, encoder)
+            if prompt is None:
                 result.dropped[index] = NOT_AS_TEXT
                 continue
-            encoder.tally.shorten(length - len(tokens.ids))
+            encoder.tally.shorten(whole_length - len(tokens.ids))
             self.count_row(encoder, len(tokens.typed_tokens), [example.passage])
             count_unknown_tokens(encoder, [tokens.ids])
-            result.add(index, [tokens.ids], prompt=_json(prompt), extra=example.question.extra)
+            result.add(index, [tokens.ids], prompt=_as_json(prompt), extra=example.extra)
         return result

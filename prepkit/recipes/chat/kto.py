@@ -10,13 +10,21 @@ import numpy as np
 from prepkit.errors import RecordError
 from prepkit.kernels.columns import IGNORE
 from prepkit.recipes.base import TOO_LONG
-from prepkit.recipes.chat.base import OMIT_REASONING, count_unknown_tokens
+from prepkit.recipes.chat.base import count_unknown_tokens
 from prepkit.recipes.chat.column_names import PROMPT_COLUMNS
-from prepkit.recipes.chat.completions import NO_PROMPT, Answered, Completions
+from prepkit.recipes.chat.completions import (
+    NO_PROMPT,
+    ChatSide,
+    CompletionRecipe,
+    document_of_sides,
+)
 from prepkit.recipes.chat.documents import ChatDocument
-from prepkit.recipes.chat.forms import ChatRecord
-from prepkit.recipes.chat.messages import Message, is_absent, is_answer, truth_of
-from prepkit.recipes.chat.pairs import last_turn
+from prepkit.recipes.chat.forms import read_answer, read_prompt
+from prepkit.recipes.chat.messages import Message, is_answer, last_turn_start, without_key
+from prepkit.recipes.chat.options import OMIT_REASONING
+from prepkit.recipes.chat.pair_forms import find_pair_columns
+from prepkit.recipes.chat.record import ChatRecord
+from prepkit.recipes.chat.values import as_number, is_absent
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABEL_COLUMN, TARGET_COLUMN
 from prepkit.sources.fields.lookup import has_column, optional_value, value_of
@@ -29,23 +37,24 @@ _LABEL_WORDS = {"good": 1, "desirable": 1, "chosen": 1, "bad": 0, "undesirable":
 class LabelledSides(NamedTuple):
     """The prompts and completions of one record, and whether each is good."""
 
-    sides: list[Any]  # each is an Answered or a Passage, and once it is rendered a Side
+    sides: list[Any]  # each is a Side, and once it is rendered a RenderedSide
     labels: list[bool]
     is_pair: bool = False
 
 
 def _is_good(label: Any, where: str) -> bool:
-    truth = truth_of(_LABEL_WORDS.get(str(label).strip().casefold(), label))
-    if truth not in (0, 1):
+    """Return whether a label says that its completion is good. `where` names it in an error."""
+    number = as_number(_LABEL_WORDS.get(str(label).strip().casefold(), label))
+    if number not in (0, 1):
         raise RecordError(f"{where} is {label!r}, not true or false")
-    return bool(truth)
+    return bool(number)
 
 
-class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
+class Kto(CompletionRecipe, frozen=True, kw_only=True, tag="kto"):
     """Stores a row for each completion, with whether it is good."""
 
     summary: ClassVar = "A prompt with one answer that is good or bad"
-    options: ClassVar = (*Completions.options, TARGET_COLUMN, LABEL_COLUMN, OMIT_REASONING)
+    options: ClassVar = (*CompletionRecipe.options, TARGET_COLUMN, LABEL_COLUMN, OMIT_REASONING)
 
     target_column: str | None = None
     label_column: str = "label"
@@ -53,14 +62,6 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         pieces = dict.fromkeys(("prompt_ids", "completion_ids"), ColumnInfo("ids", in_batch=False))
         return INPUT_IDS | written_labels(tokenizer) | pieces | {"label": ColumnInfo("verdict")}
-
-    def _parse_pair(self, record: ChatRecord) -> LabelledSides | None:
-        pair = self.pair(record)
-        if pair is None:
-            return None
-        chosen = self.completed(record, pair.prompt, "chosen", pair.chosen)
-        rejected = self.completed(record, pair.prompt, "rejected", pair.rejected)
-        return LabelledSides([chosen, rejected], [True, False], is_pair=True)
 
     def _answer_labels(self, messages: list[Message]) -> dict[int, bool]:
         """Return the labels that a chat's answers carry, by the index of their messages."""
@@ -84,31 +85,32 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
         record.message_roles[key] = "verdict"
         messages = messages.copy()
         for index in labels:
-            messages[index] = {k: value for k, value in messages[index].items() if k != key}
-        chat = record.chat(messages)
+            messages[index] = without_key(messages[index], key)
+        chat = record.make_chat(messages)
         sides = []
         stop = 0
         for index in labels:
             # A turn with tool calls has several answers, and an earlier one may have its own label.
-            first = max(last_turn(messages[: index + 1]), stop)
+            first = max(last_turn_start(messages[: index + 1]), stop)
             while not is_answer(messages[first]):
                 first += 1
             if not first:
                 raise RecordError("its first message is a labelled answer, which has no prompt")
             stop = index + 1
-            sides.append(Answered(chat._replace(messages=messages[:stop]), first))
+            sides.append(ChatSide(chat._replace(messages=messages[:stop]), first))
         return LabelledSides(sides, list(labels.values()))
 
     def parse(self, record: ChatRecord) -> LabelledSides | None:
-        if not has_column(record.fields, self.label_column) and record.has_pair():
-            return self._parse_pair(record)
-        prompt = record.prompt(self.text_column)
+        if not has_column(record.fields, self.label_column) and find_pair_columns(record):
+            sides = self.parse_sides(record)
+            return LabelledSides(sides, [True, False], is_pair=True) if sides else None
+        prompt = read_prompt(record, self.text_column)
         if prompt is None:
             if not self.text_column:
                 record.require_any(PROMPT_COLUMNS, "--text-column")
             return None
         turns = prompt.turns
-        completion = record.answer(prompt, self.target_column)
+        completion = read_answer(record, prompt, self.target_column)
         if not completion:  # it is a whole chat, whose last turn is the completion
             if isinstance(turns, str) or not is_answer(turns[-1]):
                 raise RecordError(
@@ -118,10 +120,10 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
             labels = {} if has_label else self._answer_labels(turns)
             if labels:
                 return self._parse_labelled_answers(record, turns, labels)
-            first = last_turn(turns)
+            first = last_turn_start(turns)
             completion = turns[first:]
             turns = turns[:first]
-        side = self.completed(record, turns, "completion", completion)
+        side = self.make_side(record, turns, completion, "completion")
         is_good = _is_good(value_of(record.fields, self.label_column), f"its {self.label_column!r}")
         record.use(self.label_column, "verdict")
         return LabelledSides([side], [is_good])
@@ -129,9 +131,9 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
     def document(self, parsed: LabelledSides) -> ChatDocument:
         sides = parsed.sides
         if parsed.is_pair:
-            return self.document_of({"chosen": sides[0], "rejected": sides[1]})
+            return document_of_sides({"chosen": sides[0], "rejected": sides[1]})
         if len(sides) == 1:
-            return self.document_of({"completion": sides[0]}, label=parsed.labels[0])
+            return document_of_sides({"completion": sides[0]}, label=parsed.labels[0])
         whole_chat = sides[-1].chat
         messages = whole_chat.messages.copy()
         for side, is_good in zip(sides, parsed.labels, strict=True):
@@ -140,23 +142,25 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
         return ChatDocument({"messages": messages}, whole_chat, label_key="label")
 
     def render(self, parsed: LabelledSides) -> LabelledSides:
-        return parsed._replace(sides=list(map(self.rendered, parsed.sides)))
+        return parsed._replace(sides=list(map(self.render_side, parsed.sides)))
 
     def encode(self, examples: list[LabelledSides], encoder: Encoder) -> Encoded:
         passages = [side.passage for example in examples for side in example.sides]
-        tokenized = iter(self.tokenized(passages, encoder).rows())
+        tokenized = iter(self.tokenize(passages, encoder).rows())
         result = Encoded()
         stored_ids = []
         for index, example in enumerate(examples):
-            fitted = [self.fitted([side], [next(tokenized)], encoder) for side in example.sides]
-            rows = [row for row in fitted if row]
-            if len(rows) < len(fitted):
+            truncated = [
+                self.truncate([side], [next(tokenized)], encoder) for side in example.sides
+            ]
+            rows = [row for row in truncated if row]
+            if len(rows) < len(truncated):
                 result.dropped[index] = TOO_LONG
                 continue
             if not all(len(row.prompt) for row in rows):
                 result.dropped[index] = NO_PROMPT
                 continue
-            if not self.keeps(result, index, sum(row.lost for row in rows), encoder):
+            if not self.keeps(result, index, sum(row.cut_tokens for row in rows), encoder):
                 continue
             for row, is_good in zip(rows, example.labels, strict=True):
                 prompt = row.prompt
@@ -166,7 +170,7 @@ class Kto(Completions, frozen=True, kw_only=True, tag="kto"):
                 stored_ids += [prompt, completion]
                 result.add(
                     index,
-                    [prompt, completion],
+                    input_ids=[prompt, completion],
                     labels=[np.full(len(prompt), IGNORE), completion],
                     prompt_ids=[prompt],
                     completion_ids=[completion],

@@ -6,7 +6,7 @@ A long chat keeps its start. Nothing is added where it is cut, so it never teach
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import accumulate, compress, pairwise, permutations
+from itertools import compress, permutations
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -19,18 +19,31 @@ from prepkit.kernels.columns import IGNORE, Array
 from prepkit.kernels.ragged import Ragged
 from prepkit.recipes.answer_marks import require_known_start
 from prepkit.recipes.base import TOO_LONG
-from prepkit.recipes.chat import column_names
-from prepkit.recipes.chat.base import CHAT_OPTIONS, OMIT_REASONING, ChatRecipe, count_unknown_tokens
+from prepkit.recipes.chat import loss_masks
+from prepkit.recipes.chat.base import ChatRecipe, count_unknown_tokens
+from prepkit.recipes.chat.column_names import (
+    ANSWER_COLUMNS,
+    CHAT_COLUMNS,
+    KNOWN_COLUMNS,
+    PROMPT_COLUMNS,
+)
 from prepkit.recipes.chat.documents import ChatDocument
-from prepkit.recipes.chat.forms import ChatRecord
-from prepkit.recipes.chat.messages import Chat, Message, content_text, is_answer, truth_of
-from prepkit.recipes.chat.pairs import as_messages, last_turn
+from prepkit.recipes.chat.forms import read_answer, read_prompt
+from prepkit.recipes.chat.messages import (
+    Chat,
+    Message,
+    as_messages,
+    content_text,
+    is_answer,
+    last_turn_start,
+)
+from prepkit.recipes.chat.options import CHAT_OPTIONS, OMIT_REASONING
 from prepkit.recipes.chat.passages import Passage, TokenizedPassages
+from prepkit.recipes.chat.record import ChatRecord
 from prepkit.recipes.chat.simple_forms import SimpleForm
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABELS, TARGET_COLUMN
-from prepkit.sources.fields.lookup import fold, optional_value, split_commas, strings_in, text_of
-from prepkit.sources.fields.usage import flag_in
+from prepkit.sources.fields.lookup import fold, split_commas
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
@@ -38,77 +51,27 @@ from prepkit.tokenize.encoder import Encoder
 NOTHING_TO_LEARN = "no answer within the length limit"
 NOT_TO_BE_TRAINED = "every answer is marked as not to be trained"
 _REASONING_COLUMNS = ("reasoning", "rationale", "explanation", "thinking", "cot", "complex_cot")
-_FLAG_OF_ANSWER = {"true": True, "yes": True, "false": False, "no": False}
 TRAIN_ON = Option(
     "train_on",
     Literal["all", "last"],
     "Which of the assistant's turns are trained. Default: all.",
 )
-# How OpenAI, axolotl, ms-swift, LLaMA-Factory and torchtune say how much a turn counts.
-_WEIGHTS = ("weight", "train", "training", "loss", "loss_scale", "loss_weight", "masked")
 
 
-class AnsweredChat(NamedTuple):
+class SftChat(NamedTuple):
+    """A parsed chat, with which of its answers are trained."""
+
     chat: Chat
-    first: int  # the messages before this one are context, whoever wrote them
-    muted: set[int]  # and so are those that are marked so
-    odd_weights: int
+    first: int  # the messages before this index are context, whoever wrote them
+    muted: set[int]  # and so are the answers at these indexes
+    odd_weights: int  # how many answers have a weight other than 0 or 1
 
 
-class Example(NamedTuple):
+class SftExample(NamedTuple):
+    """A record that has been rendered."""
+
     passage: Passage
-    odd_weights: int = 0
-
-
-def _weight(message: Message) -> float:
-    weight = 1.0
-    for key in (key for key in _WEIGHTS if key in message):
-        if (value := truth_of(message[key])) is None:
-            raise RecordError(
-                f"a message's {key!r} is {message[key]!r}, not true, false or a number"
-            )
-        weight *= float(not value) if key == "masked" else max(value, 0)
-    return 0.0 if flag_in(message.get("label")) is False else weight
-
-
-def _label_repeats_answer(fields: Fields) -> bool:
-    """Return whether a record's `label` is the true or false that its answer says."""
-    label = flag_in(optional_value(fields, "label"))
-    texts = strings_in([value for name, value in fields.items() if fold(name) != "label"])
-    said = (_FLAG_OF_ANSWER.get(text.strip(" .\n").casefold()) for text in texts if len(text) < 9)
-    return label is not None and label in said
-
-
-def _is_rejected(record: ChatRecord, *, label_is_class: bool) -> bool:
-    """Return whether a record's own columns say that it is not to be trained on."""
-    verdicts = []
-    for column in ("label", "train", "weight"):
-        if (value := record.fields.get(column)) is None:
-            continue
-        verdict = truth_of(value)
-        # A number in `label` is a class. So is true or false, where that is the answer itself.
-        if column == "label" and fold(record.as_written(column)) == "label":
-            is_class = flag_in(value) is None or label_is_class
-            if flag_in(value) is not None and is_class:
-                record.use(column, "class")
-            verdict = None if is_class else verdict
-        if verdict is not None:
-            record.use(column, "verdict")
-            verdicts.append(verdict > 0)
-    return not all(verdicts)
-
-
-def _segments(record: ChatRecord) -> Passage:
-    """axolotl's text with no template: pieces, each trained or not."""
-    pieces = record.fields["segments"]
-    if not all(isinstance(p, dict) and truth_of(p.get("label")) in (0, 1) for p in pieces):
-        raise RecordError("each of its segments needs a text, and a label that is true or false")
-    if all(piece.keys() == {"text", "label"} for piece in pieces):  # or the rest is named
-        record.use("segments", "plain text")
-    texts = [text_of(piece, "text") or "" for piece in pieces]
-    spans = zip(pairwise(accumulate(map(len, texts), initial=0)), pieces, strict=True)
-    # Its special tokens are written in it on purpose.
-    return Passage("".join(texts), [s for s, piece in spans if truth_of(piece["label"])], [], False)
+    odd_weights: int
 
 
 def _labels(tokens: TokenizedPassages, seq_len: int) -> tuple[Ragged, Array]:
@@ -128,12 +91,14 @@ def _labels(tokens: TokenizedPassages, seq_len: int) -> tuple[Ragged, Array]:
 
 
 class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
+    """Stores each chat's ids, with labels on its answers."""
+
     summary: ClassVar = "Chats or instructions, with the loss on the answers"
     options: ClassVar = (*CHAT_OPTIONS, TARGET_COLUMN, TRAIN_ON, LABELS, OMIT_REASONING)
     heeds_verdicts: ClassVar = True
     simple_forms: ClassVar = tuple(
-        SimpleForm(roles=((column, "chat"),), ignored=("prompt",))
-        for column in column_names.CHAT_COLUMNS
+        SimpleForm(column, roles=((column, "chat"),), ignored=("prompt",))
+        for column in CHAT_COLUMNS
     )
     counted: ClassVar = ChatRecipe.counted | {
         "odd_weights": (
@@ -146,37 +111,44 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
     target_column: str | None = None
     train_on: Literal["last"] | UnsetType = UNSET
     labels: tuple[str, ...] = ()  # what the answers call a question's choices
-    label_is_class: bool = False  # it is true or false, as the answer itself says
+    label_is_class: bool = False  # `label` is the true or false that the answer itself says
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        options = {n: v for n, v in given.items() if (n, v) != ("train_on", "all")}
-        return super().from_options(options | {"labels": tuple(split_commas(given.get("labels")))})
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        options = options | {"labels": tuple(split_commas(options.get("labels")))}
+        if options.get("train_on") == "all":  # the default, which must give the same part names
+            del options["train_on"]
+        return super().from_options(options)
 
-    def with_sample(self, sample: list[Fields]) -> Self:
+    def _answers_to_choices(self, sample: list[Fields]) -> list[tuple[Any, list[str]]]:
+        """Return the `answer` and the choices of each question that gives its choices no names."""
+        if self.target_column:
+            return []
         answers = []
         for fields in sample:
             with suppress(RecordError):
                 record = ChatRecord(fields)
-                has_choices = record.prompt(self.text_column) and record.choices
-                if has_choices and not (record.choice_marks or self.target_column):
-                    answers.append((record.fields.get("answer"), record.choices))
+                prompt = read_prompt(record, self.text_column)
+                if prompt and prompt.choices and not prompt.choices.names:
+                    answers.append((record.fields.get("answer"), prompt.choices.texts))
+        return answers
+
+    def with_sample(self, sample: list[Fields]) -> Self:
+        answers = self._answers_to_choices(sample)
         if not self.labels:
             require_known_start(
-                [(a, choices) for a, choices in answers if isinstance(a, str | int)]
+                [(answer, choices) for answer, choices in answers if isinstance(answer, str | int)]
             )
         elif not answers:
             raise InputError("Here --labels names a question's choices, and the data lists none.")
-        is_class = len(sample) > 1 and all(map(_label_repeats_answer, sample))
-        return replace(super().with_sample(sample), label_is_class=is_class)
+        label_is_class = len(sample) > 1 and all(map(loss_masks.label_repeats_answer, sample))
+        return replace(super().with_sample(sample), label_is_class=label_is_class)
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
-        yield from (
-            {"target_column": column}
-            for column in texts
-            if fold(column) not in column_names.KNOWN_COLUMNS
-        )
+        for column in texts:
+            if fold(column) not in KNOWN_COLUMNS:
+                yield {"target_column": column}
         yield from super().remedies(record, texts)
         for prompt, answer in permutations(texts, 2):
             yield {"text_column": prompt, "target_column": answer}
@@ -184,97 +156,106 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
     def columns(self, tokenizer: TokenizerInfo) -> Columns:
         return INPUT_IDS | written_labels(tokenizer)
 
-    def obeys(self, message: Message, key: str) -> bool:
-        if key == "label":
-            return is_answer(message) and flag_in(message[key]) is not None
-        return key in _WEIGHTS and (
-            is_answer(message) or truth_of(message[key]) == (key == "masked")
-        )
+    def is_loss_mask(self, message: Message, key: str) -> bool:
+        return loss_masks.is_obeyed(message, key)
 
-    def advice(self, name: str, kind: FieldKind, reading: FieldUsage) -> str | None:
-        if fold(name) == "label":  # a class: a verdict would have been obeyed
+    def advice(self, name: str, kind: FieldKind, usage: FieldUsage) -> str | None:
+        if fold(name) == "label":  # it is a class, as a verdict would have been obeyed
             return None
         if "rejected" in fold(name) and kind == "prose":
             return "only one answer is trained. To learn the preference, see --recipe dpo"
-        return super().advice(name, kind, reading)
+        return super().advice(name, kind, usage)
 
-    def flag_for(self, name: str, reading: FieldUsage) -> str:
+    def flag_for(self, name: str, usage: FieldUsage) -> str:
         if fold(name) in _REASONING_COLUMNS:
-            answers = [column for column, role in reading.used.items() if role == "answer"]
-            return f"--target-column {shlex.quote(','.join([name, *answers[:1]]))}"
-        as_answer = f"--target-column {shlex.quote(name)}"
-        return (
-            as_answer
-            if fold(name) in column_names.ANSWER_COLUMNS
-            else super().flag_for(name, reading)
-        )
+            answer_columns = [column for column, role in usage.used.items() if role == "answer"]
+            return f"--target-column {shlex.quote(','.join([name, *answer_columns[:1]]))}"
+        if fold(name) in ANSWER_COLUMNS:
+            return f"--target-column {shlex.quote(name)}"
+        return super().flag_for(name, usage)
 
-    def parse(self, record: ChatRecord) -> AnsweredChat | Passage | None:
-        if (prompt := record.prompt(self.text_column)) is None:
-            if isinstance(record.fields.get("segments"), list) and not self.text_column:
-                return _segments(record)
-            if not self.text_column:
-                record.require_any(column_names.PROMPT_COLUMNS, "--text-column")
-            return None
-        record.answer_marks = self.labels
-        answer = record.answer(prompt, self.target_column)
-        if isinstance(prompt.turns, str) and isinstance(answer, str) and answer.strip():
-            passage = Passage.plain(prompt.turns, answer)
-            return (
-                passage._replace(answers=[])
-                if _is_rejected(record, label_is_class=self.label_is_class)
-                else passage
-            )
-        asked = as_messages(prompt.turns, "user")
-        messages = asked + (as_messages(answer, "assistant") if answer else [])
-        # A column of prompt messages is context; Alpaca's history is trained, as any chat is.
-        first = len(asked) if answer and prompt.columns[0] == "prompt" else 0
-        first = max(first, last_turn(messages)) if self.train_on else first
-        answers = {at: turn for at, turn in enumerate(messages) if at >= first and is_answer(turn)}
-        if not any("tool_calls" in turn or content_text(turn).strip() for turn in answers.values()):
-            usual = ", ".join(column_names.ANSWER_COLUMNS[:4])
+    def _with_trained_answers(
+        self, record: ChatRecord, messages: list[Message], first: int
+    ) -> SftChat:
+        """Work out which of the answers from message `first` on are trained."""
+        if self.train_on == "last":
+            first = max(first, last_turn_start(messages))
+        answers = {
+            index: message
+            for index, message in enumerate(messages)
+            if index >= first and is_answer(message)
+        }
+        if not any("tool_calls" in m or content_text(m).strip() for m in answers.values()):
             raise RecordError(
                 "it has no answer to learn: no assistant message with text, and nothing in "
-                f"{self.target_column or usual}. Name the answer's "
+                f"{self.target_column or ', '.join(ANSWER_COLUMNS[:4])}. Name the answer's "
                 "column with --target-column, or use --recipe grpo for prompts alone"
             )
-        weights = {at: _weight(turn) for at, turn in answers.items()}
-        muted = {at for at, weight in weights.items() if not weight}
-        if _is_rejected(record, label_is_class=self.label_is_class):
-            muted = set(weights)
-        odd = sum(weight not in (0, 1) for weight in weights.values())
-        return AnsweredChat(record.chat(messages), first, muted, odd)
+        weights = {index: loss_masks.weight_of(message) for index, message in answers.items()}
+        is_rejected = loss_masks.is_rejected(record, label_is_class=self.label_is_class)
+        muted = {index for index, weight in weights.items() if is_rejected or weight == 0}
+        odd_weights = sum(weight not in (0, 1) for weight in weights.values())
+        return SftChat(record.make_chat(messages), first, muted, odd_weights)
+
+    def parse(self, record: ChatRecord) -> SftChat | Passage | None:
+        prompt = read_prompt(record, self.text_column)
+        if prompt is None:
+            if self.text_column:
+                return None
+            if isinstance(record.fields.get("segments"), list):
+                return loss_masks.read_segments(record)
+            record.require_any(PROMPT_COLUMNS, "--text-column")
+            return None
+
+        answer = read_answer(record, prompt, self.target_column, self.labels)
+        if isinstance(prompt.turns, str) and isinstance(answer, str) and answer.strip():
+            passage = Passage.plain(prompt.turns, answer)
+            if loss_masks.is_rejected(record, label_is_class=self.label_is_class):
+                return passage._replace(answers=[])
+            return passage
+
+        messages = as_messages(prompt.turns, "user")
+        first = 0
+        if answer:
+            # A column of prompt messages is context. Alpaca's history is trained, as any chat is.
+            if prompt.columns[0] == "prompt":
+                first = len(messages)
+            messages = messages + as_messages(answer, "assistant")
+        return self._with_trained_answers(record, messages, first)
 
     @property
     def reads_usual_columns(self) -> bool:
         return super().reads_usual_columns and not self.target_column
 
-    def parse_simple(self, columns: list[list[Message]]) -> AnsweredChat | None:
+    def parse_simple(self, columns: list[list[Message]]) -> SftChat | None:
         (messages,) = columns
         if not (is_answer(messages[-1]) and messages[-1]["content"].strip()):
             return None
-        first = last_turn(messages) if self.train_on else 0
-        return AnsweredChat(Chat(messages), first, set(), 0)
+        first = last_turn_start(messages) if self.train_on == "last" else 0
+        return SftChat(Chat(messages), first, muted=set(), odd_weights=0)
 
-    def document(self, parsed: AnsweredChat | Passage) -> ChatDocument:
+    def document(self, parsed: SftChat | Passage) -> ChatDocument:
         if isinstance(parsed, Passage):
             return ChatDocument.of_passage(parsed)
+        # All the ways to say that an answer is not trained become one: a weight of 0.
         messages = []
-        for place, message in enumerate(parsed.chat.messages):
-            plain = {key: value for key, value in message.items() if not self.obeys(message, key)}
-            is_context = is_answer(message) and (place < parsed.first or place in parsed.muted)
-            messages.append(plain | {"weight": 0} if is_context else plain)
+        for index, message in enumerate(parsed.chat.messages):
+            uniform = {key: message[key] for key in message if not self.is_loss_mask(message, key)}
+            if is_answer(message) and (index < parsed.first or index in parsed.muted):
+                uniform["weight"] = 0
+            messages.append(uniform)
         return ChatDocument({"messages": messages}, parsed.chat)
 
-    def render(self, parsed: AnsweredChat | Passage) -> Example:
+    def render(self, parsed: SftChat | Passage) -> SftExample:
         if isinstance(parsed, Passage):
-            return Example(parsed)
-        return Example(self.answered(*parsed[:3]), parsed.odd_weights)
+            return SftExample(parsed, odd_weights=0)
+        passage = self.render_answers(parsed.chat, parsed.first, parsed.muted)
+        return SftExample(passage, parsed.odd_weights)
 
-    def encode(self, examples: list[Example], encoder: Encoder) -> Encoded:
+    def encode(self, examples: list[SftExample], encoder: Encoder) -> Encoded:
         encoder.tally.counts["odd_weights"] += sum(example.odd_weights for example in examples)
         passages = [example.passage for example in examples]
-        tokens = self.tokenized(passages, encoder)
+        tokens = self.tokenize(passages, encoder)
         labels, teaches = _labels(tokens, self.seq_len)
         lengths = np.minimum(tokens.ids.lengths, self.seq_len)
         cut_tokens = tokens.ids.lengths - lengths

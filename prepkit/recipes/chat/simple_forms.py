@@ -12,8 +12,9 @@ from prepkit.sources.records import Fields
 
 
 class SimpleForm(NamedTuple):
-    """Columns that each hold a list of messages. The first one gives the form its name."""
+    """Columns that each hold a list of messages."""
 
+    prompt_column: str  # the one that gives the form its name
     roles: Roles
     ignored: tuple[str, ...] = ()  # known columns that play no part beside these
 

@@ -1,7 +1,8 @@
-"""Chats with no rendering: a template's own text for a sequence of roles, around any contents.
+"""Rendering a chat without running its template, by filling in a skeleton.
 
-That holds only for contents that the template does not look into. So a skeleton serves no chat that
-holds a text which the template mentions, is tried on hostile contents first, and is spot-checked.
+A skeleton is a template's own text for one sequence of roles, with a gap for each content. It is
+right only for contents that the template does not look into. So it serves no chat that holds a text
+which the template mentions, it is tried on awkward contents first, and it is spot-checked.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -9,44 +10,68 @@ from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 from prepkit.errors import RecordError
-from prepkit.recipes.chat.marks import Marked, compile_template
+from prepkit.recipes.chat.marks import MARK_START, RenderedChat
 from prepkit.recipes.chat.messages import Chat
+from prepkit.recipes.chat.sandbox import compile_template
+from prepkit.recipes.chat.turns import TurnSpans
 from prepkit.tokenize.engines import EngineError
-from prepkit.tokenize.literals import Span
 
-Turns = dict[int, Span]
-Render = Callable[[Chat], tuple[Marked, Turns]]
+ChatWithTurns = tuple[RenderedChat, TurnSpans]
 
 _MAX_SKELETONS = 512
 _CHECK_EVERY = 256
-_ALWAYS_WATCHED = ("think>", "~pk")  # what the marks themselves react to
-# Templates compare roles and keys with these, and no content.
-_NAMES = {
+_ALWAYS_WATCHED = ("think>", MARK_START)  # what the marks themselves react to
+# Templates compare roles and keys with these words, but never a content.
+_ROLES_AND_KEYS = {
     *("role", "content", "system", "developer", "user", "assistant", "model", "tool", "ipython"),
     *("function", "type", "text", "string", "name", "image", "video", "audio", "thinking"),
 }
 _RARE_CHARACTERS = "<>[|~"
-_HOSTILE = ("Say", "UP", '"so"', "it's", "<b>", "&", "\\n", "{{a}}", "%s", "\n\n\n", "\r\n", "\t")
-_HOSTILE_SCRIPTS = ("\u00c9\u00df", "\u706f", "\U0001f30a", "   ", "1.", "# h", "`c`", "/", ":")
+# A template that escapes, trims or converts a content would change one of these.
+_AWKWARD_TEXTS = (
+    *("Say", "UP", '"so"', "it's", "<b>", "&", "\\n", "{{a}}", "%s", "\n\n\n", "\r\n", "\t"),
+    *("\u00c9\u00df", "\u706f", "\U0001f30a", "   ", "1.", "# h", "`c`", "/", ":"),
+)
+_LONG_TEXT = "long words " * 999
 
 
-def _mentioned(node: Any, is_printed: bool = False, is_joined: bool = False) -> Iterator[str]:
-    """The texts in a template's syntax tree, but for those that can only be printed."""
+def _mentioned_texts(
+    node: Any, *, is_printed: bool = False, is_joined: bool = False
+) -> Iterator[str]:
+    """Yield the texts in a Jinja syntax tree that the template may look for in a content.
+
+    `is_printed` says that the node's value only goes to the output, and `is_joined` that it is
+    added to another text.
+    """
     kind = type(node).__name__
     if kind == "Const" and isinstance(node.value, str):
-        if not (is_printed or (is_joined and len(node.value.strip()) < 2)):
+        is_separator = is_joined and len(node.value.strip()) < 2
+        if not (is_printed or is_separator):
             yield node.value
         return
+
     method = getattr(node.node, "attr", "") if kind == "Call" else ""
     if method.endswith("strip") or (kind == "Filter" and node.name == "trim"):
-        yield from "".join("".join(chain.from_iterable(map(_mentioned, node.args))).split())
-        yield from _mentioned(node.node, is_joined=is_joined) if node.node else ()
+        # Each character that is stripped counts by itself. White space is part of a chat's shape.
+        characters = "".join(chain.from_iterable(map(_mentioned_texts, node.args)))
+        yield from (character for character in characters if not character.isspace())
+        if node.node:
+            yield from _mentioned_texts(node.node, is_joined=is_joined)
         return
+
     for child in node.iter_child_nodes():
-        is_value = kind in ("Add", "Concat") or (kind == "CondExpr" and child is not node.test)
-        if not (kind == "Getitem" and child is node.arg and type(child).__name__ == "Const"):
-            prints = kind == "Output" or (is_printed and is_value)
-            yield from _mentioned(child, prints, is_value and (is_joined or kind != "CondExpr"))
+        is_constant_key = (
+            kind == "Getitem" and child is node.arg and type(child).__name__ == "Const"
+        )
+        if is_constant_key:
+            continue
+        is_operand = kind in ("Add", "Concat")
+        is_branch = kind == "CondExpr" and child is not node.test
+        yield from _mentioned_texts(
+            child,
+            is_printed=kind == "Output" or (is_printed and (is_operand or is_branch)),
+            is_joined=is_operand or (is_joined and is_branch),
+        )
 
 
 def _telltale(text: str) -> str:
@@ -55,106 +80,138 @@ def _telltale(text: str) -> str:
 
 
 class _Skeleton(NamedTuple):
-    pieces: list[str]  # the template's own text: before, between and after the contents
-    owners: list[int]  # the message of each content
-    turns: dict[int, tuple[Span, Span]]  # each edge as a piece, and a place in that piece
+    """A template's text for one shape of chat."""
 
-    def fill(self, cores: list[str]) -> tuple[str, list[Span], Turns]:
-        parts = [""] * (2 * len(self.pieces) - 1)
-        parts[::2], parts[1::2] = self.pieces, [cores[owner] for owner in self.owners]
-        starts = [0, *accumulate(map(len, parts))]
+    pieces: list[str]  # the template's own texts, with "" for a content between each two
+    content_order: list[int]  # the index of the message whose content fills each gap
+    # For each turn: its message's index, then its start and its end as a piece and an offset in it.
+    turns: list[tuple[int, int, int, int, int]]
+
+    def fill(self, contents: list[str]) -> ChatWithTurns:
+        """Return the chat that has these contents, which have no white space around them."""
+        pieces = self.pieces.copy()
+        pieces[1::2] = map(contents.__getitem__, self.content_order)
+        starts = [0, *accumulate(map(len, pieces))]
         turns = {
-            owner: (starts[2 * first] + start, starts[2 * last] + stop)
-            for owner, ((first, start), (last, stop)) in self.turns.items()
+            index: (starts[first_piece] + start, starts[last_piece] + stop)
+            for index, first_piece, start, last_piece, stop in self.turns
         }
-        return "".join(parts), list(zip(starts[1::2], starts[2::2], strict=False)), turns
+        from_record = list(zip(starts[1::2], starts[2::2], strict=False))
+        return RenderedChat("".join(pieces), [], from_record, set()), turns
 
 
-def _skeleton_of(marked: Marked, turns: Turns, cores: list[str]) -> _Skeleton | None:
-    spans = [place[:2] for place in marked.places]
-    owners = [place.owner for place in marked.places]
-    if spans != marked.written or sorted(owners) != list(range(len(cores))):
+def _skeleton_of(rendered: RenderedChat, turns: TurnSpans, contents: list[str]) -> _Skeleton | None:
+    """Return a rendered chat's skeleton, or None unless it has each content once and unchanged."""
+    spans = [(span.start, span.stop) for span in rendered.first_spans]
+    content_order = [span.message_index for span in rendered.first_spans]
+    if spans != rendered.from_record or sorted(content_order) != list(range(len(contents))):
         return None
-    edges = [0, *chain.from_iterable(spans), len(marked.text)]
-    pieces = [marked.text[start:stop] for start, stop in pairwise(edges)][::2]
+    edges = [0, *chain.from_iterable(spans), len(rendered.text)]
+    pieces = [rendered.text[start:stop] for start, stop in pairwise(edges)]
+    pieces[1::2] = [""] * len(spans)
 
-    def place(at: int) -> Span:
-        piece = sum(stop <= at for _, stop in spans)
-        return piece, at - edges[2 * piece]
+    def piece_and_offset(position: int) -> tuple[int, int]:
+        contents_before = sum(stop <= position for _, stop in spans)
+        piece = 2 * contents_before
+        return piece, position - edges[piece]
 
-    found = _Skeleton(pieces, owners, {n: (place(a), place(b)) for n, (a, b) in turns.items()})
-    return found if found.fill(cores) == (marked.text, marked.written, turns) else None
+    turn_edges = [
+        (index, *piece_and_offset(start), *piece_and_offset(stop))
+        for index, (start, stop) in turns.items()
+    ]
+    skeleton = _Skeleton(pieces, content_order, turn_edges)
+    filled, filled_turns = skeleton.fill(contents)
+    is_same = filled.text == rendered.text and filled.from_record == spans and filled_turns == turns
+    return skeleton if is_same else None
 
 
 class Skeletons:
-    """Of one template, in one way of rendering. `render` is the slow, certain way."""
+    """The skeletons of one template. `render` runs the template itself, which is slow but sure."""
 
-    def __init__(self, source: str, values: Iterable[object], render: Render) -> None:
-        tree = compile_template(source).environment.parse(source)
-        texts = {*_mentioned(tree), *(v for v in values if isinstance(v, str)), *_ALWAYS_WATCHED}
+    def __init__(
+        self, source: str, variables: Iterable[object], render: Callable[[Chat], ChatWithTurns]
+    ) -> None:
+        syntax_tree = compile_template(source).environment.parse(source)
+        texts = {*_mentioned_texts(syntax_tree), *_ALWAYS_WATCHED}
+        texts.update(value for value in variables if isinstance(value, str))
+        texts -= {"", *_ROLES_AND_KEYS}
         self._ignores_case = "lower" in source or "upper" in source
-        self._watched = sorted(filter(None, map(self._cased, texts - _NAMES)))
+        self._watched = set(map(str.casefold, texts)) if self._ignores_case else texts
         self._telltales = set(map(_telltale, self._watched))
-        self._render, self._filled = render, 0
-        self._known: dict[object, _Skeleton | None] = {}
-
-    def _cased(self, text: str) -> str:
-        return text.casefold() if self._ignores_case else text
+        self._render = render
+        self._by_shape: dict[object, _Skeleton | None] = {}
+        self._chats_filled = 0
 
     def _is_watched(self, text: str) -> bool:
-        holds = self._cased(text).__contains__
+        """Return whether a text holds any that the template may look for."""
+        holds = (text.casefold() if self._ignores_case else text).__contains__
         return any(map(holds, self._telltales)) and any(map(holds, self._watched))
 
-    def _learn(self, chat: Chat, cores: list[str]) -> _Skeleton | None:
-        hostile = "".join(w for w in _HOSTILE + _HOSTILE_SCRIPTS if not self._is_watched(w)).strip()
-        try:
-            skeleton = _skeleton_of(*self._render(chat), cores)
-            for text in ("a", f"{hostile} {'long words ' * 999}{hostile}") if skeleton else ():
-                others = [text + str(number) * (text != "a") for number in range(len(cores))]
-                messages = [
-                    message | {"content": message["content"].replace(core, other, 1)}
-                    for message, core, other in zip(chat.messages, cores, others, strict=True)
-                ]
-                if (
-                    _skeleton_of(*self._render(chat._replace(messages=messages)), others)
-                    != skeleton
-                ):
-                    return None
-        except RecordError:
-            return None
-        return skeleton
+    def _skeleton_with(self, chat: Chat, contents: list[str]) -> _Skeleton | None:
+        """Return the skeleton of a chat that is given other contents, in the same white space."""
+        messages = []
+        for message, content in zip(chat.messages, contents, strict=True):
+            old = message["content"]
+            messages.append(message | {"content": old.replace(old.strip(), content, 1)})
+        return _skeleton_of(*self._render(chat._replace(messages=messages)), contents)
 
-    def _by_skeleton(self, chat: Chat) -> tuple[Marked, Turns] | None:
-        shape: list[object] = []
+    def _learn(self, chat: Chat, contents: list[str]) -> _Skeleton | None:
+        """Return a chat's skeleton, if very short contents and awkward ones give the same one."""
+        awkward = "".join(text for text in _AWKWARD_TEXTS if not self._is_watched(text)).strip()
+        trials = (
+            ["a"] * len(contents),
+            [f"{awkward} {_LONG_TEXT}{awkward}{number}" for number in range(len(contents))],
+        )
+        try:
+            skeleton = self._skeleton_with(chat, contents)
+            if skeleton and all(self._skeleton_with(chat, trial) == skeleton for trial in trials):
+                return skeleton
+        except RecordError:  # it is raised again if the chat itself is at fault
+            pass
+        return None
+
+    def _fill(self, chat: Chat) -> ChatWithTurns | None:
+        """Render a chat by its skeleton, or return None if it cannot have one."""
+        shape = []
         contents = []
-        cores = []
         for message in chat.messages:
             content = message.get("content")
-            if len(message) != 2 or type(content) is not str or not (core := content.strip()):
+            if len(message) != 2 or type(content) is not str:
                 return None
-            # The white space around a content is part of the skeleton, as templates trim it.
-            shape += message["role"], len(core) == len(content) or content.partition(core)[::2]
-            contents.append(content)
-            cores.append(core)
-        if self._is_watched(whole := "\0".join(contents)):
-            return None
-        try:
-            whole.isascii() or whole.encode()
-        except UnicodeEncodeError:
-            return None
-        if (key := tuple(shape)) not in self._known and len(self._known) < _MAX_SKELETONS:
-            self._known[key] = self._learn(chat, cores)
-        if (skeleton := self._known.get(key)) is None:
-            return None
-        text, written, turns = skeleton.fill(cores)
-        return Marked(text, [], written, set()), turns
+            stripped = content.strip()
+            if not stripped:
+                return None
+            contents.append(stripped)
+            if len(stripped) == len(content):
+                shape.append(message["role"])
+            else:  # the white space around a content is part of the shape, as templates trim it
+                before, _, after = content.partition(stripped)
+                shape.append((message["role"], before, after))
 
-    def render(self, chat: Chat) -> tuple[Marked, Turns]:
-        if chat.tools or (found := self._by_skeleton(chat)) is None:
+        all_text = "\0".join([message["content"] for message in chat.messages])
+        if self._is_watched(all_text):
+            return None
+        if not all_text.isascii():
+            try:
+                all_text.encode()
+            except UnicodeEncodeError:  # the sandbox reports it
+                return None
+
+        key = tuple(shape)
+        if key not in self._by_shape and len(self._by_shape) < _MAX_SKELETONS:
+            self._by_shape[key] = self._learn(chat, contents)
+        skeleton = self._by_shape.get(key)
+        return skeleton.fill(contents) if skeleton else None
+
+    def render(self, chat: Chat) -> ChatWithTurns:
+        """Render a chat, by a skeleton if it can have one. Raises EngineError on a mismatch."""
+        filled = None if chat.tools else self._fill(chat)
+        if filled is None:
             return self._render(chat)
-        self._filled += 1
-        if not self._filled % _CHECK_EVERY:
-            marked, turns = self._render(chat)
-            if (marked.text, turns) != (found[0].text, found[1]):
+        self._chats_filled += 1
+        if self._chats_filled % _CHECK_EVERY == 0:
+            rendered, turns = filled
+            expected, expected_turns = self._render(chat)
+            if rendered.text != expected.text or turns != expected_turns:
                 raise EngineError("a chat's skeleton gave another text than its template")
-        return found
+        return filled

@@ -13,128 +13,170 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from prepkit.recipes.chat import probes
-from prepkit.recipes.chat.marks import TOOL_LIST, Marked, Place, TemplateError
+from prepkit.recipes.chat.marks import TOOL_LIST, MessageSpan, RenderedChat
 from prepkit.recipes.chat.messages import SYSTEM_ROLES, Message, is_answer
 from prepkit.recipes.chat.probes import ANSWER, CALL, RESULT, USER
-from prepkit.tokenize.literals import any_of
+from prepkit.recipes.chat.sandbox import TemplateError
+from prepkit.tokenize.literals import Span, any_of
 
-# By their shape, as the tokenizer may not have a template's tokens.
+# Tags are told by their shape, as the tokenizer may not have a template's tokens.
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s\"']+\]")
-_ATOM = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
+_TAG_WORD_OR_CHARACTER = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 
-Render = Callable[[list[Message], bool], Marked]
+TurnSpans = dict[int, Span]  # the characters of each of the assistant's turns, by message index
+_RenderProbe = Callable[[list[Message], bool], RenderedChat]  # with a generation prompt or not
 
 
-class Opening(NamedTuple):
+class _TurnOpening(NamedTuple):
+    """What a template writes before an answer."""
+
     header: str  # what every turn starts with
-    cue: str  # the generation prompt: the header, and perhaps more, such as a think tag
+    generation_prompt: str  # the header, and perhaps more, such as a think tag
 
 
-def _shared(*texts: str) -> str:
-    """What the texts start with, in whole tags and words: <think> and </think> share nothing."""
-    return "".join(commonprefix(list(map(_ATOM.findall, texts))))  # noqa: RUF071
+def _common_start(*texts: str) -> str:
+    """Return the whole tags and words that texts start with: <think> and </think> share nothing."""
+    return "".join(commonprefix(list(map(_TAG_WORD_OR_CHARACTER.findall, texts))))  # noqa: RUF071
 
 
-def _extents(marked: Marked) -> list[Place]:
-    """From the first text of each message to its last."""
-    runs = (list(run) for _, run in groupby(marked.places, lambda place: place.owner))
-    return [Place(run[0].start, run[-1].stop, run[0].owner) for run in runs]
+def _message_spans(rendered: RenderedChat) -> list[MessageSpan]:
+    """Return a span for each message, from the start of its first text to the end of its last."""
+    merged = []
+    for index, group in groupby(rendered.first_spans, lambda span: span.message_index):
+        spans = list(group)
+        merged.append(MessageSpan(spans[0].start, spans[-1].stop, index))
+    return merged
 
 
-def _after(marked: Marked, index: int) -> str:
-    """The template's own text that follows a message."""
-    stop = max(place.stop for place in marked.places if place.owner == index)
-    following = (place.start for place in marked.places if place.start >= stop)
-    return marked.text[stop : next(following, None)].rpartition(probes.CALL_ID)[2]
+def _text_after(rendered: RenderedChat, message_index: int) -> str:
+    """Return the template's own text between a message of a probe and the next one."""
+    spans = rendered.first_spans
+    start = max(span.stop for span in spans if span.message_index == message_index)
+    stop = next((span.start for span in spans if span.start >= start), None)
+    return rendered.text[start:stop].rpartition(probes.CALL_ID)[2]  # a call's id has no marks
 
 
-def _opening(render: Render, prompt: list[Message]) -> Opening:
-    def after(*more: Message, generation_prompt: bool = False) -> str:
-        return _after(render([*prompt, *more], generation_prompt), len(prompt) - 1)
+def _learn_opening(render: _RenderProbe, prompt: list[Message]) -> _TurnOpening:
+    """Find what a template writes before the answer to a probe's prompt."""
 
-    bare, cue = after(), after(generation_prompt=True)
-    usual = _shared(after(ANSWER), after(ANSWER, USER, ANSWER))
-    start = len(_shared(bare, usual))  # what ends the prompt's last message
-    if not _shared(cue, usual)[start:].strip():  # no generation prompt: all of it is the header
-        cue = usual.rstrip(" ")
-        start = start if cue[start:].strip() else 0
-    header = _shared(cue, usual)
-    for other in (*probes.THOUGHTFUL_ANSWERS, CALL):
+    def after_prompt(*later: Message, generation_prompt: bool = False) -> str:
+        return _text_after(render([*prompt, *later], generation_prompt), len(prompt) - 1)
+
+    unanswered = after_prompt()
+    generation_prompt = after_prompt(generation_prompt=True)
+    before_answer = _common_start(after_prompt(ANSWER), after_prompt(ANSWER, USER, ANSWER))
+    # All of these start with what ends the prompt's last message, which is no part of a header.
+    start = len(_common_start(unanswered, before_answer))
+    has_generation_prompt = _common_start(generation_prompt, before_answer)[start:].strip()
+    if not has_generation_prompt:
+        generation_prompt = before_answer.rstrip(" ")
+        if not generation_prompt[start:].strip():
+            start = 0
+    header = _common_start(generation_prompt, before_answer)
+    for other_answer in (*probes.ANSWERS_WITH_REASONING, CALL):
         with suppress(TemplateError):
-            shorter = _shared(header, after(other))
-            header = shorter if shorter[start:].strip() else header
-    return Opening(header[start:], cue[start:])
+            shorter = _common_start(header, after_prompt(other_answer))
+            if shorter[start:].strip():
+                header = shorter
+    return _TurnOpening(header[start:], generation_prompt[start:])
 
 
-def _through_end(text: str, eos: str) -> str:
-    """The text up to its EOS, or else its last tag."""
+def _through_end_token(text: str, eos: str) -> str:
+    """Return a text as far as its EOS, or else as far as its last tag, or else all of it."""
     if eos and eos in text:
-        return text[: text.index(eos) + len(eos)].strip()
-    tags = list(TAG.finditer(text))
-    return text[: tags[-1].end() if tags else None].strip()
+        text = text[: text.index(eos) + len(eos)]
+    elif tags := list(TAG.finditer(text)):
+        text = text[: tags[-1].end()]
+    return text.strip()
+
+
+def _require_order(spans: list[MessageSpan], messages: list[Message]) -> None:
+    # Templates move the system message and the tool list about, and that does no harm.
+    order = [
+        index
+        for _, _, index in spans
+        if index != TOOL_LIST and messages[index]["role"] not in SYSTEM_ROLES
+    ]
+    if order != sorted(set(order)):
+        raise TemplateError("mixes the messages up, so that they cannot be found for certain")
 
 
 class TurnFinder:
-    """Raises TemplateError if the template cannot serve even a plain chat."""
+    """Finds the assistant's turns in what one template has rendered.
 
-    def __init__(self, render: Render, eos: str) -> None:
-        self._after_user = self._after_tool = _opening(render, [USER])
+    Making one raises TemplateError if the template cannot serve even a plain chat.
+    """
+
+    def __init__(self, render: _RenderProbe, eos: str) -> None:
+        def after_message(index: int, *messages: Message) -> str:
+            return _text_after(render(list(messages), False), index)
+
+        self._opening_after_user = _learn_opening(render, [USER])
+        self._opening_after_tool = self._opening_after_user
         with suppress(TemplateError):
-            self._after_tool = _opening(render, [USER, CALL, RESULT])
-        final = _after(render([USER, ANSWER], False), 1)
-        header = self._after_user.header.strip()
-        if header and final.strip().endswith(header) and (tag := TAG.search(final)):
-            final = final[: tag.end()]  # it adds a generation prompt unasked
-        between = _after(render([USER, ANSWER, USER, ANSWER], False), 1)
-        likenesses = (final, _after(render([USER], False), 0), eos)
-        earlier = next(
-            filter(None, (_through_end(_shared(between, t), eos) for t in likenesses)), ""
-        )
-        ends = [_through_end(final, eos), earlier]
-        if not ends[0]:
+            self._opening_after_tool = _learn_opening(render, [USER, CALL, RESULT])
+
+        after_last_answer = after_message(1, USER, ANSWER)
+        header = self._opening_after_user.header.strip()
+        always_adds_generation_prompt = header and after_last_answer.strip().endswith(header)
+        if always_adds_generation_prompt and (tag := TAG.search(after_last_answer)):
+            after_last_answer = after_last_answer[: tag.end()]
+
+        # After an earlier answer, the user's header follows. What ends the answer is the start
+        # that this text shares with one that is known to end a message.
+        after_earlier_answer = after_message(1, USER, ANSWER, USER, ANSWER)
+        earlier_ending = ""
+        for known_ending in (after_last_answer, after_message(0, USER), eos):
+            shared = _common_start(after_earlier_answer, known_ending)
+            earlier_ending = earlier_ending or _through_end_token(shared, eos)
+        self._ends_every_turn = bool(earlier_ending)
+
+        self.last_ending = _through_end_token(after_last_answer, eos)
+        if not self.last_ending:
             raise TemplateError(
                 "puts no end token after the last answer, so no model learns to stop"
             )
+        endings = [self.last_ending, earlier_ending]
         with suppress(TemplateError):
-            call = _through_end(_after(render([USER, CALL], False), 1), eos)
-            if not any_of(ends).search(call):
-                ends += TAG.findall(call)[-1:]
-        self.ending, self._end, self._ends_every_turn = ends[0], any_of(ends), bool(earlier)
+            call_ending = _through_end_token(after_message(1, USER, CALL), eos)
+            if not any_of(endings).search(call_ending):
+                endings += TAG.findall(call_ending)[-1:]
+        self._any_ending = any_of(endings)
 
-    def _start(self, text: str, gap: tuple[int, int], before: Message | None) -> int | None:
-        opening = self._after_tool if before and before["role"] == "tool" else self._after_user
-        at = text.find(opening.header, *gap)
-        if at < 0:
+    def _turn_start(self, text: str, gap: Span, *, follows_tool: bool) -> int | None:
+        """Return where a turn starts, given the gap before its first text; None if no header."""
+        opening = self._opening_after_tool if follows_tool else self._opening_after_user
+        gap_start, gap_stop = gap
+        header_start = text.find(opening.header, gap_start, gap_stop)
+        if header_start < 0:
             return None
-        if opening.cue == opening.header:
-            return at + len(opening.header)
-        return at + len(_shared(opening.cue, text[at : gap[1]]))
+        if opening.generation_prompt == opening.header:
+            return header_start + len(opening.header)
+        prompted = _common_start(opening.generation_prompt, text[header_start:gap_stop])
+        return header_start + len(prompted)
 
-    def find(self, marked: Marked, messages: list[Message]) -> dict[int, tuple[int, int]]:
-        """The characters of each turn of the assistant's, by its message."""
-        text, extents = marked.text, _extents(marked)
-        # Templates move the system message and the tool list about, and that does no harm.
-        order = [
-            owner
-            for *_, owner in extents
-            if owner != TOOL_LIST and messages[owner]["role"] not in SYSTEM_ROLES
-        ]
-        if order != sorted(set(order)):
-            raise TemplateError("mixes the messages up, so that they cannot be found for certain")
-        turns, done = {}, 0
-        limits = [*(extent.start for extent in extents[1:]), len(text)]
-        for (first, last, owner), limit in zip(extents, limits, strict=False):
-            if owner == TOOL_LIST or not is_answer(messages[owner]):
-                done = last
+    def find(self, rendered: RenderedChat, messages: list[Message]) -> TurnSpans:
+        """Return the characters of each of the assistant's turns, by its message's index."""
+        text = rendered.text
+        spans = _message_spans(rendered)
+        _require_order(spans, messages)
+        next_starts = [*(span.start for span in spans[1:]), len(text)]
+        turns = {}
+        previous_end = 0
+        for span, next_start in zip(spans, next_starts, strict=False):
+            index = span.message_index
+            if index == TOOL_LIST or not is_answer(messages[index]):
+                previous_end = span.stop
                 continue
-            start = self._start(text, (done, first), messages[owner - 1] if owner else None)
-            end = self._end.search(text, last, limit)
-            is_open_ended = limit < len(text) and not self._ends_every_turn
-            if start is None or not (
-                end or (is_open_ended and "tool_calls" not in messages[owner])
-            ):
-                lacking = "header" if start is None else "end token"
-                raise TemplateError(f"gives message {owner + 1} (assistant) no {lacking}")
-            done = end.end() if end else last
-            turns[owner] = start, done
+            follows_tool = index > 0 and messages[index - 1]["role"] == "tool"
+            start = self._turn_start(text, (previous_end, span.start), follows_tool=follows_tool)
+            if start is None:
+                raise TemplateError(f"gives message {index + 1} (assistant) no header")
+            ending = self._any_ending.search(text, span.stop, next_start)
+            is_last = next_start >= len(text)
+            needs_ending = is_last or self._ends_every_turn or "tool_calls" in messages[index]
+            if needs_ending and not ending:
+                raise TemplateError(f"gives message {index + 1} (assistant) no end token")
+            previous_end = ending.end() if ending else span.stop
+            turns[index] = start, previous_end
         return turns
