@@ -17,8 +17,7 @@ _LONG_ROW = 200  # from here on, copying row by row beats an index for every val
 
 def spread(starts: Array, lengths: Array) -> Array:
     """The numbers of several ranges, end to end."""
-    ends = np.cumsum(lengths)
-    numbers = np.repeat(starts - ends + lengths, lengths)
+    numbers: Array = (starts - lengths.cumsum() + lengths).repeat(lengths)
     numbers += np.arange(len(numbers))
     return numbers
 
@@ -37,7 +36,7 @@ class Ragged:
     def gathered(cls, values: Array, starts: Array, lengths: Array) -> Self:
         offsets = offsets_of(lengths)
         if offsets[-1] <= _LONG_ROW * len(lengths):
-            return cls(values[spread(starts, lengths)], offsets)
+            return cls(values.take(spread(starts, lengths), axis=0), offsets)
         spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         return cls(np.concatenate([values[start:stop] for start, stop in spans]), offsets)
 

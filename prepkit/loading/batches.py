@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
@@ -17,10 +18,12 @@ from prepkit.loading.feed import RowIndices, Steps
 from prepkit.loading.mixture import Streams
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import Origin, origins_of
-from prepkit.loading.padding import Batch, keep_documents_apart, widen
+from prepkit.loading.padding import Batch, PendingBatch, as_one_row, keep_documents_apart, pending
 from prepkit.loading.prefetch import prefetched
 from prepkit.loading.progress import ResumePoint
 from prepkit.loading.ranks import Place, place, require_same_place
+from prepkit.loading.views.packed import PackedView
+from prepkit.loading.views.packed_batches import PackedRows
 
 log = logging.getLogger("prepkit")
 
@@ -31,11 +34,13 @@ _TOKENS_PER_HANDOVER = 1 << 18
 
 
 class _HostTransfer:
-    receive = staticmethod(widen)
+    @staticmethod
+    def send(batch: PendingBatch) -> PendingBatch:
+        return batch
 
     @staticmethod
-    def send(batch: Batch) -> Batch:
-        return batch
+    def receive(batch: PendingBatch) -> Batch:
+        return batch(True)
 
 
 class RankReader:
@@ -44,6 +49,16 @@ class RankReader:
     def __init__(self, steps: Steps, rank: int, ranks: int, *, filler: bool, indices: bool) -> None:
         self._feed, self._rank, self.ranks = steps.feed, rank, ranks
         self._filler, self._indices = filler, indices
+        views = steps.feed.views
+        has_one_width = len({view.seq_len for view in views}) == 1
+        self._can_join_batches = has_one_width and all(view.can_join_batches for view in views)
+        self._packed_view = None
+        if len(views) == 1 and isinstance(views[0], PackedView) and not indices:
+            self._packed_view = views[0]
+        tokens_per_step = steps.batch_size // ranks * max(view.seq_len for view in views)
+        # Packed rows are handed over without the columns that follow from their ids.
+        tokens = 2 * _TOKENS_PER_HANDOVER if self._packed_view else _TOKENS_PER_HANDOVER
+        self.steps_per_handover = min(max(tokens // tokens_per_step, 1), 16)
         needs_filler = filler and 0 < (steps.rows or 0) % steps.batch_size < ranks
         if needs_filler and steps.feed.padding.named("score", "class_flags"):
             raise InputError(
@@ -58,14 +73,51 @@ class RankReader:
         blank = self._feed.padding.blank({name: values[:rows] for name, values in batch.items()})
         return blank, RowIndices(none, none, none, none)
 
-    def read(self, picks: RowIndices) -> Batch:
-        each, spare = divmod(len(picks.rows), self.ranks)
-        start = self._rank * each + min(self._rank, spare)
-        mine = picks.at(slice(start, start + each + (self._rank < spare)))
-        batch, mine = (self._feed.read(mine), mine) if len(mine.rows) else self._without_rows(picks)
+    def _rows_of_rank(self, global_batch: RowIndices) -> RowIndices:
+        if self.ranks == 1:
+            return global_batch
+        rows, spare = divmod(len(global_batch.rows), self.ranks)
+        start = self._rank * rows + min(self._rank, spare)
+        if self._rank < spare:
+            rows += 1
+        return global_batch.at(slice(start, start + rows))
+
+    def _finish(self, batch: Batch, indices: RowIndices) -> PendingBatch:
         if self._indices:
-            batch |= {"source": mine.sources, "row": mine.rows}
-        return keep_documents_apart(batch, flatten=self._feed.flatten)
+            batch |= {"source": indices.sources, "row": indices.rows}
+        return pending(keep_documents_apart(batch, flatten=self._feed.flatten))
+
+    def _read_step(self, global_batch: RowIndices) -> PendingBatch:
+        indices = self._rows_of_rank(global_batch)
+        if not len(indices.rows):
+            return self._finish(*self._without_rows(global_batch))
+        return self._finish(self._feed.read(indices), indices)
+
+    def _packed_batch(self, rows: PackedRows, start: int, stop: int, wide: bool) -> Batch:
+        batch = rows.batch(start, stop, wide=wide, boundaries=True)
+        return as_one_row(batch) if self._feed.flatten else batch
+
+    def read(self, global_batches: list[RowIndices]) -> list[PendingBatch]:
+        """Return this rank's batch for each of some steps.
+
+        On arrays as short as one batch's indices, numpy's cost is that of the call. So where the
+        views allow it, the rows of all the steps are read at once, and then divided.
+        """
+        steps = list(map(self._rows_of_rank, global_batches))
+        sizes = [len(step.rows) for step in steps]
+        if 0 in sizes or not self._can_join_batches:
+            return list(map(self._read_step, global_batches))
+        ranges = pairwise(accumulate(sizes, initial=0))
+        if self._packed_view:
+            rows = self._packed_view.read(np.concatenate([step.rows for step in steps]))
+            return [partial(self._packed_batch, rows, start, stop) for start, stop in ranges]
+        if len(steps) == 1:
+            return [self._read_step(global_batches[0])]
+        joined = self._feed.read(RowIndices(*map(np.concatenate, zip(*steps, strict=True))))
+        return [
+            self._finish({name: values[start:stop] for name, values in joined.items()}, step)
+            for step, (start, stop) in zip(steps, ranges, strict=True)
+        ]
 
 
 class Loader:
@@ -123,17 +175,16 @@ class Loader:
 
     def _batches(self, this_pass: object, epoch: int, first: int) -> Iterator[Tensors]:
         steps, last, share = self._steps, self._steps.count, self._share_of(self._steps)
-        tokens = steps.batch_size // share.ranks * max(v.seq_len for v in steps.feed.views)
-        run = min(max(_TOKENS_PER_HANDOVER // tokens, 1), 16)
+        run = share.steps_per_handover
 
-        def send(picks: RowIndices) -> Any:
-            return self._transfer.send(share.read(picks))
+        def send(global_batches: list[RowIndices]) -> list[Any]:
+            return list(map(self._transfer.send, share.read(global_batches)))
 
-        def note_slowness() -> None:
+        def set_slow(is_slow: bool) -> None:
             for view in steps.feed.views:
-                view.stored.is_slow = True
+                view.stored.is_slow = is_slow
 
-        sent = prefetched(send, steps.since(epoch, first), self._workers, run, note_slowness)
+        sent = prefetched(send, steps.since(epoch, first), self._workers, run, set_slow)
         for step, batch in enumerate(sent, first + 1):
             if self._open_pass is this_pass:
                 self._step = step

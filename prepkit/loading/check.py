@@ -48,7 +48,7 @@ def _measure(
         ids = arrays["input_ids"]
         if ids.min() < 0 or int(ids.max()) >= embedding.num_embeddings:
             raise PrepkitError(f"The {names[0]} split has ids outside the vocabulary.")
-        batch = transfer.receive(transfer.send(arrays))
+        batch = transfer.move(arrays)
         looked_up = embedding(batch["input_ids"])
         if not torch.equal(looked_up[..., 0].long().cpu(), as_tensors(arrays)["input_ids"]):
             raise PrepkitError(f"The embedding look-up on {looked_up.device} gave wrong values.")

@@ -9,7 +9,15 @@ import torch
 
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
-from prepkit.loading.padding import HOST_COLUMNS, Batch, is_widened, may_teach_nothing, widen
+from prepkit.loading.padding import (
+    HOST_COLUMNS,
+    Batch,
+    PendingBatch,
+    is_widened,
+    may_teach_nothing,
+    pending,
+    widen,
+)
 
 Tensors = dict[str, Any]  # but for the HOST_COLUMNS
 
@@ -63,11 +71,15 @@ def with_finite_loss(tensors: Tensors) -> Tensors:
     return tensors | {n: tensors[n].as_subclass(NoLabels) for n in names if n in tensors}
 
 
-def as_tensors(batch: Batch) -> Tensors:
+def _from_numpy(batch: Batch) -> Tensors:
     return {
         name: values.item() if name in HOST_COLUMNS else torch.from_numpy(values)
-        for name, values in widen(batch).items()
+        for name, values in batch.items()
     }
+
+
+def as_tensors(batch: Batch) -> Tensors:
+    return _from_numpy(widen(batch))
 
 
 def may_be_scattered() -> bool:
@@ -97,6 +109,7 @@ class DeviceTransfer:
 
     def __init__(self, device: str | torch.device | None) -> None:
         self._device = as_device(device or "cpu")
+        self._is_cpu = self._device.type == "cpu"
         self._stream: Any = None
         if self._device.type == "cuda":
             if reason := no_gpu_reason():
@@ -108,19 +121,23 @@ class DeviceTransfer:
     def _cross(self, batch: Batch) -> Tensors:
         return {name: cross_narrow(name, values, self._device) for name, values in batch.items()}
 
-    def send(self, batch: Batch) -> tuple[Any, Any, bool]:
+    def send(self, unfinished: PendingBatch) -> tuple[Any, Any, bool]:
+        if self._is_cpu:
+            return unfinished, None, False
+        batch = unfinished(False)
         is_idle = may_teach_nothing(batch)
-        if self._device.type == "cpu":
-            return batch, None, is_idle
         if self._stream is None:
             return self._cross(batch), None, is_idle
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             return self._cross(batch), self._stream.record_event(), is_idle
 
     def receive(self, sent: tuple[Any, Any, bool]) -> Tensors:
-        batch, arrived, is_idle = sent
-        # Widened here, each batch reuses the last one's memory.
-        tensors: Tensors = as_tensors(batch) if self._device.type == "cpu" else batch
+        payload, arrived, is_idle = sent
+        tensors: Tensors = payload
+        if self._is_cpu:  # widened here, each batch reuses the last one's memory
+            batch = payload(True)
+            is_idle = may_teach_nothing(batch)
+            tensors = _from_numpy(batch)
         if arrived is not None:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(arrived)
@@ -129,3 +146,7 @@ class DeviceTransfer:
                 if isinstance(tensor, torch.Tensor):
                     tensor.record_stream(stream)
         return with_finite_loss(tensors) if is_idle else tensors
+
+    def move(self, batch: Batch) -> Tensors:
+        """Return a batch as tensors on the device, by the way that a loader's batches take."""
+        return self.receive(self.send(pending(batch)))

@@ -26,7 +26,8 @@ class RowIndices(NamedTuple):
     cursors: Array
 
     def at(self, places: Array | slice) -> "RowIndices":
-        return RowIndices(*(column[places] for column in self))
+        sources, rows, keys, cursors = self
+        return RowIndices(sources[places], rows[places], keys[places], cursors[places])
 
 
 class RowSampler:
@@ -93,8 +94,9 @@ class RowSampler:
     def picks(self, start: int, stop: int, epoch: int, shuffle: Shuffle) -> RowIndices:
         sources, cursors = self.turns(start, stop, epoch)
         rows, keys = np.empty(len(cursors), np.int64), np.empty(len(cursors), np.uint64)
-        for source in np.unique(sources).tolist():
-            view, mine, order = self.views[source], sources == source, self.order(source, epoch)
+        for source in np.bincount(sources).nonzero()[0].tolist():
+            view, order = self.views[source], self.order(source, epoch)
+            (mine,) = (sources == source).nonzero()
             if not self.since:
                 passes, places = np.divmod(cursors[mine], len(view))
                 rows[mine], keys[mine] = rows_at(view, order, passes, places, len(view), shuffle)
@@ -110,8 +112,8 @@ class RowSampler:
         return RowIndices(sources, rows, keys, cursors)
 
     def _by_source(self, picks: RowIndices) -> list[tuple[View, Array]]:
-        sources = np.unique(picks.sources).tolist()
-        return [(self.views[source], np.flatnonzero(picks.sources == source)) for source in sources]
+        sources = sorted(set(picks.sources.tolist()))
+        return [(self.views[source], (picks.sources == source).nonzero()[0]) for source in sources]
 
     def lengths(self, picks: RowIndices) -> Array:
         lengths = np.empty(len(picks.rows), np.int64)
@@ -124,7 +126,7 @@ class RowSampler:
             return self.views[0].batch(picks.rows, picks.keys)
         groups = self._by_source(picks)
         batches = [view.batch(picks.rows[at], picks.keys[at]) for view, at in groups]
-        return self.padding.merge(batches, np.concatenate([at for _, at in groups]))
+        return self.padding.merge(batches, [places for _, places in groups])
 
 
 STEPS_PER_GROUP = 64  # length grouping sorts the rows of this many steps

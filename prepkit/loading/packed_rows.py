@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array, offsets_of, touch
+from prepkit.kernels.ragged import Ragged
 from prepkit.loading.packing import PACKERS, pieces_of
 from prepkit.loading.stored import StoredSplit
 from prepkit.store.arrays import write_array
@@ -59,14 +60,15 @@ class PackedPieces:
         skipped = offsets_of(stops - starts)[:-1] - starts
         piece_starts = offsets_of(lengths)[:-1] - skipped.repeat(-((starts - stops) // width))
         rows = np.concatenate(list(PACKERS[packer](lambda: [lengths], width)))
-        self._pieces, counts = _by_row(np.stack([rows, piece_starts, lengths], axis=1))
-        self._edges = 2 * offsets_of(counts)
+        pieces, counts = _by_row(np.stack([rows, piece_starts, lengths], axis=1))
+        self._rows = Ragged(pieces.reshape(-1, 2), offsets_of(counts))
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return len(self._rows)
 
-    def pieces(self, row: int) -> memoryview:
-        return self._pieces[self._edges[row] : self._edges[row + 1]].data
+    def pieces(self, rows: Array) -> Ragged:
+        """Return the start and the length of each piece of each of these rows."""
+        return self._rows.take(rows)
 
 
 @dataclass
@@ -155,10 +157,10 @@ class Packing:
             discard(locks)
 
     @cached_property
-    def _whole(self) -> memoryview:
+    def _whole(self) -> Array:
         if len(self.documents) < STORED_FROM:
             ordered, counts = _by_row(np.concatenate(list(self._placed())))
-            return np.concatenate([ordered, offsets_of(counts), [len(counts)]]).data
+            return np.concatenate([ordered, offsets_of(counts), [len(counts)]])
         own = digest(self.stored.info.fingerprint, self.documents.start, self.documents.stop)
         name = f"packing-{self.version[:16]}-{own[:16]}-{self.packer}-{self.width}.npy"
         paths, fault = (self.folder / name, users_cache() / "packings" / name), None
@@ -170,7 +172,7 @@ class Packing:
                 size = sizes[path] or np.load(path, mmap_mode="r").nbytes
                 with pa.memory_map(str(path)) as file:  # whose buffer holds no descriptor
                     file.seek(file.size() - size)
-                    return np.frombuffer(file.read_buffer(), np.int64).data
+                    return np.frombuffer(file.read_buffer(), np.int64)
             except OSError as error:  # a read-only output
                 fault = error
         raise InputError(
@@ -179,15 +181,16 @@ class Packing:
         )
 
     def __len__(self) -> int:
-        return self._whole[-1]
+        return int(self._whole[-1])
 
-    def pieces(self, row: int) -> memoryview:
-        """The start and length of each, in turn."""
-        whole, is_slow = self._whole, self.stored.is_slow
-        edge = row - whole[-1] - 2
-        if is_slow:
-            touch(np.asarray(whole[edge : edge + 2]))
-        pieces = whole[2 * whole[edge] : 2 * whole[edge + 1]]
-        if is_slow:
-            touch(np.asarray(pieces))
-        return pieces
+    def pieces(self, rows: Array) -> Ragged:
+        """Return the start and the length of each piece of each of these rows."""
+        edges_start = -len(self) - 2
+        pieces = self._whole[:edges_start].reshape(-1, 2)
+        edges = self._whole[edges_start:-1]
+        if self.stored.is_slow:
+            for row in rows.tolist():
+                touch(edges[row : row + 2])
+                touch(pieces[edges[row] : edges[row + 1]])
+        firsts = edges[rows]
+        return Ragged.gathered(pieces, firsts, edges[rows + 1] - firsts)

@@ -3,7 +3,7 @@
 Arrays keep narrow types until `widen`, so that few bytes are copied, also to a GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from prepkit.kernels.columns import IGNORE, UNLABELLED, Array
 from prepkit.store.manifest import LABEL_MEANINGS, NUMBER, Columns, Meaning
 
 Batch = dict[str, Array]
+# A batch that has been read. Called with True, it gives its arrays as `widen` does.
+PendingBatch = Callable[[bool], Batch]
 Cells = dict[str, list[Any]]  # for each column, its value in each row
 
 # Python's own values in transformers' signatures. As tensors, DataParallel could not scatter them.
@@ -119,17 +121,26 @@ class Padding:
         wider[..., start : start + values.shape[-1]] = values
         return wider
 
-    def merge(self, batches: Sequence[Batch], order: Array) -> Batch:
-        """Several batches as one. `order` is the place of each of their rows."""
+    def merge(self, batches: Sequence[Batch], places: Sequence[Array]) -> Batch:
+        """Return several batches as one. `places` says, for each batch, where its rows go."""
         merged: Batch = {}
+        row_count = sum(map(len, places))
         for name in batches[0]:
+            columns = [batch[name] for batch in batches]
             if self.is_kept(name):
-                joined = _stacked([row for batch in batches for row in batch[name]])
-            else:
-                width = max(batch[name].shape[-1] for batch in batches)
-                joined = np.concatenate([self.to_width(name, b[name], width) for b in batches])
-            merged[name] = np.empty_like(joined)
-            merged[name][order] = joined
+                stacked = _stacked([row for column in columns for row in column])
+                merged[name] = stacked[np.argsort(np.concatenate(places))]
+                continue
+            if name == "labels" and all(batch[name] is batch["input_ids"] for batch in batches):
+                is_unpadded = len({column.shape[-1] for column in columns}) == 1
+                if is_unpadded:
+                    merged[name] = merged["input_ids"]
+                    continue
+            width = max(column.shape[-1] for column in columns)
+            columns = [self.to_width(name, column, width) for column in columns]
+            merged[name] = np.empty((row_count, *columns[0].shape[1:]), np.result_type(*columns))
+            for column, rows in zip(columns, places, strict=True):
+                merged[name][rows] = column
         return merged
 
     def blank(self, batch: Batch) -> Batch:
@@ -151,6 +162,8 @@ def may_teach_nothing(batch: Batch) -> bool:
     if labels is None or not labels.ndim:
         return mask is not None and not mask[:1].any()
     predicted = labels[:, 1:] if labels.ndim == 2 else labels
+    if predicted.size and predicted.item(0) != IGNORE:  # as in nearly every batch of blocks
+        return False
     return not ((predicted[:1] != IGNORE).any() or (predicted != IGNORE).any())
 
 
@@ -163,28 +176,37 @@ def as_one_row(batch: Batch) -> Batch:
     return {name: v.reshape(1, -1) if v.ndim == 2 else v for name, v in batch.items()}
 
 
-def keep_documents_apart(batch: Batch, *, flatten: bool) -> Batch:
-    """Add to a batch of packed rows what each kind of attention needs to honour their boundaries.
+def boundary_columns(edges: Array, lengths: Array, longest: int, shape: tuple[int, ...]) -> Batch:
+    """Return what each kind of attention needs to keep a packed batch's documents apart.
 
     Eager attention and sdpa go by the position ids. Flash attention does so only in a batch of one
     row, and else needs the documents' running lengths. Convolutions go by `seq_idx`.
+
+    Args:
+        edges: Where each document starts among the batch's tokens, and where the last one ends.
+        lengths: The documents' lengths, of which `longest` is the greatest.
+        shape: The shape of the batch's ids.
     """
+    return {
+        "use_cache": np.array(False),
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges.copy(),
+        "max_length_q": np.array(longest),
+        "max_length_k": np.array(longest),
+        "seq_idx": np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(shape),
+    }
+
+
+def keep_documents_apart(batch: Batch, *, flatten: bool) -> Batch:
+    """Add the `boundary_columns` to a batch that has position ids. Return any other as it is."""
     if "position_ids" not in batch:
         return batch
     if flatten:
         batch = as_one_row(batch)
-    is_start = batch["position_ids"] == 0
-    ends = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
-    lengths = np.diff(ends)
-    longest = np.array(lengths.max(initial=0))
-    documents = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(is_start.shape)
-    return without_cache(batch) | {
-        "cu_seq_lens_q": ends,
-        "cu_seq_lens_k": ends.copy(),
-        "max_length_q": longest,
-        "max_length_k": longest.copy(),
-        "seq_idx": documents,
-    }
+    positions = batch["position_ids"]
+    edges = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
+    lengths = edges[1:] - edges[:-1]
+    return batch | boundary_columns(edges, lengths, int(lengths.max(initial=0)), positions.shape)
 
 
 def is_widened(name: str, values: Array) -> bool:
@@ -194,3 +216,8 @@ def is_widened(name: str, values: Array) -> bool:
 def widen(batch: Batch) -> Batch:
     """The types that torch's embeddings and losses take."""
     return {n: v.astype(np.int64) if is_widened(n, v) else v for n, v in batch.items()}
+
+
+def pending(batch: Batch) -> PendingBatch:
+    """Return a batch that has all its columns, in the form that a transfer to a device takes."""
+    return lambda wide: widen(batch) if wide else batch

@@ -4,53 +4,82 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice, repeat
+from itertools import islice
 from typing import TypeVar
 
 _MAX_THREADS = 32
-A = TypeVar("A")
-B = TypeVar("B")
+_QUICK_START_TASKS = 2  # these have one item each
+_FAST_TASKS_TO_RECOVER = 64
+Input = TypeVar("Input")
+Output = TypeVar("Output")
 
 
-def _timed(work: Callable[[A], B], items: list[A]) -> tuple[list[B], bool]:
-    """The results, and whether they mostly waited for storage."""
-    started, used = time.perf_counter(), time.thread_time()
-    results = list(map(work, items))
-    took, worked = time.perf_counter() - started, time.thread_time() - used
-    return results, took > 5 * worked + 0.002 * len(items)
+def _timed(
+    work: Callable[[list[Input]], list[Output]], items: list[Input]
+) -> tuple[list[Output], bool]:
+    """Return the results of the work, and whether it mostly waited, as it does for storage."""
+    wall_start = time.perf_counter()
+    cpu_start = time.thread_time()
+    results = work(items)
+    wall_seconds = time.perf_counter() - wall_start
+    cpu_seconds = time.thread_time() - cpu_start
+    return results, wall_seconds > 5 * cpu_seconds + 0.002 * len(items)
 
 
 def prefetched(
-    work: Callable[[A], B],
-    items: Iterable[A],
+    work: Callable[[list[Input]], list[Output]],
+    items: Iterable[Input],
     threads: int,
-    run: int,
-    note_slowness: Callable[[], None],
-) -> Iterator[B]:
-    """`map`, with threads that take `run` items at a time, as each hand-over costs.
+    items_per_task: int,
+    set_slow: Callable[[bool], None],
+) -> Iterator[Output]:
+    """Yield the result for each item, in order, while threads work on the next ones.
 
-    Where storage keeps the consumer waiting, more threads wait together. Worker processes would
-    only slow a memory map down.
+    Where storage keeps the consumer waiting, more threads wait together, with one item each. Worker
+    processes would only slow a memory map down. A cold cache or a busy moment looks the same, so
+    the extra threads go again once nothing has waited for a while.
+
+    Args:
+        work: Returns a result for each of a list of items.
+        threads: How many there are at least. With 0, nothing is read ahead.
+        items_per_task: How many a thread takes at a time, as each hand-over has a cost.
+        set_slow: Is told when storage turns out to be slow, and when it no longer is.
     """
     if not threads:
-        yield from map(work, items)
+        for item in items:
+            yield from work([item])
         return
-    items, pending = iter(items), deque[Future[tuple[list[B], bool]]]()
-    pool = ThreadPoolExecutor(threads, "prepkit-loader")
-    sizes: Iterator[int] = chain([1, 1], repeat(run))  # a quick start
+    items = iter(items)
+    pending = deque[Future[tuple[list[Output], bool]]]()
+    pool_size = threads
+    pool = ThreadPoolExecutor(pool_size, "prepkit-loader")
+    submitted = 0
+    fast_in_a_row = 0
     try:
         while True:
-            while len(pending) <= threads and (some := list(islice(items, next(sizes)))):
-                pending.append(pool.submit(_timed, work, some))
+            while len(pending) <= pool_size:
+                is_bulk = submitted >= _QUICK_START_TASKS and pool_size == threads
+                task = list(islice(items, items_per_task if is_bulk else 1))
+                if not task:
+                    break
+                pending.append(pool.submit(_timed, work, task))
+                submitted += 1
             if not pending:
                 return
             was_ready = pending[0].done()
             results, was_slow = pending.popleft().result()
-            if was_slow and not was_ready and threads < _MAX_THREADS:
-                note_slowness()
-                threads, sizes = min(2 * threads, _MAX_THREADS), repeat(1)
+            fast_in_a_row = 0 if was_slow else fast_in_a_row + 1
+            new_size = pool_size
+            if was_slow and not was_ready and pool_size < _MAX_THREADS:
+                set_slow(True)
+                new_size = min(2 * pool_size, _MAX_THREADS)
+            elif fast_in_a_row == _FAST_TASKS_TO_RECOVER:
+                set_slow(False)
+                new_size = threads
+            if new_size != pool_size:
                 pool.shutdown(wait=False)  # it finishes what it has
-                pool = ThreadPoolExecutor(threads, "prepkit-loader")
+                pool_size = new_size
+                pool = ThreadPoolExecutor(pool_size, "prepkit-loader")
             yield from results
     finally:
         for future in pending:  # `cancel_futures` prints a traceback while Python exits

@@ -166,8 +166,7 @@ class Proof:
         return model.to(self._device)
 
     def _run(self, batch: Batch) -> Any:
-        transfer = DeviceTransfer(self._device)
-        tensors: Tensors = transfer.receive(transfer.send(batch))
+        tensors = DeviceTransfer(self._device).move(batch)
         padding = self._view.padding
         labels = padding.named(*LABEL_MEANINGS, "position") if self._head else []
         taken = [*_INPUTS, *(name for name in labels if not name.startswith("rejected_"))]

@@ -33,6 +33,12 @@ def spooled(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
             return pa.ipc.open_stream(mapped).read_all()
 
 
+def join_views(views: list[memoryview]) -> Array:
+    """Copy views of one type into one array."""
+    # Not np.concatenate: it gives the GIL up for each view, and then waits to get it back.
+    return np.frombuffer(bytearray().join(views), views[0].format if views else np.int32)
+
+
 class Column:
     """Numbers, lists of numbers or lists of those, as views of the mapped file."""
 
@@ -279,27 +285,41 @@ class StoredSplit:
         cells = self.cells(indices, "input_ids")["input_ids"]
         return np.array([max(map(len, c)) if isinstance(c, list) else len(c) for c in cells])
 
-    def _views(self, runs: Iterable[tuple[int, int]], name: str) -> list[memoryview]:
-        views, starts, known = [], self._token_starts, self._columns.get
-        for start, stop in runs:
-            while start < stop:
-                chunk = bisect_right(starts, start) - 1
-                base, column = starts[chunk], known((chunk, name)) or self._column(chunk, name)
-                views.append(column.memory[start - base : stop - base])
-                start = starts[chunk + 1]
+    def tokens(self, start: int, stop: int, name: str = "input_ids") -> list[Array]:
+        """Return a run of tokens, as one view for each chunk that it lies in."""
+        views = []
+        while start < stop:
+            chunk = bisect_right(self._token_starts, start) - 1
+            base = self._token_starts[chunk]
+            views.append(np.asarray(self._column(chunk, name).memory[start - base : stop - base]))
+            start = self._token_starts[chunk + 1]
         return views
 
-    def tokens(self, start: int, stop: int) -> list[Array]:
-        """Tokens of all rows laid end to end, as one view for each chunk that they lie in."""
-        return list(map(np.asarray, self._views([(start, stop)], "input_ids")))
+    def token_views(self, starts: Array, stops: Array, name: str = "input_ids") -> list[memoryview]:
+        """Return one view for each run of tokens. No run may be empty."""
+        edges = np.frombuffer(self._token_starts, np.int64)
+        next_chunks = edges.searchsorted(starts, "right")
+        chunks = next_chunks - 1
+        bases = edges[chunks]
+        chunk_list = chunks.tolist()
+        memory = {chunk: self._column(chunk, name).memory for chunk in set(chunk_list)}
+        runs = zip(chunk_list, (starts - bases).tolist(), (stops - bases).tolist(), strict=True)
+        views = [memory[chunk][start:stop] for chunk, start, stop in runs]
+        if self.is_slow:
+            for view in views:
+                touch(np.asarray(view))
+        # The few runs that go on into the next chunk are copied.
+        for run in (stops > edges[next_chunks]).nonzero()[0].tolist():
+            pieces = self.tokens(int(starts[run]), int(stops[run]), name)
+            if self.is_slow:
+                for piece in pieces:
+                    touch(piece)
+            views[run] = join_views([piece.data for piece in pieces]).data
+        return views
 
-    def gather(self, starts: Array, stops: Array, name: str = "input_ids") -> Array:
-        """Several runs of `tokens`, in one copy."""
-        views = self._views(zip(starts.tolist(), stops.tolist(), strict=True), name)
-        for view in views if self.is_slow else ():
-            touch(np.asarray(view))
-        # Not np.concatenate: it gives the GIL up for each view, and then waits to get it back.
-        return np.frombuffer(bytearray().join(views), views[0].format if views else np.int32)
+    def gather(self, starts: Array, stops: Array) -> Array:
+        """Return a copy of several runs of tokens, end to end. No run may be empty."""
+        return join_views(self.token_views(starts, stops))
 
     def row_at(self, position: int) -> int:
         """The row that holds a token."""

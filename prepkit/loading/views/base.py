@@ -115,6 +115,11 @@ class View:
     def open(self) -> None:
         """Work out what indexing needs, or refuse the options."""
 
+    @property
+    def can_join_batches(self) -> bool:
+        """Whether to read several batches as one. Every column must then be `seq_len` wide."""
+        return False
+
     def __len__(self) -> int:
         raise NotImplementedError
 

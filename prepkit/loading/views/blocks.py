@@ -90,7 +90,8 @@ class BlockView(View):
         return [stored for run in runs for stored in self._shuffled.within(*run)]
 
     def _gather(self, runs: list[Run]) -> Array:
-        return self.stored.gather(*np.array(self.stored_runs(runs), np.int64).reshape(-1, 2).T)
+        filled = [(start, stop) for start, stop in self.stored_runs(runs) if start < stop]
+        return self.stored.gather(*np.array(filled, np.int64).reshape(-1, 2).T)
 
     def _starts_document(self, runs: list[Run]) -> Array:
         marks = [self.stored.starts_row(*run) for run in self.stored_runs(runs)]
@@ -148,6 +149,11 @@ class BlockView(View):
     @property
     def _is_plain(self) -> bool:
         return self._is_as_stored and not (self.options.shift or self.options.positions)
+
+    @property
+    def can_join_batches(self) -> bool:
+        # Noise and positions are worked out in wide arrays, which several batches would swell.
+        return self.manifest.layout == "blocks" and self._is_plain and not self.options.fim_rate
 
     def with_types(self, batch: Batch) -> Batch:
         if self.manifest.tokenizer.token_types:

@@ -1,6 +1,5 @@
 """Several documents in one row, kept apart by position ids that start again."""
 
-from bisect import bisect_right
 from copy import copy
 from itertools import accumulate, pairwise
 from typing import ClassVar
@@ -9,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import InputError, unknown
-from prepkit.kernels.columns import IGNORE, Array, offsets_of
+from prepkit.kernels.columns import Array
+from prepkit.kernels.ragged import Ragged
 from prepkit.loading.packed_rows import PackedPieces, Packing
 from prepkit.loading.packing import PACKERS
 from prepkit.loading.padding import Batch
-from prepkit.loading.views.base import TOKEN_LABELS, View, counting, shifted
+from prepkit.loading.stored import join_views
+from prepkit.loading.views.base import TOKEN_LABELS, View
+from prepkit.loading.views.packed_batches import PackedRows
 
 
 def _token_labels(view: View) -> str | None:
@@ -63,11 +65,15 @@ class PackedView(View):
         other._pack(breaks)
         return other
 
+    @property
+    def can_join_batches(self) -> bool:
+        return True
+
     def __len__(self) -> int:
         return self._first_rows[-1]
 
     def token_runs(self, indices: Array) -> tuple[Array, Array]:
-        starts, lengths, _ = self._pieces(indices)
+        starts, lengths = self._pieces(indices).values.T
         order = np.argsort(starts)
         starts, stops = starts[order], (starts + lengths)[order]
         # The pieces of a document that was longer than a row are joined again.
@@ -83,31 +89,52 @@ class PackedView(View):
         other.rest_rows = len(rest)
         return other
 
-    def _pieces(self, indices: Array) -> tuple[Array, Array, Array]:
-        """The starts and lengths of the rows' pieces, in order, and how many each row has."""
-        segments = ((bisect_right(self._first_rows, at) - 1, at) for at in indices.tolist())
-        found = [self._packings[n].pieces(at - self._first_rows[n]) for n, at in segments]
-        starts, lengths = np.frombuffer(b"".join(found), np.int64).reshape(-1, 2).T
-        return starts, lengths, np.array(list(map(len, found)), np.int64) // 2
+    def _pieces(self, indices: Array) -> Ragged:
+        """Return the start and the length of each piece of each of these rows."""
+        if len(self._packings) == 1:
+            return self._packings[0].pieces(indices)
+        segments = np.searchsorted(self._first_rows, indices, "right") - 1
+        pieces = self._packings[0].pieces(indices[segments == 0])
+        for segment in range(1, len(self._packings)):
+            is_in_segment = segments == segment
+            rows = indices[is_in_segment] - self._first_rows[segment]
+            is_new = is_in_segment[segments <= segment]
+            pieces = pieces.merged(self._packings[segment].pieces(rows), is_new)
+        return pieces
 
     def stored_rows(self, index: int, key: Array) -> list[int]:
-        return list(map(self.stored.row_at, self._pieces(np.array([index]))[0].tolist()))
+        starts = self._pieces(np.array([index])).values[:, 0]
+        return list(map(self.stored.row_at, starts.tolist()))
 
-    def _flat(self, indices: Array) -> tuple[Batch, Array]:
-        """The rows' columns end to end, and the rows' lengths."""
-        starts, lengths, counts = self._pieces(indices)
-        ids, positions = self.stored.gather(starts, starts + lengths), counting(lengths)
-        labels = self.stored.gather(starts, starts + lengths, self._labels) if self._labels else ids
-        # A document's first token would be predicted from the document before it.
-        labels = np.where(positions == 0, IGNORE, labels.astype(np.int32))
-        labels = shifted(labels) if self.options.shift else labels
-        flat = {"input_ids": ids, "position_ids": positions, "labels": labels}
-        if self.options.segment_ids:
-            flat["segment_ids"] = (counting(counts) + 1).repeat(lengths)
-        return flat, np.add.reduceat(lengths, offsets_of(counts)[:-1])
+    def _stored_column(self, name: str, pieces: Ragged, padding: Array) -> Array:
+        """Copy the rows' pieces of a stored column into a matrix, with each row's padding."""
+        starts, lengths = pieces.values.T
+        views = self.stored.token_views(starts, starts + lengths, name)
+        filler = np.full(padding.max(), self.padding.fill(name), views[0].format).data
+        padded_rows = padding.nonzero()[0][::-1]  # from the last, so that no place moves
+        row_ends = pieces.offsets[padded_rows + 1].tolist()
+        for row_end, places in zip(row_ends, padding[padded_rows].tolist(), strict=True):
+            views.insert(row_end, filler[:places])
+        return join_views(views).reshape(-1, self.seq_len)
+
+    def read(self, indices: Array) -> PackedRows:
+        """Read the stored columns of these rows, and leave the other columns for later."""
+        pieces = self._pieces(indices)
+        lengths = Ragged(pieces.values[:, 1].copy(), pieces.offsets)
+        padding = self.seq_len - np.add.reduceat(lengths.values, lengths.offsets[:-1])
+        ids = self._stored_column("input_ids", pieces, padding)
+        labels = self._stored_column(self._labels, pieces, padding) if self._labels else None
+        return PackedRows(ids, labels, lengths, padding, self.options)
 
     def batch(self, indices: Array, keys: Array) -> Batch:
-        return self.padded(*self._flat(indices))
+        return self.read(indices).batch(0, len(indices), wide=False, boundaries=False)
+
+    def _flat(self, indices: Array) -> tuple[Batch, Array]:
+        """Return the rows' columns end to end, without padding, and the rows' lengths."""
+        rows = self.read(indices)
+        batch = rows.batch(0, len(indices), wide=False, boundaries=False)
+        is_real = np.arange(self.seq_len) < rows.row_lengths[:, None]
+        return {name: values[is_real] for name, values in batch.items()}, rows.row_lengths
 
     def table(self, epoch: int) -> pa.Table:
         return self.flat_table(self._flat)
