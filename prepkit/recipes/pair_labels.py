@@ -3,11 +3,13 @@
 import logging
 import re
 import shlex
+from collections import Counter
 from functools import partial
 
 from prepkit.errors import InputError
+from prepkit.recipes.class_lists import FLAG_WORDS
 from prepkit.recipes.label_scan import can_scan, count_keys
-from prepkit.recipes.labels import label_key
+from prepkit.recipes.labels import as_number, label_key
 from prepkit.recipes.options import present
 from prepkit.sources.fields.lookup import fold, is_null, optional_value, split_commas
 from prepkit.sources.records import Fields
@@ -25,16 +27,34 @@ _FLAG_COLUMN = re.compile(
     r"relevant|related|equivalent|entail(s|ment))"
 )
 _ID_COLUMN = re.compile(r"|n|unnamed.*|(.*[_#])?(q|p|doc)?(id|idx|index)\d?")
-_FLAGS = {"1": "yes", "true": "yes", "yes": "yes"} | dict.fromkeys(("0", "-1", "false", "no"), "no")
 
 
-def _flag_kind(column: str, fields: Fields) -> list[str]:
-    """Return what a record has in a column: ["yes"], ["no"], ["other"], or [] for nothing."""
+def _value_kind(column: str, fields: Fields) -> list[str]:
+    """Return the kind of a record's value, as a scan's key: yes, no, number or other."""
     value = optional_value(fields, column)
     if not (is_null(value) or isinstance(value, str | int | float)):
         return ["other"]
     key = label_key(value)
-    return [] if key is None else [_FLAGS.get(key.casefold(), "other")]
+    if key is None:
+        return []
+    number = FLAG_WORDS.get(key.casefold(), as_number(key, "."))
+    if number is None:
+        return ["other"]
+    return [{1.0: "yes", 0.0: "no", -1.0: "no"}.get(number, "number")]
+
+
+def _holds_flags(column: str, data: SlicedData, sample: list[Fields]) -> bool:
+    """Return whether a column seems to mark some pairs as not belonging together."""
+    kinds = Counter(kind for fields in sample for kind in _value_kind(column, fields))
+    # A few cells such as #N/A do not make it another kind of column.
+    if kinds["yes"] + kinds["no"] <= kinds.total() / 2:
+        return False
+    # A file that is sorted by its label shows only one value in its first records.
+    if not (kinds["yes"] and kinds["no"]) and can_scan(data):
+        kinds = count_keys(data, [column], partial(_value_kind, column), purpose="flags")
+    if _FLAG_COLUMN.fullmatch(fold(column)):
+        return kinds["no"] > 0 or not can_scan(data)
+    return kinds["yes"] > 0 and kinds["no"] > 0 and not kinds["number"]
 
 
 def _is_named_in_options(column: str, data: SlicedData) -> bool:
@@ -46,19 +66,13 @@ def _is_named_in_options(column: str, data: SlicedData) -> bool:
 
 
 def _flag_columns(data: SlicedData, sample: list[Fields], texts: tuple[str, ...]) -> list[str]:
-    """Return the columns, other than `texts`, that say yes of some records and no of others."""
+    """Return the columns of flags that the options do not already account for."""
     columns = []
     for column in dict.fromkeys(name for fields in sample for name in fields):
         is_text = fold(column) in map(fold, texts)
         if is_text or _ID_COLUMN.fullmatch(fold(column)) or _is_named_in_options(column, data):
             continue
-        kinds = {kind for fields in sample for kind in _flag_kind(column, fields)}
-        # A file that is sorted by its label shows only one value in its first records.
-        if kinds in ({"yes"}, {"no"}) and can_scan(data):
-            kinds = set(count_keys(data, [column], partial(_flag_kind, column), "flags"))
-        elif kinds in ({"yes"}, {"no"}) and _FLAG_COLUMN.fullmatch(fold(column)):
-            kinds = {"yes", "no"}
-        if kinds == {"yes", "no"}:
+        if _holds_flags(column, data, sample):
             columns.append(column)
     return columns
 

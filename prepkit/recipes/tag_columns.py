@@ -94,16 +94,14 @@ def _find_tag_column(sample: list[Fields], text_column: str) -> str:
 
 def _require_sentences(sample: list[Fields], columns: TagColumns) -> None:
     """Raise InputError if the words are really tags, or if the records are no sentences."""
-    has_one_tag_each = all(
-        isinstance(optional_value(fields, columns.tags), str) for fields in sample
-    )
-    if sample and has_one_tag_each and all(map(is_span, sample)):
+    words = _items(sample, columns.text)
+    tags = _items(sample, columns.tags)
+    have_offsets = all(is_span(fields) or {"start", "end"} <= fields.keys() for fields in sample)
+    if have_offsets and 0 < len(tags) <= len(sample):
         raise InputError(
             "Each record is one entity, with a start and an end. Save a text a record, with a "
             "list of its spans."
         )
-    words = _items(sample, columns.text)
-    tags = _items(sample, columns.tags)
     if _are_entity_tags(words) and not _are_entity_tags(tags):
         raise InputError(
             f"The column {columns.text!r} is taken for the words, but it holds tags. Name the "

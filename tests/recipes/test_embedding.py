@@ -111,3 +111,9 @@ def test_flags_under_an_unknown_name_stop_the_run_even_in_a_sorted_file(build):
 def test_a_negative_that_is_also_the_positive_is_counted(build):
     records = [{"query": "tide", "pos": ["At six."], "neg": ["Fog.", "At six."]}]
     assert build("embed", records, "bert").manifest.splits["train"].counts["false_negatives"] == 1
+
+
+def test_a_spreadsheets_error_does_not_hide_the_flags(build):
+    records = [{"anchor": "Fog", "positive": "Mist", "match": flag} for flag in ("#N/A", "0", "1")]
+    assert "line 1: its label '#N/A'" in build.refusal("embed", records, "bert")
+    assert build("embed", records, "bert", skip_bad=True).columns["labels"] == [0, 1]

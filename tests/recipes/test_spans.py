@@ -199,3 +199,8 @@ def test_columns_that_are_not_what_they_are_taken_for(build):
     assert "coarse and fine" in build.refusal("ner", two, "bert")
     rows = [{"words": word, "tags": tag} for word, tag in zip(TEXT.split(), TAGS, strict=True)]
     assert "Each record has one word" in build.refusal("ner", rows * 3, "bert")
+
+
+def test_a_lone_records_bad_spans_are_not_taken_for_the_records(build):
+    spans = [{"start": None, "end": 3, "text": "Ana", "label": "PER"}]
+    assert build.refusal("ner", [{"text": TEXT, "spans": spans}], "bert")
