@@ -121,11 +121,27 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
 
     summary: ClassVar = "Pairs, triplets or scored pairs, for an embedding model"
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, NEGATIVES, COLUMN_PREFIX, *POLICIES)
-    counted: ClassVar = {
-        "unused_negatives": (False, "negative(s) past --negatives were left out"),
-        "repeated_negatives": (False, "record(s) have too few negatives, and repeat some"),
-        "identical_pairs": (False, "row(s) have the same text twice, as anchor and positive"),
-        "false_negatives": (True, "row(s) have a negative that is also their anchor or positive"),
+    counted: ClassVar[dict[str, Any]] = {
+        "unused_negatives": (
+            False,
+            "negative past --negatives was left out",
+            "negatives past --negatives were left out",
+        ),
+        "repeated_negatives": (
+            False,
+            "record has too few negatives, and repeats some",
+            "records have too few negatives, and repeat some",
+        ),
+        "identical_pairs": (
+            False,
+            "row has the same text as anchor and positive",
+            "rows have the same text as anchor and positive",
+        ),
+        "false_negatives": (
+            True,
+            "row has a negative that is also its anchor or positive",
+            "rows have a negative that is also their anchor or positive",
+        ),
     }
     default_seq_len: ClassVar = MAX_DEFAULT_SEQ_LEN
     heeds_verdicts: ClassVar = True

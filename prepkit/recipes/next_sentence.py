@@ -6,7 +6,7 @@ away.
 
 import re
 from itertools import pairwise
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -86,8 +86,12 @@ class NextSentence(RowRecipe, frozen=True, kw_only=True, tag="nsp"):
     layout: ClassVar[Layout] = "sentence_pairs"
     summary: ClassVar = "Masked sentence pairs, true or false, as BERT learns"
     options: ClassVar = (TEXT_COLUMN, CONTROL_TOKENS)
-    counted: ClassVar = {
-        "split_sentences": (False, "sentence(s) are longer than half a row, and go on in the next")
+    counted: ClassVar[dict[str, Any]] = {
+        "split_sentences": (
+            False,
+            "sentence is longer than half a row, and continues in the next",
+            "sentences are longer than half a row, and continue in the next",
+        )
     }
 
     text_column: str = "text"

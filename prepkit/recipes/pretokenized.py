@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -98,8 +98,12 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     layout: ClassVar[Layout] = "blocks"
     summary: ClassVar = "Your own input_ids, with or without labels"
     options: ClassVar = (TEXT_COLUMN,)
-    counted: ClassVar = {
-        "unended_documents": (False, "document(s) had no end token, and were given one")
+    counted: ClassVar[dict[str, Any]] = {
+        "unended_documents": (
+            False,
+            "document had no end token, and was given one",
+            "documents had no end token, and were given one",
+        )
     }
     default_seq_len: ClassVar = 2048
     heeds_verdicts: ClassVar = True

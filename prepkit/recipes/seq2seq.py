@@ -84,8 +84,12 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
 
     summary: ClassVar = "A target text for a source text"
     options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, *_OPTIONS, *POLICIES)
-    counted: ClassVar = {
-        "copied_targets": (False, "target(s) are the same as their sources, so they teach copying")
+    counted: ClassVar[dict[str, Any]] = {
+        "copied_targets": (
+            False,
+            "target is the same as its source",
+            "targets are the same as their sources",
+        )
     }
     default_seq_len: ClassVar = 512
     heeds_verdicts: ClassVar = True

@@ -101,10 +101,22 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     default_seq_len: ClassVar = 512
     takes_conll: ClassVar = True
     points_into_text: ClassVar = True
-    counted: ClassVar = {
-        "further_windows": (False, "row(s) go on with a sentence that is longer than a row"),
-        "words_without_token": (True, "word(s) start no token of their own, and so have no label"),
-        "spans_inside_words": (True, "span(s) start or end inside a word. Check their offsets"),
+    counted: ClassVar[dict[str, Any]] = {
+        "further_windows": (
+            False,
+            "row continues a sentence that is longer than a row",
+            "rows continue sentences that are longer than a row",
+        ),
+        "words_without_token": (
+            True,
+            "word starts no token of its own, and so has no label",
+            "words start no token of their own, and so have no label",
+        ),
+        "spans_inside_words": (
+            True,
+            "span starts or ends inside a word, so its offsets may be wrong",
+            "spans start or end inside a word, so their offsets may be wrong",
+        ),
     }
 
     text_column: str = ""

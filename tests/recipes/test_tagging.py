@@ -192,5 +192,5 @@ def test_faults_and_what_is_counted(build):
     )
     record = {"tokens": ["\u200b", "fog", "qzx" * 9], "tags": ["O", "B-X", "O"]}
     made = build("ner", [record], "bert", seq_len=8)
-    assert "1 word(s) start no token" in made.warnings
+    assert "1 word starts no token" in made.warnings
     assert made.manifest.splits["train"].counts["shortened_rows"] == 1
