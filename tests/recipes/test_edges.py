@@ -84,7 +84,7 @@ def test_an_answer_is_never_cut(run, save_dir, tmp_path, model):
     write_split(tmp_path, "openai/gsm8k/main/train-00000-of-00001.parquet", rows)
     result = run("--tasks", "gsm8k", "--data-root", tmp_path, "--seq-len", 20, "--models", model)
     assert "dropped 1 of 2 records: answer too long" in result.stdout
-    assert "shortened 1 row(s)" in result.stdout
+    assert "shortened 1 row " in result.stdout
     found = stored(save_dir / model / "qa_gsm8k")
     (ids,) = found["labels" if model == "t5" else "input_ids"]
     assert auto_tokenizer(model).decode(ids, skip_special_tokens=True).endswith("seven boats")
