@@ -22,27 +22,33 @@ _IPV6 = re.compile(r"(?<![0-9A-Za-z])[23][0-9A-Fa-f]{3}(?:::?[0-9A-Fa-f]{1,4}){2
 
 
 def email_addresses(text: str) -> Iterator[Span]:
+    """Yield the start and stop of each e-mail address in a text."""
     if "@" not in text:
         return
-    end_of_last = 0
+    previous_end = 0
     for domain in _DOMAIN.finditer(text):
-        at = domain.start()
-        mailbox = _REVERSED_MAILBOX.match(
-            text[max(at - _MAILBOX_CHARACTERS, end_of_last) : at][::-1]
-        )
+        at_sign = domain.start()
+        # A pattern cannot match backwards from the @, so the text before it is reversed.
+        before = text[max(at_sign - _MAILBOX_CHARACTERS, previous_end) : at_sign]
+        mailbox = _REVERSED_MAILBOX.match(before[::-1])
         if mailbox and not domain[0].lower().endswith(_IMAGE_SUFFIXES):
-            yield at - mailbox.end(), domain.end()
-            end_of_last = domain.end()
+            yield at_sign - mailbox.end(), domain.end()
+            previous_end = domain.end()
 
 
-def _is_public(written: str) -> bool:
+def _is_public(address: str) -> bool:
     try:
-        return ipaddress.ip_address(written).is_global
+        return ipaddress.ip_address(address).is_global
     except ValueError:
         return False
 
 
 def public_ip_addresses(text: str, version: int) -> Iterator[Span]:
-    tail, whole = (_IPV4_TAIL, _IPV4) if version == 4 else (_IPV6_TAIL, _IPV6)
-    if tail.search(text):
-        yield from (match.span() for match in whole.finditer(text) if _is_public(match[0]))
+    """Yield the start and stop of each public address of IP version 4 or 6 in a text."""
+    quick_pattern = _IPV4_TAIL if version == 4 else _IPV6_TAIL
+    full_pattern = _IPV4 if version == 4 else _IPV6
+    if not quick_pattern.search(text):
+        return
+    for match in full_pattern.finditer(text):
+        if _is_public(match[0]):
+            yield match.span()

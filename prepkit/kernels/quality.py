@@ -1,18 +1,22 @@
-"""What Gopher's quality and repetition rules measure of a text, and what FineWeb's do.
-
-Words are split much as spaCy splits them, punctuation being words too, because the usual
-thresholds were tuned so.
-"""
+"""What Gopher's quality and repetition rules measure of a text, and what FineWeb's do."""
 
 import re
-import unicodedata
-from functools import cache
+from functools import partial
 
 import numpy as np
 
-from prepkit.kernels.columns import Array, offsets_of
+from prepkit.kernels.columns import Array
 from prepkit.kernels.compiled import compiled
-from prepkit.kernels.words import PIECE, CharacterTable, codes_of, in_groups
+from prepkit.kernels.quality_words import (
+    ENDS_SENTENCE_BIT,
+    HASH_FACTOR,
+    LETTER,
+    MARK,
+    SPACE,
+    SplitTexts,
+    split_texts,
+)
+from prepkit.kernels.words import in_chunks
 
 TOP_NGRAMS = range(2, 5)
 REPEATED_NGRAMS = range(5, 11)
@@ -31,136 +35,31 @@ MEASURES = np.dtype(
     ]
 )
 SHORT_LINE = 30  # characters
-SENTENCE_ENDS = (
-    ".!?\u3002\uff01\uff1f\uff0e\u0964\u0965\u061f\u06d4\u203c\u2047\u2048\u2049"
-    "\u0589\u1362\u1367\u104b\u17d4"
-)
 
-_LONGEST_TOP, _LONGEST_NGRAM = TOP_NGRAMS[-1], REPEATED_NGRAMS[-1]
-_MEASURE_COUNT = len(MEASURES.descr)
-_FIRST_NGRAM_MEASURE = _MEASURE_COUNT - _LONGEST_NGRAM + 1
+_MAX_MEASURED_CHARACTERS = (1 << 20) - 8
+_CHUNK_CHARACTERS = 1 << 16  # so few that a chunk's arrays stay in the processor's cache
+_LONGEST_TOP_NGRAM = TOP_NGRAMS[-1]
+_LONGEST_NGRAM = REPEATED_NGRAMS[-1]
+_NGRAM_MEASURES = len(TOP_NGRAMS) + len(REPEATED_NGRAMS)  # the last of MEASURES
 _BLANK_LINE = re.compile(r"\n[^\S\n]+(?=\n|\Z)")
-_FACTOR = np.uint64(0x9E3779B97F4A7C15)
-_SLASH, _PARENTHESIS = map(ord, "/(")
-_LINE_FEED, _HASH_SIGN, _MINUS, _FULL_STOP, _BULLET, _ELLIPSIS = map(ord, "\n#-.\u2022\u2026")
-
-# A character's class has its kind in the lowest three bits, its script in the next three, and then
-# whether it ends a sentence.
-_SPACE, _LETTER, _DIGIT, _MARK, _DOT, _HYPHEN, _APOSTROPHE, _JOINER = range(8)
-_KIND, _SCRIPT_SHIFT, _ENDS_SENTENCE = 7, 3, 64
-_KINDS = {".": _DOT, "-": _HYPHEN, "'": _APOSTROPHE, "\u2019": _APOSTROPHE}
-_KINDS |= dict.fromkeys("@_&", _JOINER) | dict.fromkeys(",:/", _HYPHEN)
-# Where spaces do not part the words, so many characters count as one, as they do on average.
-_UNSPACED_SCRIPTS = {
-    "[\u3400-\u9fff\U00020000-\U0003ffff]": 2,  # Han
-    "[\u3040-\u309f]": 2,  # Hiragana
-    "[\u30a0-\u30ff]": 6,  # Katakana
-    "[\uac00-\ud7af]": 2,  # Hangul, whose settings count morphemes
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]": 4,  # Thai, Lao, Myanmar and Khmer
-}
-_WORD_LENGTHS = (0, *_UNSPACED_SCRIPTS.values())
-
-
-def _class_of(char: str, *, splits_unspaced: bool, joins_hyphens: bool) -> int:
-    if char == "-" and joins_hyphens:
-        return _JOINER
-    if char.isspace():
-        return _SPACE
-    category = unicodedata.category(char)[0]
-    if category in "LM":
-        scripts = enumerate(_UNSPACED_SCRIPTS if splits_unspaced else (), 1)
-        script = next((number for number, letters in scripts if re.match(letters, char)), 0)
-        return _LETTER | script << _SCRIPT_SHIFT
-    if category == "N":
-        return _DIGIT
-    return _KINDS.get(char, _MARK) | (_ENDS_SENTENCE if char in SENTENCE_ENDS else 0)
-
-
-@cache
-def _classes(**rules: bool) -> CharacterTable:
-    return CharacterTable(lambda char: _class_of(char, **rules))
-
-
-@compiled
-def _is_alphanumeric(character_class: int) -> bool:
-    return _LETTER <= character_class & _KIND <= _DIGIT
-
-
-@compiled
-def _joins(before: int, middle: int, after: int, code: int) -> bool:
-    """Return whether a mark is inside a word, as in 3.5, a@b, 1,000 and ls(1."""
-    kind = middle & _KIND
-    if code == _PARENTHESIS:
-        return _is_alphanumeric(before) and _is_alphanumeric(after)
-    if kind == _HYPHEN:
-        return before == _DIGIT and after == _DIGIT and code != _MINUS
-    return kind in (_DOT, _JOINER) and _is_alphanumeric(before) and _is_alphanumeric(after)
-
-
-@compiled
-def _word_goes_on(codes: Array, classes: Array, first: int, at: int) -> bool:
-    """Return whether a character belongs to the word that starts at `first`."""
-    earlier, before, here = classes[at - 2], classes[at - 1], classes[at]
-    kind = here & _KIND
-    if _is_alphanumeric(here):
-        if _is_alphanumeric(before):
-            script = here >> _SCRIPT_SHIFT
-            is_same_script = script == before >> _SCRIPT_SHIFT
-            return bool(is_same_script and (script == 0 or at - first < _WORD_LENGTHS[script]))
-        is_suffix = before == _APOSTROPHE and _is_alphanumeric(earlier)  # 's is one word
-        starts_as_name = codes[first] in (_MINUS, _SLASH) and classes[first - 1] == _SPACE
-        if starts_as_name and codes[at - 1] == codes[first] and at - first <= 2:  # --help, /etc
-            return True
-        return is_suffix or _joins(earlier, before, here, codes[at - 1])
-    if kind <= _MARK and codes[at] != _PARENTHESIS:
-        return False
-    is_initial = kind == _DOT and before == _LETTER and earlier & _KIND in (_DOT, _SPACE)
-    can_repeat = _DOT <= kind <= _HYPHEN or codes[at] == _MINUS  # ... and -- are one word each
-    is_run = can_repeat and codes[at] == codes[at - 1]
-    return bool(is_initial or is_run or _joins(before, here, classes[at + 1], codes[at]))
-
-
-@compiled
-def _split_words(codes: Array, classes: Array, start: int, stop: int) -> tuple[Array, Array, Array]:
-    """Return each word's hash, its length, and _LETTER, _DIGIT or _MARK for what it is."""
-    hashes = np.empty(stop - start, np.uint64)
-    lengths = np.empty(stop - start, np.int64)
-    kinds = np.empty(stop - start, np.int64)
-    count = 0
-    at = start
-    while at < stop:
-        if classes[at] == _SPACE:
-            at += 1
-            continue
-        first = at
-        word = np.uint64(0)
-        kind = _DIGIT if classes[at] == _DIGIT else _MARK
-        while True:
-            word = (word + np.uint64(codes[at])) * _FACTOR
-            if classes[at] & _KIND == _LETTER:
-                kind = _LETTER
-            at += 1
-            if classes[at] == _LETTER and classes[at - 1] == _LETTER:  # by far the commonest
-                continue
-            if classes[at] == _SPACE or not _word_goes_on(codes, classes, first, at):
-                break
-        hashes[count] = word ^ word >> np.uint64(29)
-        lengths[count] = at - first
-        kinds[count] = kind
-        count += 1
-    return hashes[:count], lengths[:count], kinds[:count]
+_LINE_FEED = ord("\n")
+_HASH_SIGN = ord("#")
+_MINUS = ord("-")
+_FULL_STOP = ord(".")
+_BULLET = ord("\u2022")
+_ELLIPSIS = ord("\u2026")
 
 
 @compiled
 def _first_equal(hashes: Array) -> Array:
     """Return, for each hash, the index of the first one that equals it."""
     bits = 4
-    while 1 << bits < 3 * len(hashes):
+    while (1 << bits) < 3 * len(hashes):
         bits += 1
-    table = np.zeros(1 << bits, np.int32)  # an index and one more, or 0 where the slot is free
+    table = np.zeros(1 << bits, np.int32)  # a slot has an index plus one, or 0 if it is free
     firsts = np.empty(len(hashes), np.int64)
     for index in range(len(hashes)):
-        slot = np.int64(hashes[index] * _FACTOR >> np.uint64(64 - bits))
+        slot = np.int64((hashes[index] * HASH_FACTOR) >> np.uint64(64 - bits))
         while table[slot] and hashes[table[slot] - 1] != hashes[index]:
             slot = (slot + 1) & (len(table) - 1)
         if not table[slot]:
@@ -170,10 +69,11 @@ def _first_equal(hashes: Array) -> Array:
 
 
 @compiled
-def _repeats(hashes: Array, lengths: Array) -> tuple[int, int]:
-    """Return how many pieces repeat an earlier one, and their characters."""
+def _count_repeats(hashes: Array, lengths: Array) -> tuple[int, int]:
+    """Return how many lines or paragraphs repeat an earlier one, and their characters."""
     firsts = _first_equal(hashes)
-    count = characters = 0
+    count = 0
+    characters = 0
     for index in range(len(hashes)):
         if firsts[index] != index:
             count += 1
@@ -182,173 +82,231 @@ def _repeats(hashes: Array, lengths: Array) -> tuple[int, int]:
 
 
 @compiled
-def _measure_words(hashes: Array, lengths: Array, kinds: Array, stops: Array, row: Array) -> None:
-    words = with_letters = characters = 0
+def _measure_words(
+    hashes: Array, lengths: Array, kinds: Array, stop_word_hashes: Array, row: Array
+) -> None:
+    """Fill in the measures of a text's words, in its row of MEASURES."""
+    words = 0
+    with_letters = 0
+    characters = 0
     for index in range(len(hashes)):
-        if kinds[index] != _MARK:
+        if kinds[index] != MARK:
             words += 1
             characters += lengths[index]
-        with_letters += kinds[index] == _LETTER
-    stop_words = different = 0
-    for stop in stops:
+        if kinds[index] == LETTER:
+            with_letters += 1
+    stop_words = 0
+    distinct_stop_words = 0
+    for stop_word in stop_word_hashes:
         times = 0
         for index in range(len(hashes)):
-            times += hashes[index] == stop
+            if hashes[index] == stop_word:
+                times += 1
         stop_words += times
-        different += times > 0
+        if times:
+            distinct_stop_words += 1
     row["words"] = words
     row["word_length"] = characters / max(words, 1)
     row["letter_words"] = with_letters / max(len(hashes), 1)
-    row["stop_words"] = different
+    row["stop_words"] = distinct_stop_words
     row["stop_word_share"] = stop_words / with_letters if with_letters else 1.0
 
 
 @compiled
-def _repeated_characters(places: Array, firsts: Array, before: Array, n: int) -> int:
-    """Add up the n-grams that repeat, reading on from the start and past each one that does."""
-    is_seen = np.zeros(len(places), np.int32)
-    characters = resume_at = 0
-    for index in range(len(places)):
-        place = places[index]
-        if place < resume_at:
+def _repeated_characters(starts: Array, firsts: Array, characters_before: Array, n: int) -> int:
+    """Add up the n-grams that repeat, reading on from the start and past each one that does.
+
+    `starts` has each n-gram's first word, and `firsts` the index of the first equal n-gram.
+    """
+    is_seen = np.zeros(len(starts), np.int32)
+    characters = 0
+    resume_at = 0
+    for index in range(len(starts)):
+        start = starts[index]
+        if start < resume_at:
             continue
         if is_seen[firsts[index]]:
-            characters += before[place + n] - before[place]
-            resume_at = place + n
+            characters += characters_before[start + n] - characters_before[start]
+            resume_at = start + n
         is_seen[firsts[index]] = 1
     return characters
 
 
 @compiled
-def _measure_ngrams(hashes: Array, lengths: Array, size: int, measures: Array) -> None:
-    """Only where an n-gram repeats can a longer one, so ever fewer places are looked at."""
+def _commonest_characters(starts: Array, counts: Array, characters_before: Array, n: int) -> int:
+    """Return the characters in all occurrences of the commonest n-gram, or of the first such."""
+    max_count = 1
+    start = 0
+    for index in range(len(counts)):
+        if counts[index] > max_count:
+            max_count = counts[index]
+            start = starts[index]
+    spaces = n - 1
+    characters: int = characters_before[start + n] - characters_before[start] + spaces
+    return max_count * characters
+
+
+@compiled
+def _measure_ngrams(hashes: Array, lengths: Array, text_length: int, fractions: Array) -> None:
+    """Set `fractions[n - 2]` to the part of a text that is in its commonest or repeated n-grams.
+
+    A longer n-gram can repeat only where a shorter one does, so ever fewer are candidates.
+    """
     words = len(hashes)
-    before = np.zeros(words + 1, np.int64)  # the characters of the words before each
-    places = np.empty(words, np.int64)
+    characters_before = np.zeros(words + 1, np.int64)  # each word
+    starts = np.empty(words, np.int64)  # each candidate's first word
     ngrams = np.empty(words, np.uint64)
-    for place in range(words):
-        before[place + 1] = before[place] + lengths[place]
-        places[place] = place
-        ngrams[place] = hashes[place]
-    left = words
+    for index in range(words):
+        characters_before[index + 1] = characters_before[index] + lengths[index]
+        starts[index] = index
+        ngrams[index] = hashes[index]
+    candidates = words
     for n in range(2, min(_LONGEST_NGRAM, words) + 1):
-        while left and places[left - 1] + n > words:
-            left -= 1
-        if not left and n > _LONGEST_TOP:
+        while candidates and starts[candidates - 1] + n > words:
+            candidates -= 1
+        if not candidates and n > _LONGEST_TOP_NGRAM:
             break
-        for index in range(left):
-            ngrams[index] = ngrams[index] * _FACTOR + hashes[places[index] + n - 1]
-        firsts = _first_equal(ngrams[:left])
-        counts = np.zeros(left, np.int32)
-        for index in range(left):
+        for index in range(candidates):
+            ngrams[index] = ngrams[index] * HASH_FACTOR + hashes[starts[index] + n - 1]
+        firsts = _first_equal(ngrams[:candidates])
+        counts = np.zeros(candidates, np.int32)
+        for index in range(candidates):
             counts[firsts[index]] += 1
 
-        if n <= _LONGEST_TOP:  # of equally common n-grams, the first counts
-            most, commonest = 1, 0
-            for index in range(left):
-                if counts[index] > most:
-                    most, commonest = counts[index], places[index]
-            characters = most * (before[commonest + n] - before[commonest] + n - 1)
+        if n <= _LONGEST_TOP_NGRAM:
+            characters = _commonest_characters(starts, counts, characters_before, n)
         else:
-            characters = _repeated_characters(places[:left], firsts, before, n)
-        measures[_FIRST_NGRAM_MEASURE + n - 2] = characters / size
+            characters = _repeated_characters(starts[:candidates], firsts, characters_before, n)
+        fractions[n - 2] = characters / text_length
 
+        # Move those that repeat to the front. An `if` here would often be mispredicted.
         repeated = 0
-        for index in range(left):
-            places[repeated], ngrams[repeated] = places[index], ngrams[index]
+        for index in range(candidates):
+            starts[repeated] = starts[index]
+            ngrams[repeated] = ngrams[index]
             repeated += counts[firsts[index]] > 1
-        left = repeated
+        candidates = repeated
 
 
 @compiled
 def _measure_marks(codes: Array, words: int, row: Array) -> None:
-    hashes = ellipses = breaks = dots = 0
-    for code in codes:
-        hashes += code == _HASH_SIGN
+    """Fill in a text's hash signs, ellipses and line breaks per word, in its row of MEASURES."""
+    hash_signs = 0
+    ellipses = 0
+    line_breaks = 0
+    for code in codes:  # with no branch, this loop takes many characters at a time
+        hash_signs += code == _HASH_SIGN
         ellipses += code == _ELLIPSIS
-        breaks += code == _LINE_FEED
+        line_breaks += code == _LINE_FEED
+    dots = 0
     for code in codes:
         dots = dots + 1 if code == _FULL_STOP else 0
         if dots == 3:
             ellipses += 1
             dots = 0
-    row["hashes"] = hashes / words
+    row["hashes"] = hash_signs / words
     row["ellipses"] = ellipses / words
-    row["line_breaks"] = breaks / words
+    row["line_breaks"] = line_breaks / words
+
+
+@compiled
+def _measure_paragraphs(
+    starts: Array, lengths: Array, hashes: Array, text_length: int, row: Array
+) -> None:
+    """Fill in the measures of a text's paragraphs, from its lines that are not blank."""
+    paragraph_hashes = np.empty(len(starts), np.uint64)
+    paragraph_lengths = np.empty(len(starts), np.int64)
+    count = 0
+    for line in range(len(starts)):
+        continues_paragraph = line > 0 and starts[line] == starts[line - 1] + lengths[line - 1] + 1
+        if continues_paragraph:
+            paragraph_hashes[count - 1] = paragraph_hashes[count - 1] * HASH_FACTOR + hashes[line]
+            paragraph_lengths[count - 1] += 1 + lengths[line]
+        else:
+            paragraph_hashes[count] = hashes[line]
+            paragraph_lengths[count] = lengths[line]
+            count += 1
+    repeats, characters = _count_repeats(paragraph_hashes[:count], paragraph_lengths[:count])
+    row["repeated_paragraphs"] = repeats / count
+    row["repeated_paragraph_text"] = characters / text_length
 
 
 @compiled
 def _measure_lines(codes: Array, classes: Array, row: Array) -> None:
-    """Measure a text's lines, and its paragraphs, which blank lines part."""
+    """Fill in the measures of a text's lines and paragraphs, in its row of MEASURES."""
     size = len(codes)
-    most = size // 2 + 1
-    line_hashes, paragraph_hashes = np.empty(most, np.uint64), np.empty(most, np.uint64)
-    line_lengths, paragraph_lengths = np.empty(most, np.int64), np.empty(most, np.int64)
-    all_lines = lines = paragraphs = bullets = trailing_off = ended = short = 0
-    is_in_paragraph = False
-    breaks = start = 0
+    # These describe the lines that are not blank, of which there are `lines`.
+    starts = np.empty(size // 2 + 1, np.int64)
+    lengths = np.empty(len(starts), np.int64)
+    hashes = np.empty(len(starts), np.uint64)
+    lines = 0
+    all_lines = 0
+    bullet_lines = 0
+    ellipsis_lines = 0
+    ended_lines = 0
+    short_lines = 0
+    start = 0
     while start < size:
         stop = start
-        line = np.uint64(0)
+        line_hash = np.uint64(0)
         while stop < size and codes[stop] != _LINE_FEED:
-            line = (line + np.uint64(codes[stop])) * _FACTOR
+            line_hash = (line_hash + np.uint64(codes[stop])) * HASH_FACTOR
             stop += 1
-        first, last = start, stop - 1
-        while first < stop and classes[first] == _SPACE:
+        first = start  # the line's first and last characters that are not spaces
+        last = stop - 1
+        while first < stop and classes[first] == SPACE:
             first += 1
-        while last > first and classes[last] == _SPACE:
+        while last > first and classes[last] == SPACE:
             last -= 1
         all_lines += 1
-        breaks += stop < size
         if first < stop:
-            bullets += codes[first] in (_BULLET, _MINUS)
-            has_dots = last - first >= 2 and codes[last - 2] == codes[last - 1] == codes[last]
-            trailing_off += codes[last] == _ELLIPSIS or (has_dots and codes[last] == _FULL_STOP)
-            ended += classes[stop - 1] & _ENDS_SENTENCE > 0
-            short += stop - start <= SHORT_LINE
-            line ^= line >> np.uint64(29)
-            line_hashes[lines], line_lengths[lines] = line, stop - start
+            if codes[first] in (_BULLET, _MINUS):
+                bullet_lines += 1
+            ends_in_triple = last - first >= 2 and codes[last - 2] == codes[last - 1] == codes[last]
+            if codes[last] == _ELLIPSIS or (ends_in_triple and codes[last] == _FULL_STOP):
+                ellipsis_lines += 1
+            if classes[stop - 1] & ENDS_SENTENCE_BIT:
+                ended_lines += 1
+            if stop - start <= SHORT_LINE:
+                short_lines += 1
+            starts[lines] = start
+            lengths[lines] = stop - start
+            hashes[lines] = line_hash ^ (line_hash >> np.uint64(29))
             lines += 1
-            if is_in_paragraph:
-                paragraph_hashes[paragraphs - 1] = paragraph_hashes[paragraphs - 1] * _FACTOR + line
-                paragraph_lengths[paragraphs - 1] += 1 + stop - start
-            else:
-                paragraph_hashes[paragraphs], paragraph_lengths[paragraphs] = line, stop - start
-                paragraphs += 1
-        is_in_paragraph = first < stop
         start = stop + 1
     if not lines:
         row["short_lines"] = 1
         return
-    row["bullet_lines"] = bullets / all_lines
-    row["ellipsis_lines"] = trailing_off / all_lines
-    row["ended_lines"] = ended / lines
-    row["short_lines"] = short / lines
-    count, characters = _repeats(line_hashes[:lines], line_lengths[:lines])
+    row["bullet_lines"] = bullet_lines / all_lines
+    row["ellipsis_lines"] = ellipsis_lines / all_lines
+    row["ended_lines"] = ended_lines / lines
+    row["short_lines"] = short_lines / lines
+    repeats, characters = _count_repeats(hashes[:lines], lengths[:lines])
     # Gopher's rule takes a line break at either end for the edge of an empty line.
     empty_ends = int(codes[0] == _LINE_FEED) + int(codes[-1] == _LINE_FEED)
-    row["repeated_lines"] = (count + empty_ends // 2) / (lines + empty_ends)
+    line_breaks = all_lines if codes[-1] == _LINE_FEED else all_lines - 1
+    row["repeated_lines"] = (repeats + empty_ends // 2) / (lines + empty_ends)
     row["repeated_line_text"] = characters / size
-    row["copied_line_text"] = characters / max(size - breaks, 1)
-    count, characters = _repeats(paragraph_hashes[:paragraphs], paragraph_lengths[:paragraphs])
-    row["repeated_paragraphs"] = count / paragraphs
-    row["repeated_paragraph_text"] = characters / size
+    row["copied_line_text"] = characters / max(size - line_breaks, 1)
+    _measure_paragraphs(starts[:lines], lengths[:lines], hashes[:lines], size, row)
 
 
 @compiled
 def _measure_texts(
-    codes: Array, classes: Array, edges: Array, with_ngrams: bool, rows: Array, numbers: Array
+    texts: SplitTexts, stop_word_hashes: Array, with_ngrams: bool, rows: Array, as_floats: Array
 ) -> None:
-    """Measure texts, of which the first lists the stop words. `numbers` is a view of `rows`."""
-    stops = _split_words(codes, classes, edges[0], edges[1] - 1)[0]
+    """Fill in each text's row of MEASURES. `as_floats` is a view of `rows` as a plain matrix."""
     for text in range(len(rows)):
-        start, stop = edges[text + 1], edges[text + 2] - 1
-        hashes, lengths, kinds = _split_words(codes, classes, start, stop)
-        _measure_words(hashes, lengths, kinds, stops, rows[text])
-        _measure_marks(codes[start:stop], max(len(hashes), 1), rows[text])
-        _measure_lines(codes[start:stop], classes[start:stop], rows[text])
+        characters = slice(texts.text_offsets[text], texts.text_offsets[text + 1] - 1)
+        words = slice(texts.word_offsets[text], texts.word_offsets[text + 1])
+        codes = texts.codes[characters]
+        hashes = texts.word_hashes[words]
+        lengths = texts.word_lengths[words]
+        _measure_words(hashes, lengths, texts.word_kinds[words], stop_word_hashes, rows[text])
+        _measure_marks(codes, max(len(hashes), 1), rows[text])
+        _measure_lines(codes, texts.classes[characters], rows[text])
         if with_ngrams:
-            _measure_ngrams(hashes, lengths, max(stop - start, 1), numbers[text])
+            _measure_ngrams(hashes, lengths, max(len(codes), 1), as_floats[text][-_NGRAM_MEASURES:])
 
 
 def _with_plain_lines(text: str) -> str:
@@ -367,15 +325,16 @@ def measure_quality(
     joins_hyphens: bool = False,
 ) -> Array:
     """Return the MEASURES of each text, or of its first million characters."""
+    split = partial(split_texts, splits_unspaced=splits_unspaced, joins_hyphens=joins_hyphens)
+    stop_word_hashes = split([word for word in stop_words if word.isalnum()]).word_hashes
     rows = np.zeros(len(texts), MEASURES)
-    numbers = rows.view(np.float64).reshape(len(texts), _MEASURE_COUNT)
+    as_floats = rows.view(np.float64).reshape(len(texts), len(MEASURES.descr))
+    plain_texts = [_with_plain_lines(text)[:_MAX_MEASURED_CHARACTERS] for text in texts]
     start = 0
-    for group in in_groups([_with_plain_lines(text)[: PIECE - 8] for text in texts]):
-        stop = start + len(group)
-        group = [" ".join(word for word in stop_words if word.isalnum()), *group]
-        codes = codes_of(" ".join(["", "", *group, "", ""]))  # a word is judged by its neighbours
-        edges = offsets_of([len(text) + 1 for text in group]) + 2
-        classes = _classes(splits_unspaced=splits_unspaced, joins_hyphens=joins_hyphens)(codes)
-        _measure_texts(codes, classes, edges, with_ngrams, rows[start:stop], numbers[start:stop])
+    for chunk in in_chunks(plain_texts, _CHUNK_CHARACTERS):
+        stop = start + len(chunk)
+        _measure_texts(
+            split(chunk), stop_word_hashes, with_ngrams, rows[start:stop], as_floats[start:stop]
+        )
         start = stop
     return rows

@@ -10,6 +10,6 @@ def repeated_order(repeats: Array) -> Array:
     count = len(repeats)
     times = repeats.astype(np.int64)
     rows = np.arange(count).repeat(times)
-    turns = np.arange(len(rows)) - offsets_of(times)[rows]
-    places = (rows + turns * count / times[rows]) % max(count, 1)
-    return np.asarray(rows[np.lexsort((turns, places))])
+    repeat_numbers = np.arange(len(rows)) - offsets_of(times)[rows]  # from 0, for each row
+    positions = (rows + repeat_numbers * count / times[rows]) % max(count, 1)
+    return np.asarray(rows[np.lexsort((repeat_numbers, positions))])

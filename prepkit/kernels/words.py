@@ -15,18 +15,21 @@ from prepkit.kernels.columns import Array, offsets_of
 from prepkit.kernels.compiled import compiled
 from prepkit.kernels.ragged import Ragged
 
-PIECE = 1 << 20  # characters at a time, which bounds memory
+CHUNK_CHARACTERS = 1 << 20  # characters at a time, which bounds memory
 NGRAM_BASE = np.uint64(0x9E3779B97F4A7C15)
 MIXING_FACTORS = np.uint64(0xD6E8FEB86659FD93), np.uint64(0xCA5A826395121157)
 _WORD_BASE = np.uint32(0x9E3779B1)
 _UNKNOWN = 0xFFFFFFFF
 UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\U00020000-\U0003ffff]")
 _INVISIBLE = re.compile("[\u0300-\u036f\u00ad\u200b-\u200d\u2060\ufe00-\ufe0f\ufeff]")
-_BREAK, _SKIPPED, _ALONE = 0, 2, 1  # the last is a bit, set in a character's value
+# Each character has a value: one of these two, or a hash of 4 or more for a letter or a digit.
+_BREAK = 0  # it ends a word
+_SKIPPED = 2  # it is invisible
+_WHOLE_WORD_BIT = 1  # set in the hash of a character that is a word by itself
 
 
-def mixed(values: Array) -> Array:
-    """64-bit values, each of whose bits then depends on all the others."""
+def mix_bits(values: Array) -> Array:
+    """Return a hash of each 64-bit value, in which every bit depends on all of the value's."""
     values = values.copy()
     for factor in MIXING_FACTORS:
         values ^= values >> np.uint64(32)
@@ -37,11 +40,12 @@ def mixed(values: Array) -> Array:
 
 @compiled
 def _look_up(codes: Array, table: Array) -> tuple[Array, bool]:
+    """Return each code point's value in the table, and whether any has none yet."""
     values = np.empty(len(codes), np.uint32)
     is_any_unknown = False
-    for at in range(len(codes)):
-        values[at] = table[codes[at]]
-        is_any_unknown |= values[at] == _UNKNOWN
+    for index in range(len(codes)):
+        values[index] = table[codes[index]]
+        is_any_unknown |= values[index] == _UNKNOWN
     return values, is_any_unknown
 
 
@@ -53,96 +57,110 @@ class CharacterTable:
         self._values = np.full(sys.maxunicode + 1, _UNKNOWN, np.uint32)
 
     def __call__(self, codes: Array) -> Array:
+        """Return the number for each code point."""
         values, is_any_unknown = _look_up(codes, self._values)
         if is_any_unknown:
-            places = np.flatnonzero(values == _UNKNOWN)
-            for code in np.flatnonzero(np.bincount(codes[places])).tolist():
+            unknown = np.flatnonzero(values == _UNKNOWN)
+            for code in np.flatnonzero(np.bincount(codes[unknown])).tolist():
                 self._values[code] = self._value_of(chr(code))
-            values[places] = self._values[codes[places]]
+            values[unknown] = self._values[codes[unknown]]
         return values
 
 
-def codes_of(text: str) -> Array:
+def code_points(text: str) -> Array:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
-def _scrambled(code: int) -> int:
-    return int(mixed(np.array([code + 1], np.uint64))[0]) >> 33
-
-
-def _folded(char: str) -> int:
+def _folded_value(char: str) -> int:
+    """Return a character's value, which is the same in any case and with any accent."""
     if _INVISIBLE.match(char):
         return _SKIPPED
-    if unicodedata.category(char)[0] not in "LNM":
+    if unicodedata.category(char)[0] not in "LNM":  # letters, numbers and marks
         return _BREAK
     plain = _INVISIBLE.sub("", unicodedata.normalize("NFKD", char))
     plain = unicodedata.normalize("NFC", plain).casefold() or char
-    return (_scrambled(ord(plain[0])) | 4) & ~3 | bool(UNSPACED.match(plain))
+    hashed = int(mix_bits(np.array([ord(plain[0]) + 1], np.uint64))[0]) >> 33
+    value = (hashed | 0b100) & ~0b11  # so that it is neither _BREAK nor _SKIPPED
+    if UNSPACED.match(plain):
+        value |= _WHOLE_WORD_BIT
+    return value
 
 
-_fold = cache(lambda: CharacterTable(_folded))
+@cache
+def _folded_values() -> CharacterTable:
+    return CharacterTable(_folded_value)
 
 
-def in_groups(texts: list[str]) -> Iterator[list[str]]:
-    """Runs of texts with under two PIECEs of characters, if no text has more than one."""
-    group, size = list[str](), 0
+def in_chunks(texts: list[str], characters: int = CHUNK_CHARACTERS) -> Iterator[list[str]]:
+    """Yield neighbouring texts in lists, each of which ends once it has so many characters."""
+    chunk: list[str] = []
+    size = 0
     for text in texts:
-        group.append(text)
-        if (size := size + len(text) + 1) >= PIECE:
-            yield group
-            group, size = [], 0
-    yield group
+        chunk.append(text)
+        size += len(text) + 1
+        if size >= characters:
+            yield chunk
+            chunk = []
+            size = 0
+    yield chunk
 
 
 @compiled
-def _hash_words(values: Array, edges: Array) -> tuple[Array, Array]:
-    """Return the hashes of the words between each two edges, and how many there are."""
+def _hash_words(values: Array, offsets: Array) -> tuple[Array, Array]:
+    """Return the hashes of all words, and each text's number of words, from characters' values."""
+    # The first slot takes what is written before a text's first word has started.
     hashes = np.empty(len(values) + 1, np.uint32)
-    counts = np.empty(len(edges) - 1, np.int64)
+    counts = np.empty(len(offsets) - 1, np.int64)
     words = 0
     for text in range(len(counts)):
-        first = words
-        word, power, before = np.uint32(0), np.uint32(1), np.uint32(_BREAK)
-        for value in values[edges[text] : edges[text + 1]]:
+        words_before = words
+        word_hash = np.uint32(0)
+        power = np.uint32(1)
+        previous = np.uint32(_BREAK)
+        for value in values[offsets[text] : offsets[text + 1]]:
             if value == _SKIPPED:
                 continue
-            # With no branch, as where a word starts cannot be foreseen.
-            starts = (value != _BREAK) & ((before == _BREAK) | ((value | before) & _ALONE > 0))
-            words += starts
-            word = np.uint32(0) if starts else word
-            power = np.uint32(1) if starts else power
-            word = np.uint32(word + value * power)
+            # This has no branch, as a processor cannot predict where a word starts.
+            is_unspaced = ((value | previous) & _WHOLE_WORD_BIT) > 0
+            starts_word = (value != _BREAK) & ((previous == _BREAK) | is_unspaced)
+            words += starts_word
+            word_hash = np.uint32(0) if starts_word else word_hash
+            power = np.uint32(1) if starts_word else power
+            word_hash = np.uint32(word_hash + value * power)
             power = np.uint32(power * _WORD_BASE)
-            hashes[words if words > first else 0] = word
-            before = value
-        counts[text] = words - first
+            hashes[words if words > words_before else 0] = word_hash
+            previous = value
+        counts[text] = words - words_before
     return hashes[1 : words + 1], counts
 
 
-def _words_in(texts: list[str]) -> tuple[Array, Array]:
-    return _hash_words(_fold()(codes_of("".join(texts))), offsets_of(list(map(len, texts))))
+def _words_of_chunk(texts: list[str]) -> tuple[Array, Array]:
+    values = _folded_values()(code_points("".join(texts)))
+    return _hash_words(values, offsets_of(list(map(len, texts))))
 
 
 def words_of(texts: list[str]) -> Ragged:
-    counts = [max(-(-len(text) // PIECE), 1) for text in texts]
-    pieces = [
-        t[at * PIECE : (at + 1) * PIECE]
-        for t, n in zip(texts, counts, strict=True)
-        for at in range(n)
-    ]
-    hashes, lengths = zip(*map(_words_in, in_groups(pieces)), strict=True)
-    return Ragged(np.concatenate(hashes), offsets_of(np.concatenate(lengths))).grouped(counts)
+    """Return a row for each text, which holds the hashes of its words."""
+    pieces = []
+    piece_counts = []
+    for text in texts:
+        starts = range(0, max(len(text), 1), CHUNK_CHARACTERS)  # an empty text is one piece
+        pieces += [text[start : start + CHUNK_CHARACTERS] for start in starts]
+        piece_counts.append(len(starts))
+    hashes, lengths = zip(*map(_words_of_chunk, in_chunks(pieces)), strict=True)
+    return Ragged(np.concatenate(hashes), offsets_of(np.concatenate(lengths))).grouped(piece_counts)
 
 
-def longer_ngrams(runs: Array, words: Array, size: int) -> Array:
-    """The hashes of runs of `size` words, from those that are one word shorter."""
-    longer: Array = runs[:-1] * NGRAM_BASE + words[size - 1 :]
+def longer_ngrams(ngrams: Array, words: Array, size: int) -> Array:
+    """Return the hashes of the n-grams of `size` words, from those that are one word shorter."""
+    longer: Array = ngrams[:-1] * NGRAM_BASE + words[size - 1 :]
     return longer
 
 
 def ngram_hashes(words: Array, size: int) -> Array:
-    """A hash for each run of `size` words, by its first word. It is not mixed."""
-    runs = words = words.astype(np.uint64)
+    """Return a hash for each n-gram of `size` words, in order. Its bits are not well mixed."""
+    words = words.astype(np.uint64)
+    ngrams = words
     for length in range(2, size + 1):
-        runs = longer_ngrams(runs, words, length)
-    return runs
+        ngrams = longer_ngrams(ngrams, words, length)
+    return ngrams

@@ -16,7 +16,7 @@ _LISTED = [
     "where:Where",
     "language:Language",
     "quality:Quality",
-    "quality:FineWeb2",
+    "fineweb2:FineWeb2",
     "c4:C4Lines",
     "quality:QualityOfCleaned",
     "contamination:Contamination",
@@ -38,11 +38,11 @@ _LISTED = [
     "budget:Budget",
 ]
 STEPS: list[type[Step]] = [resolve_name(f"{__name__}.{name}") for name in _LISTED]
-STEP_OPTIONS = {option.name: option for kind in STEPS for option in kind.options}
+STEP_OPTIONS = {option.name: option for step in STEPS for option in step.options}
 # Each reason for which a step drops a document, in order, with the rule that it belongs to.
-RULES = {reason: rule for kind in STEPS for reason, rule in kind.rules.items()}
+RULES = {reason: rule for step in STEPS for reason, rule in step.rules.items()}
 
 if TYPE_CHECKING:
     AnyStep = Step
-else:  # msgspec tells a stored step by its tag
+else:  # the union of all steps, from which msgspec picks a stored one by its tag
     AnyStep = reduce(or_, STEPS)

@@ -12,14 +12,15 @@ import numpy as np
 import xxhash
 
 from prepkit.declarations import Option
-from prepkit.errors import InputError, NotReadyError
+from prepkit.errors import InputError, NotReadyError, counted
 from prepkit.kernels.columns import Array
 from prepkit.sources.fields.lookup import has_column, optional_value, split_commas
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.formats.lines import BARE_CR, lines_of
 from prepkit.sources.records import Piece
 from prepkit.sources.storage.files import pin_local
-from prepkit.steps.base import Batch, Condition, Measure, Options, Report, StepContext
+from prepkit.steps.base import Batch, Condition, Measure, Options, Report
+from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
 from prepkit.store.digest import has_size
 from prepkit.store.manifest import SplitInfo
@@ -39,7 +40,7 @@ _hash = xxhash.xxh3_64_intdigest
 
 
 def host_and_path(url: str) -> tuple[str, str]:
-    """Return the two in the form that is compared, which has no scheme, port or fragment."""
+    """Return a URL's host and path as they are compared: with no scheme, port or fragment."""
     match = _URL.match(url) or _URL.match(f"//{url}")
     assert match
     host = match[1].lower().strip(".")
@@ -64,11 +65,12 @@ def _key_of(written: str) -> bytes | None:
 
 
 def _hashes_in(path: str) -> Iterator[int]:
+    """Yield the hash of each entry in a user's list."""
     if not Path(path).expanduser().is_file():
-        raise InputError(f"--block takes files of domains or URLs, and {path} is no file.")
+        raise InputError(f"--block takes files of domains or URLs, but {path} is not a file.")
     origin, lines = lines_of(Piece(pin_local(Path(path).expanduser(), "text")), by_paragraph=False)
-    for number, whole in lines:
-        line = whole.strip()
+    for number, raw_line in lines:
+        line = raw_line.strip()
         if _PLAIN_DOMAIN.fullmatch(line):
             yield _hash(line)
         elif line and not line.startswith((b"#", b"!")):
@@ -79,19 +81,50 @@ def _hashes_in(path: str) -> Iterator[int]:
                 raise InputError(f"{origin.describe(number)}: {BARE_CR}.")
             else:
                 raise InputError(
-                    f"{origin.describe(number)}: {written[:80]!r} is no domain or URL. --block "
-                    "takes one a line, in UTF-8."
+                    f"{origin.describe(number)}: {written[:80]!r} is not a domain or a URL. "
+                    "--block takes one on each line, in UTF-8."
                 )
 
 
 @lru_cache(maxsize=1)
-def _hashes_at(path: str, count: int) -> Array:
+def _load_hashes(path: str, count: int) -> Array:
     if not (refresh(Path(path)) and has_size(Path(path), 8 * count)):
         raise NotReadyError(f"{path} is not there, or is cut short.")
     return np.fromfile(path, "<u8")
 
 
+def _sorted_hashes(paths: tuple[str, ...]) -> bytes:
+    """Return the hashes of all the lists' entries, as workers will load them."""
+    hashes = array("Q")
+    for path in paths:
+        count_before = len(hashes)
+        hashes.extend(_hashes_in(path))
+        if len(hashes) == count_before:
+            raise InputError(f"--block {path}: it lists no domain or URL.")
+    return np.sort(hashes).astype("<u8").tobytes()
+
+
+def _url_column(context: StepContext) -> str:
+    """Return the first of URL_COLUMNS that a record has, before or after it is rewritten."""
+    sample = context.data.sample_of(context.data.first_slices())
+    records = []
+    for index, content in enumerate(sample.contents):
+        if isinstance(content, dict):
+            records += [content, sample.original(index)]
+    if not records:
+        return URL_COLUMNS[0]
+    for name in URL_COLUMNS:
+        if any(has_column(fields, name) for fields in records):
+            return name
+    raise InputError(
+        f"--block needs each record's URL, and {context.dataset} has none of the columns "
+        f"{', '.join(URL_COLUMNS)}. Give it one with --map."
+    )
+
+
 class Block(Measure, frozen=True, kw_only=True, tag="block"):
+    """Drops the documents whose domain or URL is on one of the user's lists."""
+
     options: ClassVar = (
         Option(
             "block",
@@ -116,28 +149,10 @@ class Block(Measure, frozen=True, kw_only=True, tag="block"):
     def plan(cls, options: Options, context: StepContext) -> Self | None:
         if "block" not in options:
             return None
-        sample = context.data.sample_of(context.data.first_slices())
-        holders = [
-            fields
-            for index, content in enumerate(sample.contents)
-            if isinstance(content, dict)
-            for fields in (content, sample.original(index))
-        ]
-        named = (name for name in URL_COLUMNS if any(has_column(each, name) for each in holders))
-        if (column := next(named, None if holders else URL_COLUMNS[0])) is None:
-            raise InputError(
-                f"--block needs each record's URL, and {context.dataset} has none of the columns "
-                f"{', '.join(URL_COLUMNS)}. Give it one with --map."
-            )
+        column = _url_column(context)
         paths = tuple(split_commas(options["block"]))
         if (cls, paths) not in context.job_cache:
-            hashes = array("Q")
-            for path in paths:
-                before = len(hashes)
-                hashes.extend(_hashes_in(path))
-                if len(hashes) == before:
-                    raise InputError(f"--block {path}: it lists no domain or URL.")
-            context.job_cache[cls, paths] = np.sort(hashes).astype("<u8").tobytes()
+            context.job_cache[cls, paths] = _sorted_hashes(paths)
         content = context.job_cache[cls, paths]
         name = xxhash.xxh3_128_hexdigest(content)
         pinned = context.data.save_dir.pinned / f"{name}.hashes"
@@ -156,7 +171,7 @@ class Block(Measure, frozen=True, kw_only=True, tag="block"):
 
     def measure(self, batch: Batch) -> Array:
         results = np.full(len(batch), _ALLOWED, np.uint8)
-        asked: list[tuple[int, int, int]] = []  # a hash, its document, and what a hit means
+        lookups: list[tuple[int, int, int]] = []  # a hash, its document, and the result of a hit
         for index in range(len(batch)):
             url = optional_value(batch.documents.holder_of(index, self.column), self.column)
             host, path = host_and_path(url.strip()) if isinstance(url, str) else ("", "")
@@ -164,15 +179,15 @@ class Block(Measure, frozen=True, kw_only=True, tag="block"):
                 results[index] = _NO_URL
                 continue
             if path:
-                asked.append((_hash(_url_key(host, path)), index, _BY_URL))
+                lookups.append((_hash(_url_key(host, path)), index, _BY_URL))
             domain = host[-255:].encode(errors="replace")
-            while domain:
-                asked.append((_hash(domain), index, _BY_DOMAIN))
+            while domain:  # the host, and then each domain above it
+                lookups.append((_hash(domain), index, _BY_DOMAIN))
                 domain = domain.partition(b".")[2]
-        listed = _hashes_at(self.hashes_path, self.count)
-        hashes, indices, meanings = np.array(asked, np.uint64).reshape(-1, 3).T
+        listed = _load_hashes(self.hashes_path, self.count)
+        hashes, indices, results_of_hits = np.array(lookups, np.uint64).reshape(-1, 3).T
         is_listed = listed.take(listed.searchsorted(hashes), mode="clip") == hashes
-        results[indices[is_listed]] = meanings[is_listed]
+        results[indices[is_listed]] = results_of_hits[is_listed]
         return results.view(self.columns)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
@@ -186,4 +201,5 @@ class Block(Measure, frozen=True, kw_only=True, tag="block"):
     def report(self, findings: list[int], splits: dict[str, SplitInfo]) -> Report:
         if not sum(findings):
             return Report()
-        return Report((f"{sum(findings):,} record(s) have no URL, so --block let them through",))
+        records = counted(sum(findings), "record has", "records have")
+        return Report(warnings=(f"{records} no URL, which --block cannot check",))

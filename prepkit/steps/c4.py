@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from msgspec.structs import replace
 
+from prepkit.kernels.addresses import Span
 from prepkit.kernels.columns import Array
-from prepkit.kernels.quality import SENTENCE_ENDS
+from prepkit.kernels.quality_words import SENTENCE_ENDS
 from prepkit.kernels.words import UNSPACED
 from prepkit.sources.removals import REMOVAL, without
-from prepkit.steps.base import Batch, Condition, Measure, Options, Role, StepContext
+from prepkit.steps.base import Batch, Condition, Measure, Options, Role
 from prepkit.steps.clean import C4, cleanings_in
+from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
 
 MIN_WORDS = 3  # of a line
@@ -38,11 +40,11 @@ _NEXT_SENTENCE = re.compile(
     rf"(?:(?<=[.!?])[{_CLOSERS}]*\s+\S|(?<![.!?])[{_CLOSERS}]*\s*\w)"
 )
 
-Span = tuple[int, int]
-
 
 def _has_proper_words(line: str) -> bool:
+    """Return whether a line has enough words, and none that is absurdly long."""
     if len(line.split(maxsplit=MIN_WORDS - 1)) < MIN_WORDS:
+        # In a script without spaces, two characters count as a word.
         return not line.isascii() and len(UNSPACED.findall(line, 0, 100)) >= 2 * MIN_WORDS
     if len(line) <= MAX_WORD_CHARACTERS:
         return True
@@ -51,7 +53,7 @@ def _has_proper_words(line: str) -> bool:
 
 
 def _trimmed(text: str, kept: list[Span]) -> list[Span]:
-    """Return the stretches without the white space at the two ends of what they add up to."""
+    """Return the spans without the white space at the two ends of what they add up to."""
     while kept and not text[slice(*kept[-1])].strip():
         kept.pop()
     while kept and not text[slice(*kept[0])].strip():
@@ -64,20 +66,32 @@ def _trimmed(text: str, kept: list[Span]) -> list[Span]:
     return kept
 
 
-def judge_lines(text: str) -> tuple[int, list[Span]]:
-    """Return a text's verdict, and the stretches to remove from it."""
+def _gaps(spans: list[Span], length: int) -> Iterator[Span]:
+    """Yield what lies before, between and after the spans of a text. Some gaps may be empty."""
+    gap_start = 0
+    for start, stop in spans:
+        yield gap_start, start
+        gap_start = stop
+    yield gap_start, length
+
+
+def apply_rules(text: str) -> tuple[int, list[Span]]:
+    """Return _STAYS with the spans to remove from a text, or the code of the reason to drop it."""
     lower = text.lower()
-    is_suspect = any(word in lower for word in _SUSPECT_WORDS)
+    is_suspect = any(word in lower for word in _SUSPECT_WORDS)  # if not, no line needs a search
     kept: list[Span] = []
-    sentences = stop = 0
-    for whole in text.split("\n"):
-        start, stop = stop, stop + len(whole) + 1
-        if not (line := whole.strip()) or not _has_proper_words(line):
+    sentences = 0
+    stop = 0
+    for raw_line in text.split("\n"):
+        start = stop
+        stop += len(raw_line) + 1
+        line = raw_line.strip()
+        if not line or not _has_proper_words(line):
             continue
         citations = [match.span() for match in _CITATION.finditer(line)] if "[" in line else []
-        shown = without(line, citations) if citations else line
+        cleaned = without(line, citations) if citations else line
         if is_suspect:
-            lower = shown.lower()
+            lower = cleaned.lower()
             if "lorem ipsum" in lower:
                 return _LOREM_IPSUM, []
             if "javascript" in lower:
@@ -86,22 +100,24 @@ def judge_lines(text: str) -> tuple[int, list[Span]]:
                 return _CURLY_BRACKET, []
             if _POLICY.search(lower):
                 continue
-        if sentences < MIN_SENTENCES and shown.strip():
-            sentences += 1 + len(_NEXT_SENTENCE.findall(shown))
-        if len(line) == len(whole) and not citations:
+        if sentences < MIN_SENTENCES and cleaned.strip():
+            sentences += 1 + len(_NEXT_SENTENCE.findall(cleaned))
+        if len(line) == len(raw_line) and not citations:
             kept.append((start, stop))
             continue
-        first = start + whole.index(line)
-        edges = [0, *(edge for span in citations for edge in span), len(line)]
-        kept += [(first + a, first + b) for a, b in zip(edges[::2], edges[1::2], strict=True)]
+        line_start = start + raw_line.index(line)
+        for gap_start, gap_stop in _gaps(citations, len(line)):
+            kept.append((line_start + gap_start, line_start + gap_stop))
         kept.append((stop - 1, stop))  # its line break
     if sentences < MIN_SENTENCES:
         return _FEW_SENTENCES, []
-    edges = [0, *(edge for span in _trimmed(text, kept) for edge in span), len(text)]
-    return _STAYS, [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+    removed = _gaps(_trimmed(text, kept), len(text))
+    return _STAYS, [(start, stop) for start, stop in removed if start < stop]
 
 
 class C4Lines(Measure, frozen=True, kw_only=True, tag=C4):
+    """Removes the lines that C4's rules reject, and drops the documents that they reject whole."""
+
     rules: ClassVar = {reason: C4 for reason, _ in _REASONS.values()}
     thresholds: ClassVar = ("drops",)
     megabytes_per_second: ClassVar = 40
@@ -116,7 +132,7 @@ class C4Lines(Measure, frozen=True, kw_only=True, tag=C4):
         return cls()
 
     def for_split(self, split: str, role: Role) -> Self | None:
-        if role == "earlier":  # so that its documents can be the same as ours
+        if role == "earlier":  # cleaned too, so that its documents can match the job's
             return replace(self, drops=False)
         return super().for_split(split, role)
 
@@ -136,9 +152,9 @@ class C4Lines(Measure, frozen=True, kw_only=True, tag=C4):
         verdicts = []
         removals = []
         for row, text in zip(batch.documents.rows.tolist(), batch.texts, strict=True):
-            verdict, stretches = judge_lines(text)
+            verdict, spans = apply_rules(text)
             verdicts.append(verdict)
-            removals += [(row, start, stop) for start, stop in stretches]
+            removals += [(row, start, stop) for start, stop in spans]
         batch.details.append(np.array(removals, REMOVAL))
         return np.array(verdicts, np.uint8).view(self.columns)
 

@@ -8,15 +8,18 @@ import numpy as np
 
 from prepkit.errors import InputError, require_extra
 from prepkit.kernels.columns import Array
-from prepkit.steps.model_files import LABEL_PREFIX, Model
+from prepkit.steps.model_files import LABEL_PREFIX, PinnedModel
 
 _TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 1 << 16}  # with their padding
 _USUAL_LIMIT = 512  # of a model that does not say how many tokens it takes
+_NO_LIMIT = 1 << 24  # transformers gives a tokenizer with no limit a far larger number
 _CHARACTERS_PER_TOKEN = 24  # so much of a long text is enough to fill a model's input
 
 
 class FastText:
-    def __init__(self, model: Model) -> None:
+    """A fastText classifier, loaded in this process."""
+
+    def __init__(self, model: PinnedModel) -> None:
         require_extra("fasttext", "A fastText model", "fasttext-community")
         import fasttext
 
@@ -24,31 +27,37 @@ class FastText:
         self._model = fasttext.load_model(model.path)
 
     def _predict(self, text: str, count: int) -> dict[str, float]:
+        """Return the `count` likeliest labels with their probabilities, or all of them for -1."""
         line = " ".join(text.strip().splitlines()).encode(errors="replace").decode()
         labels, probabilities = self._model.predict(line, count)
         return dict(zip(labels, probabilities.tolist(), strict=True))
 
     def probabilities(self, texts: list[str], label: str) -> Array:
+        """Return the probability of one label for each text."""
         return np.array([self._predict(text, -1).get(LABEL_PREFIX + label, 0) for text in texts])
 
     def best_labels(self, texts: list[str]) -> tuple[list[str], Array]:
+        """Return each text's likeliest label and its probability. zxx means that it has none."""
         best = [next(iter(self._predict(text, 1).items()), ("zxx", 0)) for text in texts]
         labels = [label.removeprefix(LABEL_PREFIX) for label, _ in best]
         return labels, np.minimum([probability for _, probability in best], 1)
 
 
-def _batches_by_length(lengths: list[int], tokens: int) -> Iterator[Array]:
-    """Yield indices, the longest rows first, so that too little memory shows at once."""
+def _batches_by_length(lengths: list[int], tokens_per_batch: int) -> Iterator[Array]:
+    """Yield each batch's indices. The longest rows come first, so a lack of memory shows early."""
     order = np.argsort(np.negative(lengths), kind="stable")
     start = 0
     while start < len(order):
-        stop = start + max(tokens // max(lengths[order[start]], 1), 1)
+        padded_length = max(lengths[order[start]], 1)
+        stop = start + max(tokens_per_batch // padded_length, 1)
         yield order[start:stop]
         start = stop
 
 
 class SequenceClassifier:
-    def __init__(self, model: Model) -> None:
+    """A transformers classifier, loaded in this process, on a GPU if there is one."""
+
+    def __init__(self, model: PinnedModel) -> None:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -68,7 +77,9 @@ class SequenceClassifier:
         self._network = network.to(self.device).eval()
         limit = self._tokenizer.model_max_length
         positions = getattr(network.config, "max_position_embeddings", None)
-        self.max_tokens = min(limit if limit < 1 << 24 else _USUAL_LIMIT, positions or limit)
+        if limit >= _NO_LIMIT:
+            limit = _USUAL_LIMIT
+        self.max_tokens = min(limit, positions or limit)
         # Without a padding token, a model cannot tell where a padded row ends.
         can_pad = None not in (self._tokenizer.pad_token_id, network.config.pad_token_id)
         self._tokens_per_batch = _TOKENS_PER_BATCH[self.device] if can_pad else 1
@@ -82,13 +93,16 @@ class SequenceClassifier:
             logits = self._network(**inputs).logits.float()
         if not logits.isfinite().all():
             raise InputError(
-                f"{self._name} gives a score that is no number. If it cannot work in half "
+                f"{self._name} gives a score that is not a number. If it cannot work in half "
                 "precision, score on CPUs, with --gpus 0."
             )
         return logits
 
     def scores(self, texts: list[str], label: int | None) -> tuple[Array, Array]:
-        """Return a label's probability or the one output, and which texts fill the input."""
+        """Return each text's score, and whether the text filled all of the model's input.
+
+        The score is the probability of `label`, or with no label the model's one output.
+        """
         heads = [text[: _CHARACTERS_PER_TOKEN * self.max_tokens] for text in texts]
         encoded = self._tokenizer(heads, truncation=True, max_length=self.max_tokens)
         lengths = list(map(len, encoded["input_ids"]))
@@ -99,8 +113,8 @@ class SequenceClassifier:
                 {name: [rows[i] for i in indices] for name, rows in encoded.items()}
             )
             if label is not None:
-                is_alone = is_multi_label or values.shape[1] == 1
-                values = values.sigmoid() if is_alone else values.softmax(dim=1)
+                are_labels_independent = is_multi_label or values.shape[1] == 1
+                values = values.sigmoid() if are_labels_independent else values.softmax(dim=1)
             scores[indices] = values[:, label or 0].cpu().numpy()
         return scores, np.array(lengths) >= self.max_tokens
 

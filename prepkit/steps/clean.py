@@ -12,13 +12,17 @@ from prepkit.kernels.addresses import Span, email_addresses, public_ip_addresses
 from prepkit.sources.fields.lookup import columns_holding, each_column, split_commas
 from prepkit.sources.records import Fields
 from prepkit.sources.rewritten import Rewriter
-from prepkit.steps.base import Options, Rewrite, StepContext
+from prepkit.steps.base import Options, Rewrite
+from prepkit.steps.context import StepContext
 from prepkit.store.manifest import Cleaning
 
-CLEANINGS = C4, PII, UNICODE = "c4", "pii", "unicode"
+C4 = "c4"
+PII = "pii"
+UNICODE = "unicode"
+CLEANINGS = (C4, PII, UNICODE)
 
-# Each has the function that finds it, and what takes its place: an address kept for examples.
-_MASKS: tuple[tuple[str, Callable[[str], Iterable[Span]], str], ...] = (
+# Each kind of address: its name, the function that finds it, and the reserved address for it.
+_ADDRESS_MASKS: tuple[tuple[str, Callable[[str], Iterable[Span]], str], ...] = (
     ("e-mail addresses", email_addresses, "email@example.com"),
     ("IP addresses", partial(public_ip_addresses, version=4), "192.0.2.1"),
     ("IP addresses", partial(public_ip_addresses, version=6), "2001:db8::1"),
@@ -37,8 +41,8 @@ def _replaced(text: str, spans: list[Span], replacement: str) -> str:
     return replacement.join(text[stop:start] for stop, start in zip(stops, starts, strict=True))
 
 
-def _hidden(text: str) -> str:
-    for _, find, _ in _MASKS:
+def _with_addresses_hidden(text: str) -> str:
+    for _, find, _ in _ADDRESS_MASKS:
         text = _replaced(text, list(find(text)), _HIDDEN)
     return text
 
@@ -61,24 +65,29 @@ def _repaired(text: str) -> str:
 
 
 class Cleaner(Rewriter):
+    """Repairs and masks each record's texts, and keeps counts and examples for the report."""
+
     def __init__(self, step: "Clean") -> None:
         self._step = step
         self._cleaning = defaultdict[str, Cleaning](Cleaning)
 
     def _masked(self, text: str) -> str:
+        """Return a text with its addresses replaced, and count them."""
         changes = []
-        for name, find, replacement in _MASKS:
+        for name, find, replacement in _ADDRESS_MASKS:
             if spans := [span for span in find(text) if text[slice(*span)] != replacement]:
                 characters = sum(stop - start for start, stop in spans)
                 text = _replaced(text, spans, replacement)
                 changes.append((name, replacement, len(spans), characters))
-        for name, replacement, places, characters in changes:  # an example has every mask on
+        # Examples are taken only now, so that none shows an address of another kind.
+        for name, replacement, addresses, characters in changes:
             cleaning = self._cleaning[name]
-            cleaning.count(places, characters)
+            cleaning.count(addresses, characters)
             cleaning.show(text.replace(replacement, _HIDDEN), text)
         return text
 
     def _cleaned(self, value: Any) -> Any:
+        """Return a value with every text in it cleaned, at any depth."""
         if isinstance(value, dict):
             return {name: self._cleaned(item) for name, item in value.items()}
         if isinstance(value, list):
@@ -90,14 +99,15 @@ class Cleaner(Rewriter):
             cleaning = self._cleaning[UNICODE]
             cleaning.count(1, max(len(value) - len(text), 0))
             # An address that is still garbled would not be found, so such a text is no example.
-            if not (self._step.masks and _hidden(text) != text):
+            if not (self._step.masks and _with_addresses_hidden(text) != text):
                 cleaning.show(value, text)
         return self._masked(text) if self._step.masks else text
 
     def __call__(self, fields: Fields) -> list[Fields]:
         names: Iterable[str] = fields
-        if column := self._step.text_column:
-            names = {name for each in each_column(column) for name in columns_holding(fields, each)}
+        if self._step.text_column:
+            columns = each_column(self._step.text_column)
+            names = {name for column in columns for name in columns_holding(fields, column)}
         return [fields | {name: self._cleaned(fields[name]) for name in names}]
 
     def cleaning(self) -> dict[str, Cleaning]:
@@ -105,6 +115,8 @@ class Cleaner(Rewriter):
 
 
 class Clean(Rewrite, frozen=True, kw_only=True, tag="clean"):
+    """Masks addresses and repairs wrongly decoded text."""
+
     options: ClassVar = (
         Option(
             "clean",
@@ -115,7 +127,7 @@ class Clean(Rewrite, frozen=True, kw_only=True, tag="clean"):
     )
 
     masks: bool
-    repairs: str  # the version of ftfy, if it does
+    repairs: str  # the version of ftfy that repairs the text, or "" for no repair
     text_column: str | None  # None: every text of a record
 
     @classmethod
@@ -126,17 +138,17 @@ class Clean(Rewrite, frozen=True, kw_only=True, tag="clean"):
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self | None:
-        asked = cleanings_in(options)
-        if PII not in asked and UNICODE not in asked:
+        cleanings = cleanings_in(options)
+        if PII not in cleanings and UNICODE not in cleanings:
             return None
         context.require_text("clean")
         if context.has_offsets:
             raise InputError(
-                "--clean would move the text from under this recipe's offsets and tags. Leave it "
-                "out, or change both with --map."
+                "--clean would change the text that this recipe's offsets and tags point into. "
+                "Leave it out, or change both with --map."
             )
-        repairs = require_extra("web", "--clean unicode", "ftfy") if UNICODE in asked else ""
-        return cls(masks=PII in asked, repairs=repairs, text_column=context.text_column)
+        repairs = require_extra("web", "--clean unicode", "ftfy") if UNICODE in cleanings else ""
+        return cls(masks=PII in cleanings, repairs=repairs, text_column=context.text_column)
 
     @property
     def megabytes_per_second(self) -> float:  # type: ignore[override]

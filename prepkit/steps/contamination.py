@@ -11,21 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from prepkit.declarations import Option
-from prepkit.errors import InputError, NotReadyError
-from prepkit.kernels.benchmark_index import Index, Item
+from prepkit.errors import InputError, NotReadyError, counted
+from prepkit.kernels.benchmark_index import BenchmarkIndex, BenchmarkItem
 from prepkit.kernels.columns import Array
 from prepkit.kernels.instructions import without_instructions
 from prepkit.sources.storage.files import split_places
-from prepkit.steps.base import (
-    Batch,
-    Condition,
-    Measure,
-    Options,
-    Report,
-    Resources,
-    StepContext,
-)
+from prepkit.steps.base import Batch, Condition, Measure, Options, Report, Resources
 from prepkit.steps.benchmark_items import read_items
+from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
 from prepkit.store.commit import read_json
 from prepkit.store.digest import digest
@@ -38,18 +31,18 @@ _SHOWN_CHARACTERS = 120
 
 
 @lru_cache(maxsize=1)
-def _items_at(path: str) -> list[Item]:
-    if (items := read_json(Path(path), list[Item])) is None:
+def _load_items(path: str) -> list[BenchmarkItem]:
+    if (items := read_json(Path(path), list[BenchmarkItem])) is None:
         raise NotReadyError(f"{path} is not there, or is cut short.")
     return items
 
 
 @lru_cache(maxsize=1)
-def _index_at(path: str) -> Index:
-    return Index(_items_at(path))
+def _load_index(path: str) -> BenchmarkIndex:
+    return BenchmarkIndex(_load_items(path))
 
 
-def _with_bare_questions(items: list[Item]) -> list[Item]:
+def _with_bare_questions(items: list[BenchmarkItem]) -> list[BenchmarkItem]:
     """Return one benchmark's items, with any instruction taken off their questions."""
     bare_items = []
     questions = without_instructions([item.question for item in items])
@@ -64,6 +57,8 @@ def _with_bare_questions(items: list[Item]) -> list[Item]:
 
 
 class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
+    """Drops the training documents that hold a test item of one of the user's benchmarks."""
+
     options: ClassVar = (
         Option(
             "decontaminate",
@@ -80,7 +75,7 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
     items_digest: str
     items_path: str
     item_counts: dict[str, int]  # by benchmark
-    characters: int
+    characters: int  # in all the items, which sizes the index
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self | None:
@@ -95,10 +90,11 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
 
     @classmethod
     def _pinned(cls, names: tuple[str, ...], context: StepContext) -> Self:
-        items = list[Item]()
+        """Read the benchmarks, and return a step that refers to one pinned file of their items."""
+        items = list[BenchmarkItem]()
         characters = 0
         for name in names:
-            before = len(items)
+            first_index = len(items)
             for item in read_items(name, context.find_benchmark(name), context.data.save_dir.cuts):
                 items.append(item)
                 characters += sum(map(len, (item.question, *item.answers, *item.others)))
@@ -108,9 +104,9 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
                         "characters. To leave out what a corpus holds, prepare it, and use "
                         "--against."
                     )
-            if not any(item.question for item in items[before:]):
+            if not any(item.question for item in items[first_index:]):
                 raise InputError(f"--decontaminate {name}: it has no held-out item with any text.")
-            items[before:] = _with_bare_questions(items[before:])
+            items[first_index:] = _with_bare_questions(items[first_index:])
         items_digest = digest(items)
         path = context.data.save_dir.pinned / f"{items_digest[:32]}.json"
         context.pinned_files[path] = msgspec.json.encode(items)
@@ -123,34 +119,37 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
 
     @property
     def resources(self) -> Resources:
-        return Resources(megabytes=1024 + (self.characters * _INDEX_BYTES_PER_CHARACTER >> 20))
+        index_bytes = self.characters * _INDEX_BYTES_PER_CHARACTER
+        return Resources(megabytes=1024 + index_bytes // 2**20)
 
     @property
     def columns(self) -> np.dtype[Any]:
         return np.dtype([("first_item", "<i4")])
 
     def measure(self, batch: Batch) -> Array:
-        index = _index_at(self.items_path)
+        index = _load_index(self.items_path)
         texts = [
             "\n\n".join([part.text for part in parts if part.kind in ("prose", "quoted")])
             for parts in batch.parts
         ]
-        firsts = np.full(len(batch), -1, np.int32)
+        first_items = np.full(len(batch), -1, np.int32)
         batch.notes["too_short"] = index.too_short
         # Only the first item is the reason, but the report counts them all.
         held = batch.notes.setdefault("held", [])
-        for place, number in reversed(index.find(texts)):
-            firsts[place] = number
-            item = index.items[number]
-            held.append((int(batch.documents.rows[place]), item.benchmark, item.number))
-        return firsts.view(self.columns)
+        for document, item_index in reversed(index.find(texts)):
+            first_items[document] = item_index
+            item = index.items[item_index]
+            held.append((int(batch.documents.rows[document]), item.benchmark, item.number))
+        return first_items.view(self.columns)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
         def because(rows: Array) -> list[str]:
-            items = map(
-                _items_at(self.items_path).__getitem__, columns["first_item"][rows].tolist()
-            )
-            return [f"{i.benchmark}, {i.origin}: {i.question[:_SHOWN_CHARACTERS]}" for i in items]
+            all_items = _load_items(self.items_path)
+            items = [all_items[index] for index in columns["first_item"][rows].tolist()]
+            return [
+                f"{item.benchmark}, {item.origin}: {item.question[:_SHOWN_CHARACTERS]}"
+                for item in items
+            ]
 
         yield Condition(CONTAMINATED, columns["first_item"] >= 0, because)
 
@@ -160,17 +159,20 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
 
     def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
         if not findings:
-            return Report(("--decontaminate leaves held-out splits whole, and there is no other",))
-        held = {(name, number) for of_part in findings for name, number in of_part["held"]}
+            warning = "--decontaminate leaves held-out splits whole, and there is no other split"
+            return Report(warnings=(warning,))
+        held = {(name, number) for finding in findings for name, number in finding["held"]}
         counts = Counter(name for name, _ in held)
-        too_short = max((of_part["too_short"] for of_part in findings), key=len)
+        too_short = max((finding["too_short"] for finding in findings), key=len)
         benchmarks = {
             name: BenchmarkInfo(items, too_short.get(name, 0), counts[name])
             for name, items in self.item_counts.items()
         }
-        notices = [
-            f"{name}: {f'{info.found:,}' if info.found else 'none'} of its {info.items:,} items "
-            f"found; {info.too_short:,} too short to look for"
-            for name, info in benchmarks.items()
-        ]
+        notices = []
+        for name, info in benchmarks.items():
+            found_count = f"{info.found:,}" if info.found else "none"
+            notices.append(
+                f"{name}: {found_count} of its {counted(info.items, 'item')} found; "
+                f"{info.too_short:,} too short to look for"
+            )
         return Report(notices=tuple(notices), benchmarks=tuple(benchmarks.items()))

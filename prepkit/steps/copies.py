@@ -5,16 +5,21 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from prepkit.kernels.columns import Array
-from prepkit.steps.base import Compare, ComparedSlice, Group, Options, Role, StepContext
+from prepkit.steps.base import Compare, Options, Role
+from prepkit.steps.context import StepContext
 from prepkit.steps.duplicate_search import ORIGINAL_HASH, RECORD_HASH
 from prepkit.steps.duplicates import copy_mode
-from prepkit.steps.key_totals import ANSWER, ASK, ROUNDS, KeyTotals, questions_of, total_for
+from prepkit.steps.groups import ComparedSlice, SliceGroup
+from prepkit.steps.key_totals import ANSWER, ASK, ROUNDS, KeyTotals, queries_of, total_for
 
 COPIES = "copies"
 
 
 class Copies(Compare, frozen=True, kw_only=True, tag=COPIES):
-    """A later file changes it, so it is worked out only where it is read or stored."""
+    """Counts each kept document together with its dropped duplicates.
+
+    A later file changes the counts, so they are worked out only where they are read or stored.
+    """
 
     rounds: ClassVar = ROUNDS
     public: ClassVar = (COPIES,)
@@ -38,17 +43,18 @@ class Copies(Compare, frozen=True, kw_only=True, tag=COPIES):
 
     @staticmethod
     def _keys(slice_: ComparedSlice) -> tuple[Array, Array]:
-        """Return the rows that stay. The keys are their own hashes, then the copies' originals'."""
+        """Return the kept rows, and the keys to count: theirs, then each duplicate's original's."""
         rows, columns = slice_.all_selected(RECORD_HASH)
         return rows, np.concatenate([columns[RECORD_HASH], slice_.values(ORIGINAL_HASH)])
 
-    def compare(self, round_name: str, group: Group) -> None:
+    def compare(self, round_name: str, group: SliceGroup) -> None:
         exchange = KeyTotals(group)
         if round_name == ASK:
-            exchange.ask(questions_of(self._keys(slice_)[1]) for slice_ in group.slices())
+            exchange.send(queries_of(self._keys(slice_)[1]) for slice_ in group.slices())
         elif round_name == ANSWER:
-            exchange.answer(lambda questions, totals: total_for(questions, totals)["count"])
+            exchange.answer(lambda queries, totals: total_for(queries, totals)["count"])
         else:
             for slice_, answers_for in exchange.answers():
                 rows, keys = self._keys(slice_)
-                slice_.write(rows, answers_for(keys)[: len(rows)].view(self.columns), {})
+                counts = answers_for(keys)[: len(rows)]
+                slice_.write(rows, counts.view(self.columns), notes={})

@@ -12,18 +12,21 @@ from prepkit.declarations import Option, flag
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import utf8
+from prepkit.kernels.sorting import sortable_bits
 from prepkit.sources.documents import MALFORMED
-from prepkit.steps.base import Batch, Condition, Options, StepContext
-from prepkit.steps.duplicate_search import COPY_GROUP, LAST, PREFERENCE
+from prepkit.steps.base import Batch, Condition, Options
+from prepkit.steps.context import StepContext
+from prepkit.steps.duplicate_search import COPY_GROUP, LEAST_PREFERRED, PREFERENCE
 from prepkit.steps.duplicates import drops_copies
 from prepkit.steps.expressions import ExpressionStep, is_number_type
 from prepkit.store.column_files import Notes
 
 _DIRECTION = re.compile(r"\s+(asc|desc)(\s+nulls\s+last)?\s*$", re.IGNORECASE)
-_SIGN = np.uint64(1 << 63)
 
 
-class _CopyKey(ExpressionStep, frozen=True, kw_only=True):
+class _DedupExpression(ExpressionStep, frozen=True, kw_only=True):
+    """An expression whose value for each document is stored for the search for duplicates."""
+
     @classmethod
     def check(cls, options: Options) -> None:
         name = cls.options[0].name
@@ -32,20 +35,23 @@ class _CopyKey(ExpressionStep, frozen=True, kw_only=True):
         super().check(options)
 
     @property
-    def _is_untestable(self) -> str:
+    def _failure_column(self) -> str:
         return f"is untestable by {self.tag()}"
 
     def _columns_of(self, name: str, values: Array, results: list[Any]) -> Array:
+        """Return rows that hold `values` in the column `name`, and mark each failed result."""
         columns = np.empty(len(results), self.columns)
         columns[name] = values
-        columns[self._is_untestable] = [isinstance(result, RecordError) for result in results]
+        columns[self._failure_column] = [isinstance(result, RecordError) for result in results]
         return columns
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
-        yield Condition(MALFORMED, columns[self._is_untestable], self.untestable, is_quoted=False)
+        yield Condition(MALFORMED, columns[self._failure_column], self.untestable, is_quoted=False)
 
 
-class DedupWithin(_CopyKey, frozen=True, kw_only=True, tag="dedup_within"):
+class DedupWithin(_DedupExpression, frozen=True, kw_only=True, tag="dedup_within"):
+    """Hashes each document's value of --dedup-within. Only equal values can be duplicates."""
+
     options: ClassVar = (
         Option(
             "dedup_within",
@@ -67,7 +73,7 @@ class DedupWithin(_CopyKey, frozen=True, kw_only=True, tag="dedup_within"):
 
     @property
     def columns(self) -> np.dtype[Any]:
-        return np.dtype([(COPY_GROUP, "<u8"), (self._is_untestable, "?")])
+        return np.dtype([(COPY_GROUP, "<u8"), (self._failure_column, "?")])
 
     def measure(self, batch: Batch) -> Array:
         results = self.results(batch)
@@ -78,6 +84,7 @@ class DedupWithin(_CopyKey, frozen=True, kw_only=True, tag="dedup_within"):
 
 
 def _as_number(result: Any) -> float:
+    """Return a number, a flag or a time as a float. No value becomes NaN."""
     if result is None or isinstance(result, RecordError):
         return np.nan
     if isinstance(result, datetime):
@@ -87,7 +94,9 @@ def _as_number(result: Any) -> float:
     return float(result)
 
 
-class Prefer(_CopyKey, frozen=True, kw_only=True, tag="prefer"):
+class Prefer(_DedupExpression, frozen=True, kw_only=True, tag="prefer"):
+    """Ranks each document by --prefer, which decides which of some duplicates stays."""
+
     options: ClassVar = (
         Option(
             "prefer",
@@ -115,18 +124,19 @@ class Prefer(_CopyKey, frozen=True, kw_only=True, tag="prefer"):
         if not (is_number_type(kind) or kind.startswith(("BOOLEAN", "DATE", "TIMESTAMP"))):
             raise InputError(
                 f"{self.shown} gives a {kind.lower()}, and copies are ordered by a number or a "
-                "time. Make one of it, as in \"strptime(day, '%d/%m/%Y') desc\" or "
+                "time. Convert it, as in \"strptime(day, '%d/%m/%Y') desc\" or "
                 "\"replace(dump[9:], '-', '')::int desc\"."
             )
 
     @property
     def columns(self) -> np.dtype[Any]:
-        return np.dtype([(PREFERENCE, "<u8"), (self._is_untestable, "?")])
+        return np.dtype([(PREFERENCE, "<u8"), (self._failure_column, "?")])
 
     def measure(self, batch: Batch) -> Array:
-        """A lower value is preferred, and a record that has none comes last."""
+        """Return each document's preference: the lowest wins, and one with no value comes last."""
         results = self.results(batch)
         numbers = np.array(list(map(_as_number, results)), np.float64)
-        bits = ((-numbers if self.is_descending else numbers) + 0.0).view(np.uint64)
-        ordered = np.where(bits & _SIGN, ~bits, bits | _SIGN)
-        return self._columns_of(PREFERENCE, np.where(np.isnan(numbers), LAST, ordered), results)
+        if self.is_descending:
+            numbers = -numbers
+        preferences = np.where(np.isnan(numbers), LEAST_PREFERRED, sortable_bits(numbers))
+        return self._columns_of(PREFERENCE, preferences, results)

@@ -1,4 +1,4 @@
-"""--dedup and --against: the options, and the conditions on what duplicate_search finds."""
+"""--dedup and --against: the options, and the conditions on what the search finds."""
 
 import json
 from collections import Counter
@@ -14,7 +14,10 @@ from prepkit.errors import InputError, blaming, unknown
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import MIN_SIMILARITY
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.steps.base import Compare, Condition, Group, Options, Report, Role, StepContext
+from prepkit.steps.base import Compare, Condition, Options, Report, Role
+from prepkit.steps.context import StepContext
+from prepkit.steps.duplicate_candidates import send_candidate_pairs, send_keys
+from prepkit.steps.duplicate_decisions import publish_edges, write_duplicates
 from prepkit.steps.duplicate_search import (
     COPY_GROUP,
     PREFERENCE,
@@ -22,9 +25,9 @@ from prepkit.steps.duplicate_search import (
     RECORD_POSITION,
     RESULT,
     SIGNATURE,
-    DuplicateSearch,
     Mode,
 )
+from prepkit.steps.groups import SliceGroup
 from prepkit.store.column_files import Notes
 from prepkit.store.manifest import SplitInfo, added_up
 
@@ -34,7 +37,7 @@ DEFAULT_SIMILARITY = 0.8
 LINES = "lines"
 LINES_REMOVED = "repeated lines removed"  # a column of that mode's step
 PROMPT = "prompt"
-_MODES = ("exact", "near", PROMPT, LINES)
+_MODE_NAMES = ("exact", "near", PROMPT, LINES)
 
 
 def dedup_modes(options: Options) -> list[str]:
@@ -42,21 +45,26 @@ def dedup_modes(options: Options) -> list[str]:
 
 
 def copy_mode(options: Options) -> Mode | None:
-    """Return which copies of whole documents are dropped."""
+    """Return "near" or "exact" if such duplicates of whole documents are to be dropped."""
     modes = dedup_modes(options)
-    return "near" if "near" in modes else "exact" if "exact" in modes else None
+    if "near" in modes:
+        return "near"
+    return "exact" if "exact" in modes else None
 
 
 def drops_copies(options: Options) -> bool:
+    """Return whether --dedup drops whole documents, by their text or by their prompt."""
     return bool(copy_mode(options)) or PROMPT in dedup_modes(options)
 
 
 def key_columns(options: Options) -> tuple[str, ...]:
+    """Return the columns that --dedup-within and --prefer add to the search, if they are given."""
     columns = {"dedup_within": COPY_GROUP, "prefer": PREFERENCE}
     return tuple(column for name, column in columns.items() if name in options)
 
 
-def _of_whole_job(name: str, values: set[Any]) -> Any:
+def _one_for_whole_job(name: str, values: set[Any]) -> Any:
+    """Return the value that all of a job's datasets give an option, or None if they give none."""
     if len(values) > 1:
         raise InputError(f"A job's datasets are compared together, so give one {flag(name)}.")
     return next(iter(values), None)
@@ -73,13 +81,14 @@ class CopySearch(Compare, frozen=True, kw_only=True):
     mode: Mode
     similarity: float | None  # of the whole job. None: it looks only for exact copies
     is_ordered: bool = False  # whether any of the job's datasets says which copy it prefers
-    keys: tuple[str, ...] = ()  # its dataset's own: COPY_GROUP, PREFERENCE, both or none
+    keys: tuple[str, ...] = ()  # those of COPY_GROUP and PREFERENCE that its dataset has
 
     def for_split(self, split: str, role: Role) -> Self | None:
         if role == "held_out" and self.mode == "against":
             return None
         if role not in ("earlier", "held_out"):
             return self
+        # Such a split loses nothing, and only supplies originals.
         keys = (COPY_GROUP,) if COPY_GROUP in self.keys and role == "held_out" else ()
         return replace(self, mode="original", keys=keys)
 
@@ -95,10 +104,18 @@ class CopySearch(Compare, frozen=True, kw_only=True):
     def reads(self) -> tuple[str, ...]:
         return self.signature_column, RECORD_HASH, RECORD_POSITION, *self.keys
 
-    def compare(self, round_name: str, group: Group) -> None:
-        getattr(DuplicateSearch(group, self.similarity, self.is_ordered), round_name)()
+    def compare(self, round_name: str, group: SliceGroup) -> None:
+        if round_name == "sort":
+            send_keys(group, self.similarity, is_ordered=self.is_ordered)
+        elif round_name == "match":
+            send_candidate_pairs(group, is_ordered=self.is_ordered)
+        elif round_name == "verify":
+            publish_edges(group, is_ordered=self.is_ordered)
+        else:
+            write_duplicates(group)
 
     def _results(self, columns: Array) -> dict[str, Array]:
+        """Return the step's columns under RESULT's names, which a subclass may store otherwise."""
         names = zip(RESULT.names or (), self.columns.names or (), strict=True)
         return {name: columns[stored_name] for name, stored_name in names}
 
@@ -111,7 +128,13 @@ class CopySearch(Compare, frozen=True, kw_only=True):
         similarity = results["similarity"]
         # Its first reason is for exact copies, and its second, if it has one, for near ones.
         for reason, fails in zip(self.rules, (similarity == 1, similarity > 0), strict=False):
-            yield Condition(reason, fails, causes, similarity, results["original_position"])
+            yield Condition(
+                reason,
+                fails,
+                because=causes,
+                values=similarity,
+                original_positions=results["original_position"],
+            )
 
     def findings(self, columns: Array, notes: Notes, reached: Array) -> dict[str, int]:
         """Count the copies by the dataset and split that hold their originals."""
@@ -126,10 +149,13 @@ class CopySearch(Compare, frozen=True, kw_only=True):
     def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
         if any(info.dropped.keys() & self.rules.keys() for info in splits.values()):
             return Report(originals=tuple(added_up(filter(None, findings)).items()))
-        return Report(notices=(f"no {next(iter(self.rules)).replace('_', ' ')} was found",))
+        first_reason = next(iter(self.rules))
+        return Report(notices=(f"no {first_reason.replace('_', ' ')} was found",))
 
 
 class Duplicates(CopySearch, frozen=True, kw_only=True, tag="duplicates"):
+    """Drops exact or near duplicates, within the job and of the outputs that --against names."""
+
     options: ClassVar = (
         Option(
             "dedup",
@@ -159,8 +185,8 @@ class Duplicates(CopySearch, frozen=True, kw_only=True, tag="duplicates"):
     @classmethod
     def check(cls, options: Options) -> None:
         for mode in dedup_modes(options):
-            if mode not in _MODES:
-                raise unknown("--dedup", mode, _MODES)
+            if mode not in _MODE_NAMES:
+                raise unknown("--dedup", mode, _MODE_NAMES)
         if "similarity" not in options:
             return
         with blaming("similarity"):
@@ -179,14 +205,14 @@ class Duplicates(CopySearch, frozen=True, kw_only=True, tag="duplicates"):
         if options not in compared:
             return None
         near = [other for other in compared if copy_mode(other) == "near"]
-        limits = {float(other.get("similarity", DEFAULT_SIMILARITY)) for other in near}
+        similarities = {float(other.get("similarity", DEFAULT_SIMILARITY)) for other in near}
         earlier = {tuple(split_commas(other.get("against"))) for other in compared}
         return cls(
             mode=copy_mode(options) or "against",
             is_ordered=any("prefer" in other for other in compared),
             keys=key_columns(options),
-            similarity=_of_whole_job("similarity", limits),
-            against=_of_whole_job("against", earlier),
+            similarity=_one_for_whole_job("similarity", similarities),
+            against=_one_for_whole_job("against", earlier),
         )
 
     def require_fit(self, output: Path, row_length: int | None) -> None:

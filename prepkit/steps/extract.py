@@ -12,7 +12,8 @@ from prepkit.sources.fields.lookup import columns_holding, has_column, optional_
 from prepkit.sources.formats.warc import HTML, MAX_PAGE_CHARACTERS
 from prepkit.sources.records import Fields
 from prepkit.sources.rewritten import Rewriter
-from prepkit.steps.base import Options, Rewrite, StepContext
+from prepkit.steps.base import Options, Rewrite
+from prepkit.steps.context import StepContext
 
 Library = Literal["resiliparse", "trafilatura"]
 
@@ -36,24 +37,31 @@ def _by_resiliparse(html: str) -> str:
 def _by_trafilatura(html: str) -> str:
     from trafilatura import extract
 
-    # As FineWeb calls it, but for its memory of earlier pages, which depends on the slices.
+    # These are FineWeb's settings, but with no deduplication, which would depend on the slicing.
     return extract(html, favor_precision=True, include_comments=False, deduplicate=False) or ""
 
 
+def _most_match(pattern: re.Pattern[str], texts: list[str]) -> bool:
+    matching = [text for text in texts if pattern.match(text)]
+    return 2 * len(matching) > len(texts)
+
+
 def _refuse_markup(sample: list[Fields], column: str, dataset: str, *, is_text_file: bool) -> None:
+    """Raise InputError if most of the sample's texts are raw WARC records or HTML pages."""
     texts = []
     for fields in sample:
         with suppress(RecordError):  # it is reported with its line when it is read
-            if isinstance(text := optional_value(fields, column), str):
+            text = optional_value(fields, column)
+            if isinstance(text, str):
                 texts.append(text)
     if is_text_file:  # which may be one page, read as a document a line
         texts = [text for text in texts if text][:1]
-    if 2 * sum(bool(_WARC_START.match(text)) for text in texts) > len(texts):
+    if _most_match(_WARC_START, texts):
         raise InputError(
             f"The texts of {dataset} start with WARC headers, which would be trained on. Give the "
             "WARC files themselves to --data, with no --input-format: --extract takes their text."
         )
-    if 2 * sum(bool(_PAGE_START.match(text)) for text in texts) > len(texts):
+    if _most_match(_PAGE_START, texts):
         as_page = " and --input-format html" if is_text_file else ""
         raise InputError(
             f"The texts of {dataset} are HTML. To train on the pages' main text, give --extract "
@@ -62,6 +70,8 @@ def _refuse_markup(sample: list[Fields], column: str, dataset: str, *, is_text_f
 
 
 class Extractor(Rewriter):
+    """Replaces each record's HTML by its main text, or omits the record with a reason."""
+
     def __init__(self, step: "Extract") -> None:
         self._step = step
         self._text_of = _by_resiliparse if step.library == "resiliparse" else _by_trafilatura
@@ -87,6 +97,8 @@ class Extractor(Rewriter):
 
 
 class Extract(Rewrite, frozen=True, kw_only=True, tag="extract"):
+    """Takes the main text of web pages. With no --extract, it refuses data that is raw markup."""
+
     options: ClassVar = (
         Option(
             "extract",
@@ -103,7 +115,7 @@ class Extract(Rewrite, frozen=True, kw_only=True, tag="extract"):
     html_column: str
     text_column: str
     has_wet_records: bool  # which hold text already
-    is_html_used: bool
+    is_html_used: bool  # whether --where or --keep-columns mentions the column of HTML
 
     @classmethod
     def reads_pages(cls, options: Options) -> bool:
@@ -128,18 +140,18 @@ class Extract(Rewrite, frozen=True, kw_only=True, tag="extract"):
         if formats == {"wet"}:
             raise InputError("A WET file holds text already, so leave --extract out.")
         if formats == {"text"} and data.options.get("document") != "file":
-            raise InputError("--extract takes whole pages, and no lines. Add --input-format html.")
-        is_named = "text_column" in data.options and not has_pages
+            raise InputError("--extract takes whole pages, not lines. Add --input-format html.")
+        is_column_named = "text_column" in data.options and not has_pages
         has_html = has_pages or any(has_column(fields, HTML) for fields in sample)
-        html_column = HTML if has_html and not is_named else text_column
-        named = f"{options.get('where')} {data.options.get('keep_columns')}".lower()
+        html_column = HTML if has_html and not is_column_named else text_column
+        other_options = f"{options.get('where')} {data.options.get('keep_columns')}".lower()
         return cls(
             library=library,
             library_version=require_extra("web", "--extract", library),
             html_column=html_column,
             text_column="text" if has_pages else text_column,
             has_wet_records=not formats.isdisjoint(("warc", "wet")),
-            is_html_used=html_column in named,
+            is_html_used=html_column in other_options,
         )
 
     @property

@@ -12,11 +12,12 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, blaming, require_extra, unknown
 from prepkit.kernels.columns import Array
 from prepkit.kernels.language import NgramModel, class_probabilities
-from prepkit.kernels.words import CharacterTable, codes_of
+from prepkit.kernels.words import CharacterTable, code_points
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.steps.base import Batch, Condition, Measure, Options, Resources, StepContext
+from prepkit.steps.base import Batch, Condition, Measure, Options, Resources
 from prepkit.steps.classifiers import load_fasttext
-from prepkit.steps.model_files import Model, pin_model
+from prepkit.steps.context import StepContext
+from prepkit.steps.model_files import PinnedModel, pin_model
 from prepkit.store.column_files import Notes
 
 LANGUAGE = "language"
@@ -27,7 +28,8 @@ LANGUAGE_TYPE = "S12"
 _JUDGED_CHARACTERS = 1000  # from the middle of a text, as pages start with menus
 _MIN_LETTER_SHARE = 0.5  # of the characters that are not spaces
 _MARKUP = re.compile(r"<[/!?]?[A-Za-z][^<>]*>|https?://\S+")
-_IS_SPACE, _IS_OTHER, _IS_LETTER = 0, 1, 1 + (1 << 16)  # so that one sum counts both
+_LETTER_UNIT = 1 << 16  # more than a judged text has characters
+_MAX_CODE_LENGTH = np.dtype(LANGUAGE_TYPE).itemsize
 
 
 @cache
@@ -49,13 +51,17 @@ def _ngram_model() -> NgramModel:
     )
 
 
-def _kind_of(char: str) -> int:
+def _weight_of(char: str) -> int:
+    """Weigh a character so that one sum over a text counts both its letters and its non-spaces."""
     if char.isspace():
-        return _IS_SPACE
-    return _IS_LETTER if unicodedata.category(char)[0] in "LM" else _IS_OTHER
+        return 0
+    is_letter = unicodedata.category(char)[0] in "LM"
+    return _LETTER_UNIT + 1 if is_letter else 1
 
 
-_kinds = cache(lambda: CharacterTable(_kind_of))
+@cache
+def _character_weights() -> CharacterTable:
+    return CharacterTable(_weight_of)
 
 
 def judged_text(text: str) -> str:
@@ -69,13 +75,15 @@ def judged_text(text: str) -> str:
 
 
 def _are_mostly_letters(texts: list[str]) -> Array:
-    kinds = _kinds()(codes_of(" ".join([*texts, ""])))
+    """Return True for each text in which at least half of what is not space is letters."""
+    weights = _character_weights()(code_points(" ".join([*texts, ""])))
     starts = np.cumsum([0, *(len(text) + 1 for text in texts[:-1])])
-    letters, all_but_spaces = np.divmod(np.add.reduceat(kinds, starts), 1 << 16)
+    letters, all_but_spaces = np.divmod(np.add.reduceat(weights, starts), _LETTER_UNIT)
     return np.asarray((letters > 0) & (letters >= _MIN_LETTER_SHARE * all_but_spaces))
 
 
 def _by_py3langid(texts: list[str]) -> tuple[list[str], Array]:
+    """Return each text's likeliest language, and that language's probability."""
     lowered = (text.lower() if text.isupper() else text for text in texts)
     encoded = [unicodedata.normalize("NFC", text).encode(errors="replace") for text in lowered]
     probabilities = class_probabilities(encoded, _ngram_model())
@@ -88,6 +96,8 @@ def _by_py3langid(texts: list[str]) -> tuple[list[str], Array]:
 
 
 class Language(Measure, frozen=True, kw_only=True, tag=LANGUAGE):
+    """Identifies each document's language, and drops the documents in unwanted ones."""
+
     version: ClassVar = 2
     options: ClassVar = (
         Option(
@@ -109,8 +119,8 @@ class Language(Measure, frozen=True, kw_only=True, tag=LANGUAGE):
     is_costly: ClassVar = True
     megabytes_per_second: ClassVar = 3
 
-    wanted: tuple[str, ...]  # none: any
-    model: Model | None = None
+    wanted: tuple[str, ...]  # if it is empty, no document is dropped
+    model: PinnedModel | None = None
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self | None:
@@ -123,15 +133,14 @@ class Language(Measure, frozen=True, kw_only=True, tag=LANGUAGE):
         if "language_model" in options:
             with blaming("language_model"):
                 model = pin_model(options["language_model"], "--language-model", context)
-                if not model.is_fasttext or max(map(len, model.labels)) > 12:
-                    raise InputError(f"{model.name} is no fastText model of language codes.")
+                if not model.is_fasttext or max(map(len, model.labels)) > _MAX_CODE_LENGTH:
+                    raise InputError(f"{model.name} is not a fastText model of language codes.")
         else:
             require_extra(LANGUAGE, "Telling languages apart", "py3langid")
         for code in wanted:
-            if code not in (
-                known := sorted(set(model.labels if model else _identifier().nb_classes))
-            ):
-                raise unknown(LANGUAGE, code, known)
+            known = model.labels if model else _identifier().nb_classes
+            if code not in known:
+                raise unknown(LANGUAGE, code, sorted(set(known)))
         return cls(wanted=wanted, model=model)
 
     def parameters(self) -> object:
@@ -149,10 +158,11 @@ class Language(Measure, frozen=True, kw_only=True, tag=LANGUAGE):
         texts = list(map(judged_text, batch.texts))
         columns = np.zeros(len(texts), self.columns)
         if self.model:
-            found = load_fasttext(self.model).best_labels(batch.texts)
+            codes, scores = load_fasttext(self.model).best_labels(batch.texts)
         else:
-            found = _by_py3langid(texts)
-        columns[LANGUAGE], columns[LANGUAGE_SCORE] = found
+            codes, scores = _by_py3langid(texts)
+        columns[LANGUAGE] = codes
+        columns[LANGUAGE_SCORE] = scores
         columns[~_are_mostly_letters(texts)] = NO_LANGUAGE, 0
         return columns
 
@@ -160,13 +170,12 @@ class Language(Measure, frozen=True, kw_only=True, tag=LANGUAGE):
         codes = columns[LANGUAGE]
 
         def because(rows: Array) -> list[str]:
-            found = [code.decode() for code in codes[rows].tolist()]
+            languages = [code.decode() for code in codes[rows].tolist()]
             return [
                 "it is in no language" if code == NO_LANGUAGE else f"its language is {code}"
-                for code in found
+                for code in languages
             ]
 
         if self.wanted:
-            yield Condition(
-                LANGUAGE, ~np.isin(codes, np.array(self.wanted, LANGUAGE_TYPE)), because
-            )
+            is_wanted = np.isin(codes, np.array(self.wanted, LANGUAGE_TYPE))
+            yield Condition(LANGUAGE, ~is_wanted, because)

@@ -1,19 +1,15 @@
 """--map: a user's own function over records. Its source identifies it; it is never pickled."""
 
-import ast
 import importlib
 import importlib.util
 import inspect
 import logging
-import os
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from functools import cache
-from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -28,19 +24,30 @@ from prepkit.sources.documents import Omitted
 from prepkit.sources.records import Fields
 from prepkit.sources.rewritten import Rewriter
 from prepkit.sources.sampling import SAMPLED_RECORDS
-from prepkit.steps.base import Options, Resources, Rewrite, StepContext
+from prepkit.steps.base import Options, Resources, Rewrite
+from prepkit.steps.context import StepContext
+from prepkit.steps.map_source import (
+    data_checksum,
+    file_of_module,
+    forget_edited_modules,
+    imported_packages,
+    source_digest_of,
+)
 from prepkit.steps.opened_files import FileWatch
-from prepkit.store.digest import checksum, digest
+from prepkit.store.digest import digest
 from prepkit.store.manifest import Description
 
 log = logging.getLogger("prepkit")
 
 FILTERED = "filtered"
 UserFunction = Callable[[Fields], Any]
+# Makes two results of the user's function comparable, whatever objects they hold.
 _comparable = msgspec.msgpack.Encoder(enc_hook=lambda value: type(value).__name__).encode
 
 
 class Mapper(Struct, frozen=True, omit_defaults=True):
+    """Where a --map function is, and the versions of all that decides what it returns."""
+
     root: str  # the folder that `module` is imported from
     module: str
     function: str
@@ -53,96 +60,34 @@ class Mapper(Struct, frozen=True, omit_defaults=True):
 
     @property
     def identity(self) -> tuple[str, ...]:
-        data = [digest([content for _, content in self.data_files])] if self.data_files else []
+        """What identifies the function in keys and manifests. It holds no path."""
+        checksums = [file_checksum for _, file_checksum in self.data_files]
+        data = [digest(checksums)] if checksums else []
         return self.function, self.source_digest, *data, *self.packages
 
 
-def _file_of(root: Path, module: str) -> Path | None:
-    base = root.joinpath(*module.split("."))
-    return next((p for p in (base / "__init__.py", Path(f"{base}.py")) if p.is_file()), None)
-
-
-def _imports(path: Path, module: str) -> Iterator[str]:
-    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
-    try:
-        tree = ast.parse(path.read_bytes())
-    except SyntaxError as error:
-        raise InputError(f"{path}, line {error.lineno}: {error.msg}.") from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
-
-
-def _own_modules(root: Path, module: str) -> dict[str, Path]:
-    """The module, and the user's modules beside it that it imports, at any depth."""
-    installed = root.name in ("site-packages", "dist-packages")
-    sources: dict[str, Path] = {}
-    pending = [module]
-    while pending:
-        name = pending.pop()
-        top = name.partition(".")[0]
-        is_own = top != "prepkit" and (top == module.partition(".")[0] or not installed)
-        if name not in sources and is_own and (path := _file_of(root, name)):
-            sources[name] = path
-            pending += [*_imports(path, name), name.rpartition(".")[0] or name]
-    return sources
-
-
-def _source_digest(root: Path, module: str) -> str:
-    return digest({name: checksum(path) for name, path in _own_modules(root, module).items()})
-
-
-def _imported_packages(root: Path, module: str) -> tuple[str, ...]:
-    modules = _own_modules(root, module)
-    imported = {
-        name.partition(".")[0] for own, path in modules.items() for name in _imports(path, own)
-    }
-    installed = imported - modules.keys() - sys.stdlib_module_names - {"prepkit"}
-    if not installed:
-        return ()
-    distributions = metadata.packages_distributions()
-    names = {name for package in installed for name in distributions.get(package, [])}
-    return tuple(f"{name}=={metadata.version(name)}" for name in sorted(names))
-
-
-def _data_checksum(path: Path) -> str:
-    try:
-        if path.is_dir():
-            inside = sorted(file for file in path.rglob("*") if file.is_file())
-            return digest([(str(file.relative_to(path)), checksum(file)) for file in inside])
-        return checksum(path)
-    except OSError as error:
-        raise InputError(f"Cannot read --map-file {path}: {error.strerror}.") from None
-
-
-def _forget_edited(root: Path, module: str) -> None:
-    """Python would go on with a helper as it first imported it, and not as it was hashed."""
-    ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    own = _own_modules(root, module)
-    edited = [path for path in own.values() if path.stat().st_ctime > time.time() - age - 1]
-    for path in edited:
-        with suppress(OSError):
-            Path(importlib.util.cache_from_source(str(path))).unlink()
-    for name, path in own.items() if edited else ():  # any of them may hold on to an edited one
-        loaded = getattr(sys.modules.get(name), "__file__", None)
-        if loaded and Path(loaded).resolve() == path.resolve():
-            del sys.modules[name]
-    importlib.invalidate_caches()
-
-
 def name_of(function: UserFunction) -> str:
-    """`module:function` for a function that a job can import."""
+    """Return a function as --map would name it. Raise InputError if a job cannot import it."""
     file = inspect.getsourcefile(function) if inspect.isfunction(function) else None
     if not file or not Path(file).is_file() or not function.__qualname__.isidentifier():
         raise InputError(
             "The map function must be defined at the top level of a .py file, because jobs "
             "import it. A lambda, a closure or a notebook cell cannot be imported."
         )
-    return f"{function.__module__ if '.' in function.__module__ else file}:{function.__name__}"
+    is_in_package = "." in function.__module__
+    location = function.__module__ if is_in_package else file
+    return f"{location}:{function.__name__}"
+
+
+def _search_folders(module: str) -> list[Path]:
+    """Return the folders that a module may be imported from, the working folder first."""
+    folders = [Path(entry).resolve() for entry in (".", *sys.path)]
+    top_package = module.partition(".")[0]
+    if not PathFinder.find_spec(top_package):  # an editable install is not on sys.path
+        spec = importlib.util.find_spec(top_package)
+        if spec and spec.submodule_search_locations:
+            folders += [Path(location).parent for location in spec.submodule_search_locations]
+    return folders
 
 
 def find_mapper(choice: str, data_files: Iterable[str] = ()) -> Mapper:
@@ -152,27 +97,29 @@ def find_mapper(choice: str, data_files: Iterable[str] = ()) -> Mapper:
         raise InputError(f"--map takes module:function or file.py:function, not {choice!r}.")
     if module.endswith(".py"):
         path = Path(module).expanduser().resolve()
-        roots, module = [path.parent], path.stem
+        roots = [path.parent]
+        module = path.stem
     else:
-        roots = [Path(entry).resolve() for entry in (".", *sys.path)]
-        top = module.partition(".")[0]
-        if not PathFinder.find_spec(top) and (spec := importlib.util.find_spec(top)):
-            # An editable install is not on sys.path.
-            roots += [Path(place).parent for place in spec.submodule_search_locations or ()]
-    root = next((root for root in roots if _file_of(root, module)), None)
+        roots = _search_folders(module)
+    root = next((root for root in roots if file_of_module(root, module)), None)
     if root is None:
         raise InputError(f"--map {choice}: there is no module {module!r} in {roots[0]}.")
     paths = [Path(name).expanduser().resolve() for name in data_files]
-    data = tuple((str(path), _data_checksum(path)) for path in paths)
-    packages = _imported_packages(root, module)
-    mapper = Mapper(str(root), module, function, _source_digest(root, module), data, packages)
-    log.info("Trying --map %s", choice)  # so that a function that hangs is not a silence
+    mapper = Mapper(
+        root=str(root),
+        module=module,
+        function=function,
+        data_files=tuple((str(path), data_checksum(path)) for path in paths),
+        packages=imported_packages(root, module),
+        source_digest=source_digest_of(root, module),
+    )
+    log.info("Trying --map %s", choice)  # so that the user knows why, if it hangs
     _import_mapper.cache_clear()  # it may read files as it is imported
     load_mapper(mapper)
     return mapper
 
 
-def tried_on(mapper: Mapper, sample: list[Fields]) -> Mapper:
+def _tried_on(mapper: Mapper, sample: list[Fields]) -> Mapper:
     """Refuse a function that is not pure, and note the files that it reads for these records."""
     function = load_mapper(mapper)
 
@@ -195,8 +142,10 @@ def tried_on(mapper: Mapper, sample: list[Fields]) -> Mapper:
 
 @contextmanager
 def _importing_from(root: str) -> Iterator[None]:
+    """Put a folder first on the import path for a while, and last on it afterwards."""
     # Bytecode is trusted by size and whole seconds, so it could run an older text than was hashed.
-    previous, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    previous = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     sys.path.insert(0, root)
     try:
         yield
@@ -206,10 +155,11 @@ def _importing_from(root: str) -> Iterator[None]:
         sys.path.append(root)  # for imports inside the function
 
 
-_loading: list[Mapper] = []
+_loading: list[Mapper] = []  # those whose modules are being imported
 
 
 def refuse_reentry() -> None:
+    """Raise InputError if prepkit is being started by the import of a --map module."""
     if _loading:
         raise InputError('it starts prepkit itself. Put that under `if __name__ == "__main__":`')
 
@@ -231,22 +181,24 @@ class LoadedMapper(Rewriter):
 
 
 def load_mapper(mapper: Mapper) -> LoadedMapper:
+    """Return the user's function. Its module is imported only once in each process."""
     return _import_mapper(replace(mapper, opened=""))
 
 
 @cache
 def _import_mapper(mapper: Mapper) -> LoadedMapper:
+    """Import the user's function, after checking that its files are as they were planned."""
     root = Path(mapper.root)
-    path = _file_of(root, mapper.module)
-    if path is None or _source_digest(root, mapper.module) != mapper.source_digest:
+    path = file_of_module(root, mapper.module)
+    if path is None or source_digest_of(root, mapper.module) != mapper.source_digest:
         raise InputError(
             f"The --map module {mapper.module} in {root} changed after the run was planned, or "
             "this node does not see it. Run the same command again."
         )
-    for name, content in mapper.data_files:
-        if _data_checksum(Path(name)) != content:
+    for name, planned_checksum in mapper.data_files:
+        if data_checksum(Path(name)) != planned_checksum:
             raise InputError(f"{name} changed after the run was planned. Run the command again.")
-    _forget_edited(root, mapper.module)
+    forget_edited_modules(root, mapper.module)
     spec = importlib.util.spec_from_file_location(mapper.module, path)
     assert spec
     module = importlib.util.module_from_spec(spec)
@@ -269,17 +221,24 @@ def _import_mapper(mapper: Mapper) -> LoadedMapper:
 
 
 def _describe(error: BaseException) -> str:
+    """Return an error's type and message, with the file and line that raised it."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     return f"{type(error).__name__}: {error} ({frame.f_code.co_filename}, line {line})"
 
 
 def _apply(function: UserFunction, fields: Fields) -> list[Fields]:
+    """Call the user's function on one record, and return the records that it gives."""
     # Standard output is prepkit's: scripts read it. This is cheaper than a context manager.
-    stdout, sys.stdout = sys.stdout, sys.stderr
+    stdout = sys.stdout
+    sys.stdout = sys.stderr
     try:
         result = function(fields)
-        many = isinstance(result, Iterable) and not isinstance(result, Mapping | str)
-        records = [] if result is None else list(result) if many else [result]
+        if result is None:
+            records = []
+        elif isinstance(result, Iterable) and not isinstance(result, Mapping | str):
+            records = list(result)
+        else:
+            records = [result]
     except Exception as error:
         raise RecordError(f"the --map function raised {_describe(error)}") from error
     except SystemExit as error:
@@ -299,6 +258,8 @@ def _apply(function: UserFunction, fields: Fields) -> list[Fields]:
 
 
 class MapFunction(Rewrite, frozen=True, kw_only=True, tag="map"):
+    """Passes each record through the user's own function."""
+
     options: ClassVar = (
         Option(
             "map",
@@ -329,11 +290,11 @@ class MapFunction(Rewrite, frozen=True, kw_only=True, tag="map"):
     def plan(cls, options: Options, context: StepContext) -> Self | None:
         if "map" not in options:
             return None
-        named = options["map"], tuple(options.get("map_file", ()))
-        if named not in context.job_cache:
-            context.job_cache[named] = find_mapper(*named)
+        map_and_files = options["map"], tuple(options.get("map_file", ()))
+        if map_and_files not in context.job_cache:
+            context.job_cache[map_and_files] = find_mapper(*map_and_files)
         sample = context.data.first_records(everywhere=True)[:SAMPLED_RECORDS]
-        return cls(mapper=tried_on(context.job_cache[named], sample))
+        return cls(mapper=_tried_on(context.job_cache[map_and_files], sample))
 
     @property
     def resources(self) -> Resources:

@@ -40,7 +40,7 @@ def version_of(path: str) -> str:
 
 
 def _ignored_folders() -> tuple[str, ...]:
-    """Return those that hold the environment, which differs between nodes, and not the data."""
+    """Return the folders of the system and of Python, which differ between nodes."""
     libraries = [f"{prefix}/lib" for prefix in (sys.prefix, sys.base_prefix)]
     folders = [*_SYSTEM_FOLDERS, *libraries, site.getusersitepackages()]
     return tuple(f"{folder}/" for folder in folders)
@@ -50,25 +50,29 @@ def _is_temporary(path: str) -> bool:
     return "/prepkit-job-" in path  # a job's own folder, with its Hugging Face caches
 
 
-class _Active(threading.local):
+class _ThreadState(threading.local):
+    """Holds the watch that is recording this thread's reads, if there is one."""
+
     watch: "FileWatch | None" = None
 
 
-_active = _Active()
+_thread = _ThreadState()
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or (watch := _active.watch) is None:
+    """Tell the thread's watch of a path that is being opened, unless an import opens it."""
+    if event not in _EVENTS or _thread.watch is None:
         return
     is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen importlib")
     if is_import or not isinstance(arguments[0], str | bytes | os.PathLike):
         return
     is_written = event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_CREAT))
-    _active.watch = None  # hashing the file opens it too
+    watch = _thread.watch
+    _thread.watch = None  # hashing the file opens it too
     try:
         watch.note(os.path.abspath(os.fsdecode(arguments[0])), is_written=is_written)  # noqa: PTH100
     finally:
-        _active.watch = watch
+        _thread.watch = watch
 
 
 @cache  # a hook cannot be removed, so there is only ever one
@@ -87,12 +91,13 @@ class FileWatch:
         self._recent: Versions = {}
 
     def __enter__(self) -> None:
-        _active.watch = self
+        _thread.watch = self
 
     def __exit__(self, *_: object) -> None:
-        _active.watch = None
+        _thread.watch = None
 
     def note(self, path: str, *, is_written: bool) -> None:
+        """Record a path's version when it is first read."""
         if path.startswith(self._ignored) or _is_temporary(path) or not path.isprintable():
             return
         if is_written:  # the function's own log or cache

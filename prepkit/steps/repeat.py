@@ -9,9 +9,10 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
 from prepkit.sources.documents import MALFORMED
-from prepkit.steps.base import Batch, Condition, Options, Role, StepContext
+from prepkit.steps.base import Batch, Condition, Options, Role
+from prepkit.steps.context import StepContext
 from prepkit.steps.expressions import ExpressionStep, is_number_type
-from prepkit.steps.sample import DRAWS, SAMPLE_HASH, draws_of
+from prepkit.steps.sample import SAMPLE_HASH, SAMPLE_KEY_LIMIT, sample_keys
 from prepkit.store.column_files import Notes
 from prepkit.store.manifest import REPEATS
 
@@ -22,6 +23,8 @@ _SEED = 2**63  # which no --sample-seed can be, so the two draws have nothing in
 
 
 class Repeat(ExpressionStep, frozen=True, kw_only=True, tag=REPEAT):
+    """Works out how often each training document is repeated, and drops those that get 0."""
+
     options: ClassVar = (
         Option(
             REPEAT,
@@ -47,7 +50,7 @@ class Repeat(ExpressionStep, frozen=True, kw_only=True, tag=REPEAT):
 
     def require_type(self, kind: str) -> None:
         if not is_number_type(kind):
-            raise InputError(f'{self.shown} is no number of times, as "{self.example}" is.')
+            raise InputError(f'{self.shown} does not give a number. An example: "{self.example}".')
 
     def for_split(self, split: str, role: Role) -> Self | None:
         return self if role == "train" else None
@@ -71,10 +74,11 @@ class Repeat(ExpressionStep, frozen=True, kw_only=True, tag=REPEAT):
 
     def measure(self, batch: Batch) -> Array:
         results = self.results(batch)
-        times = np.array([_UNTESTABLE if isinstance(r, RecordError) else r for r in results], float)
-        whole, fraction = np.divmod(times, 1)
-        is_drawn = draws_of(batch.columns[SAMPLE_HASH][0], _SEED) < fraction * DRAWS
-        return (whole + is_drawn).astype("<i4").view(self.columns)
+        times = [_UNTESTABLE if isinstance(result, RecordError) else result for result in results]
+        whole, fraction = np.divmod(np.array(times, float), 1)
+        hashes, _ = batch.columns[SAMPLE_HASH]
+        is_rounded_up = sample_keys(hashes, _SEED) < fraction * SAMPLE_KEY_LIMIT
+        return np.where(is_rounded_up, whole + 1, whole).astype("<i4").view(self.columns)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
         yield Condition(MALFORMED, columns[REPEATS] < 0, self.untestable, is_quoted=False)

@@ -6,19 +6,20 @@ import numpy as np
 
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
-from prepkit.kernels.minhash import sign, signature_type
+from prepkit.kernels.minhash import SignedPart, signature_type, signatures_of
 from prepkit.sources.parts import Part
 from prepkit.sources.records import Fields
-from prepkit.steps.base import Batch, Measure, Options, Role, StepContext
+from prepkit.steps.base import Batch, Measure, Options, Role
+from prepkit.steps.context import StepContext
 from prepkit.steps.duplicate_search import RESULT
 from prepkit.steps.duplicates import PROMPT, CopySearch, dedup_modes, key_columns
-from prepkit.steps.holdout import folded
+from prepkit.steps.holdout_keys import folded
 
 SAME_PROMPT = "same_prompt"
 PROMPT_SIGNATURE = "prompt_signature"
 
 
-def _prompt_of(parts: list[Part]) -> list[tuple[str, str, bool]]:
+def _prompt_of(parts: list[Part]) -> list[SignedPart]:
     """Return what a model is told: the system message, the tools and every turn of the user."""
     settings = dict.fromkeys(
         folded(part.text)
@@ -34,6 +35,7 @@ def _prompt_of(parts: list[Part]) -> list[tuple[str, str, bool]]:
 
 
 def _lacks_prompt(fields: Fields, context: StepContext) -> bool:
+    """Return whether a record is sound, and yet has no prompt."""
     try:
         parts = context.parts_of(fields)
     except RecordError:  # it is reported when it is read
@@ -42,6 +44,8 @@ def _lacks_prompt(fields: Fields, context: StepContext) -> bool:
 
 
 class PromptSignature(Measure, frozen=True, kw_only=True, tag=PROMPT_SIGNATURE):
+    """Hashes each chat's prompt, without its case and spacing. It drops nothing."""
+
     megabytes_per_second: ClassVar = 15
 
     @classmethod
@@ -51,7 +55,7 @@ class PromptSignature(Measure, frozen=True, kw_only=True, tag=PROMPT_SIGNATURE):
         if any(_lacks_prompt(fields, context) for fields in context.sample):
             raise InputError(
                 "--dedup prompt goes with the recipes sft, dpo, kto, reward and grpo, and "
-                f"{context.dataset} has another. Give it --dedup exact or near."
+                f"{context.dataset} uses another recipe. Give it --dedup exact or near."
             )
         return cls()
 
@@ -63,10 +67,14 @@ class PromptSignature(Measure, frozen=True, kw_only=True, tag=PROMPT_SIGNATURE):
         return np.dtype([(PROMPT_SIGNATURE, f"V{signature_type(has_minhash=False).itemsize}")])
 
     def measure(self, batch: Batch) -> Array:
-        return sign(list(map(_prompt_of, batch.parts)), has_minhash=False).view(self.columns)
+        return signatures_of(list(map(_prompt_of, batch.parts)), has_minhash=False).view(
+            self.columns
+        )
 
 
 class SamePrompts(CopySearch, frozen=True, kw_only=True, tag="same_prompts"):
+    """Drops the chats whose prompt an earlier chat has."""
+
     rules: ClassVar = {SAME_PROMPT: SAME_PROMPT}
     signature_column: ClassVar = PROMPT_SIGNATURE
 

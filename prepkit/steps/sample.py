@@ -1,4 +1,4 @@
-"""--sample: a share of the documents, drawn by a hash of each one's text."""
+"""--sample: a fraction of the documents, drawn by a hash of each one's text."""
 
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -10,22 +10,26 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import utf8
-from prepkit.kernels.words import mixed
-from prepkit.steps.base import Batch, Condition, Measure, Options, Role, StepContext
+from prepkit.kernels.words import mix_bits
+from prepkit.steps.base import Batch, Condition, Measure, Options, Role
+from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
 
 SAMPLE = "sample"
 SAMPLE_HASH = "sample_hash"
 _DRAWING_OPTIONS = (SAMPLE, "sample_records", "token_budget")
-DRAWS = 1 << 62  # a document's draw is a number below this
+SAMPLE_KEY_LIMIT = 1 << 62  # a document's sample key is a number below this
 
 
-def draws_of(hashes: Array, seed: int) -> Array:
-    salt = mixed(np.array([seed], np.uint64))
-    return (mixed(hashes ^ salt) >> np.uint64(2)).view(np.int64)
+def sample_keys(hashes: Array, seed: int) -> Array:
+    """Return the random number by which each document is sampled, from the hash of its text."""
+    salt = mix_bits(np.array([seed], np.uint64))
+    return (mix_bits(hashes ^ salt) >> np.uint64(2)).view(np.int64)
 
 
 class Sample(Measure, frozen=True, kw_only=True, tag="sample"):
+    """Hashes each document's text for all the steps that sample, and applies --sample."""
+
     options: ClassVar = (
         Option(
             SAMPLE, float, "Keep this share of the training records that are left, drawn at random."
@@ -56,7 +60,7 @@ class Sample(Measure, frozen=True, kw_only=True, tag="sample"):
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self:
-        """It is always there, for any step that reads its column."""
+        """Return the step for every dataset, as other steps may read its column."""
         return cls(fraction=options.get(SAMPLE), seed=options.get("sample_seed", 0))
 
     def for_split(self, split: str, role: Role) -> Self | None:
@@ -74,5 +78,7 @@ class Sample(Measure, frozen=True, kw_only=True, tag="sample"):
         return np.array([(xxhash.xxh3_64_intdigest(utf8(text)),) for text in texts], self.columns)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
-        is_out = draws_of(columns[SAMPLE_HASH], self.seed) >= int(DRAWS * (self.fraction or 1))
+        is_out = sample_keys(columns[SAMPLE_HASH], self.seed) >= int(
+            SAMPLE_KEY_LIMIT * (self.fraction or 1)
+        )
         yield Condition(SAMPLE, is_out, "it was not drawn for --sample", is_quoted=False)

@@ -6,28 +6,32 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from prepkit.declarations import Option
-from prepkit.errors import InputError, unknown
+from prepkit.errors import InputError, counted, unknown
 from prepkit.kernels.columns import Array
 from prepkit.sources.fields.lookup import has_column, split_commas
-from prepkit.steps.base import Batch, Measure, Options, Report, Resources, StepContext
+from prepkit.steps.base import Batch, Measure, Options, Report, Resources
 from prepkit.steps.classifiers import load_classifier, load_fasttext
-from prepkit.steps.model_files import LABEL_PREFIX, Model, pin_model
+from prepkit.steps.context import StepContext
+from prepkit.steps.model_files import LABEL_PREFIX, PinnedModel, pin_model
 from prepkit.store.column_files import Notes
 from prepkit.store.manifest import SCORE_BIN, SplitInfo, added_up
 
 RANK_SUFFIX = "_rank"
 _TORCH_MEGABYTES = 3072
-_MAX_SCORE = 100  # that a histogram tells apart
+_MAX_SCORE = 100  # the histogram puts any larger score in its last bin
 
 
-class AskedScore(NamedTuple):
+class ScoreOption(NamedTuple):
+    """One NAME=MODEL[:LABEL] of --score."""
+
     name: str
     model: str
     label: str | None
 
 
-def scores_in(options: Options) -> list[AskedScore]:
-    asked = []
+def scores_in(options: Options) -> list[ScoreOption]:
+    """Parse --score, or raise InputError."""
+    scores = []
     for entry in split_commas(options.get("score")):
         match = re.fullmatch(r'([A-Za-z]\w{0,40})\s*=\s*"?([^:"]+)(?::([^"]+))?"?', entry, re.ASCII)
         if not match:
@@ -35,26 +39,31 @@ def scores_in(options: Options) -> list[AskedScore]:
                 f"--score takes NAME=MODEL or NAME=MODEL:LABEL, not {entry!r}. NAME is a word, "
                 "such as edu."
             )
-        asked.append(AskedScore(match[1].lower(), match[2], match[3]))
-    return asked
+        scores.append(ScoreOption(name=match[1].lower(), model=match[2], label=match[3]))
+    return scores
 
 
-def _chosen_label(asked: AskedScore, model: Model) -> str | None:
-    if asked.label is None:
+def _chosen_label(score: ScoreOption, model: PinnedModel) -> str | None:
+    """Return the label to score by, as the model spells it, or None for its one output."""
+    if score.label is None:
         if model.is_fasttext or len(model.labels) > 1:
             raise InputError(
                 f"{model.name} has the labels {', '.join(model.labels[:20])}. Name the one to "
-                f"score by, as --score {asked.name}={model.name}:{model.labels[-1]}."
+                f"score by, as --score {score.name}={model.name}:{model.labels[-1]}."
             )
         return None
-    written = asked.label.removeprefix(LABEL_PREFIX)
-    alike = [label for label in model.labels if label.casefold() == written.casefold()]
-    if written not in model.labels and len(alike) != 1:
+    written = score.label.removeprefix(LABEL_PREFIX)
+    if written in model.labels:
+        return written
+    in_other_case = [label for label in model.labels if label.casefold() == written.casefold()]
+    if len(in_other_case) != 1:
         raise unknown(f"label of {model.name}:", written, model.labels)
-    return written if written in model.labels else alike[0]
+    return in_other_case[0]
 
 
 class Score(Measure, frozen=True, kw_only=True, tag="score"):
+    """Scores each document with one classifier. It drops nothing: --where does that."""
+
     options: ClassVar = (
         Option(
             "score",
@@ -69,7 +78,7 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
     is_alone: ClassVar = True
 
     name: str
-    model: Model
+    model: PinnedModel
     label: str | None
 
     @classmethod
@@ -79,13 +88,13 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
     @classmethod
     def plan_all(cls, options: Options, context: StepContext) -> list[Self]:
         steps = []
-        for asked in scores_in(options):
+        for score in scores_in(options):
             context.require_text("score")
-            for name in (asked.name, asked.name + RANK_SUFFIX):
+            for name in (score.name, score.name + RANK_SUFFIX):
                 if any(has_column(fields, name) for fields in context.sample):
                     raise InputError(f"The data has a column {name!r}. Give --score another NAME.")
-            model = pin_model(asked.model, "--score", context)
-            steps.append(cls(name=asked.name, model=model, label=_chosen_label(asked, model)))
+            model = pin_model(score.model, "--score", context)
+            steps.append(cls(name=score.name, model=model, label=_chosen_label(score, model)))
         return steps
 
     def parameters(self) -> object:
@@ -114,8 +123,13 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
         return False
 
     @property
+    def _truncated_column(self) -> str:
+        """The column that says whether the model saw only the start of a text."""
+        return f"{self.name} is of a start"
+
+    @property
     def columns(self) -> np.dtype[Any]:
-        return np.dtype([(self.name, "<f4"), (f"{self.name} is of a start", "?")])
+        return np.dtype([(self.name, "<f4"), (self._truncated_column, "?")])
 
     def measure(self, batch: Batch) -> Array:
         columns = np.zeros(len(batch), self.columns)
@@ -125,27 +139,29 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
             return columns
         classifier = load_classifier(self.model)
         label = None if self.label is None else self.model.labels.index(self.label)
-        scores = classifier.scores(batch.texts, label)
-        columns[self.name], columns[f"{self.name} is of a start"] = scores
+        columns[self.name], columns[self._truncated_column] = classifier.scores(batch.texts, label)
         batch.notes.update(device=classifier.device, max_tokens=classifier.max_tokens)
         return columns
 
     def findings(self, columns: Array, notes: Notes, reached: Array) -> dict[str, Any]:
-        long = np.count_nonzero(columns[f"{self.name} is of a start"] & reached)
+        truncated = np.count_nonzero(columns[self._truncated_column] & reached)
         scores = np.nan_to_num(columns[self.name][reached].astype(float))
         bins = np.floor(scores.clip(-_MAX_SCORE, _MAX_SCORE) / SCORE_BIN + 1e-6)
         edges, counts = np.unique(bins * SCORE_BIN, return_counts=True)
         histogram = {f"{edge:.2f}": int(n) for edge, n in zip(edges, counts, strict=True)}
-        return notes | {"scored": len(scores), "long": int(long), "histogram": histogram}
+        return notes | {"scored": len(scores), "long": int(truncated), "histogram": histogram}
 
     def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
-        scored, long = (sum(of_part[name] for of_part in findings) for name in ("scored", "long"))
-        notice = f"{self.name}: scored {scored:,} record(s)"
-        if devices := sorted({of_part["device"] for of_part in findings if "device" in of_part}):
+        scored = sum(finding["scored"] for finding in findings)
+        truncated = sum(finding["long"] for finding in findings)
+        notice = f"{self.name}: scored {counted(scored, 'record')}"
+        if devices := sorted({finding["device"] for finding in findings if "device" in finding}):
             notice += f" on {' and '.join(devices)}"
-        if long:
-            limit = max(of_part.get("max_tokens", 0) for of_part in findings)
-            notice += f", {long:,} of them by the first {limit:,} tokens, which the model takes"
-        histogram = added_up(of_part.get("histogram", {}) for of_part in findings)
+        if truncated:
+            limit = max(finding.get("max_tokens", 0) for finding in findings)
+            notice += (
+                f", {truncated:,} of them by the first {limit:,} tokens, which the model takes"
+            )
+        histogram = added_up(finding.get("histogram", {}) for finding in findings)
         ordered = {edge: histogram[edge] for edge in sorted(histogram, key=float)}
         return Report(notices=(notice,), scores=((self.name, ordered),))

@@ -25,8 +25,10 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?
 
 
 class SqlType(NamedTuple):
+    """The type in which a value is handed to DuckDB."""
+
     arrow: pa.DataType
-    cast: str = ""
+    cast: str = ""  # the SQL type that DuckDB is then to convert it to, if any
 
     @property
     def is_known(self) -> bool:
@@ -58,19 +60,21 @@ def type_in(schema: pa.DataType, column: str) -> pa.DataType | None:
     if not pa.types.is_struct(schema):
         return None
     for name, rest in ways_in(column, tuple(field.name for field in schema)):
-        found = schema.field(name).type
-        if found := type_in(found, rest) if rest else found:
-            return found.value_type if pa.types.is_dictionary(found) else found
+        field_type = schema.field(name).type
+        kind = type_in(field_type, rest) if rest else field_type
+        if kind:
+            return kind.value_type if pa.types.is_dictionary(kind) else kind
     return None
 
 
 def is_text_type(kind: pa.DataType) -> bool:
-    """Texts go by their column's reading. JSON that a table holds has been parsed."""
+    """Return whether a declared type is text or JSON, and so does not say what a value means."""
     is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind)
     return is_text or isinstance(kind, pa.BaseExtensionType)
 
 
 def _number(value: Any) -> int | float:
+    """Return a value or a text as an int if it is written as one, and otherwise as a float."""
     if isinstance(value, str):
         return int(value) if re.fullmatch(r"\s*[+-]?\d{1,38}\s*", value) else float(value)
     return value if type(value) is int else float(value)
@@ -82,20 +86,26 @@ def _as_number(value: Any, reading: TextReading) -> tuple[Any, SqlType]:
         return None, NULL
     if reading == "decimal" or isinstance(number, float) or abs(number) >= 2**127:
         return float(number), _DOUBLE
-    return (number, _BIGINT) if abs(number) < 2**63 else (str(number), _HUGEINT)
+    if abs(number) >= 2**63:
+        return str(number), _HUGEINT
+    return number, _BIGINT
 
 
 def _as_list(items: list[Any], reading: TextReading) -> tuple[Any, SqlType]:
-    typed = [as_sql(item, reading if reading != "time" else "text") for item in items]
+    """Return a list with its type. Items that have no type in common become JSON texts."""
+    item_reading: TextReading = "text" if reading == "time" else reading
+    typed = [as_sql(item, item_reading) for item in items]
     kinds = {kind for _, kind in typed} - {NULL}
     if kinds == {_BIGINT, _DOUBLE}:
         kinds = {_DOUBLE}
     if len(kinds) > 1 or any(kind.cast for kind in kinds):
         return [json.dumps(item, default=str) for item in items], SqlType(pa.list_(pa.string()))
-    return [item for item, _ in typed], SqlType(pa.list_(next(iter(kinds), NULL).arrow))
+    item_type = kinds.pop() if kinds else NULL
+    return [item for item, _ in typed], SqlType(pa.list_(item_type.arrow))
 
 
 def _as_nested(value: Any) -> tuple[Any, SqlType]:
+    """Return a JSON value with the type that Arrow infers for all its levels."""
     if not isinstance(value, list | dict):
         return as_sql(value, "own")
     if value == {}:  # SQL has no struct without fields
@@ -123,20 +133,26 @@ def as_sql(value: Any, reading: TextReading) -> tuple[Any, SqlType]:
         raise ValueError from None
     if reading == "time" or isinstance(value, date):
         text = value.isoformat() if isinstance(value, date | datetime) else str(value)
-        if not (match := _TIME.fullmatch(text)):
+        match = _TIME.fullmatch(text)
+        if not match:
             raise ValueError
-        return text, _TIMESTAMP if match[1] else _DATE
+        has_time_of_day = bool(match[1])
+        return text, (_TIMESTAMP if has_time_of_day else _DATE)
     if reading == "own" and isinstance(value, bool):
         return value, _FLAG
     if reading == "own" and isinstance(value, int | float):
         return _as_number(value, "number")
     text = json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value)
-    return text if text.isascii() else text.encode(errors="replace").decode(), _TEXT
+    if not text.isascii():
+        text = text.encode(errors="replace").decode()  # Arrow takes no lone surrogate
+    return text, _TEXT
 
 
 def reading_of(sample: list[Any], hint: Hint) -> TextReading:
     """Choose how to read a column, from its first values and its place in the expression."""
-    values = [item for value in sample for item in (value if isinstance(value, list) else [value])]
+    values = []
+    for value in sample:
+        values += value if isinstance(value, list) else [value]
     values = [value for value in values if not is_null(value) and value != ""]
     texts = [value for value in values if isinstance(value, str)]
     if any(isinstance(value, list) for value in values):

@@ -4,24 +4,17 @@ The trial also shows which documents give no row, so that none of them is kept i
 """
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from prepkit.declarations import Option, flag
-from prepkit.errors import InputError
+from prepkit.errors import InputError, counted
 from prepkit.kernels.columns import Array
-from prepkit.steps.base import (
-    LEFT_TO_RECIPE,
-    Batch,
-    Condition,
-    Measure,
-    Options,
-    Resources,
-    Role,
-    StepContext,
-)
+from prepkit.steps.base import LEFT_TO_RECIPE, Batch, Condition, Measure, Options, Resources, Role
+from prepkit.steps.context import StepContext
 from prepkit.steps.duplicates import LINES, LINES_REMOVED, dedup_modes, drops_copies
 from prepkit.store.column_files import Notes
 
@@ -30,11 +23,13 @@ MIN_TOKENS = "min_tokens"
 MAX_TOKENS = "max_tokens"
 
 
-def _saying(counts: Array) -> Any:
-    return lambda rows: [f"it has {count:,} tokens" for count in counts[rows].tolist()]
+def _explain(counts: Array, rows: Array) -> list[str]:
+    return [f"it has {counted(count, 'token')}" for count in counts[rows].tolist()]
 
 
 class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
+    """Counts each document's tokens, and drops those that have too few or too many."""
+
     options: ClassVar = (
         Option(MIN_TOKENS, int, "Drop a record that gives fewer tokens.", least=1),
         Option(MAX_TOKENS, int, "Drop a record that gives more tokens.", least=1),
@@ -48,7 +43,7 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
 
     min_tokens: int | None = None
     max_tokens: int | None = None
-    precedes_copies: bool = False
+    precedes_copies: bool = False  # whether it must find the documents with no row for --dedup
     follows_lines: bool = False  # so that it counts what is left of a text
 
     @classmethod
@@ -58,7 +53,7 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
 
     @classmethod
     def plan(cls, options: Options, context: StepContext) -> Self:
-        """It is always there, for any step that reads its column."""
+        """Return the step for every dataset, as other steps may read its column."""
         is_compared = drops_copies(options) or "against" in options
         has_originals = is_compared and any(map(drops_copies, context.job_options))
         return cls(
@@ -73,12 +68,12 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
         return super().for_split(split, role) if is_asked_for else None
 
     def require_fit(self, output: Path, row_length: int | None) -> None:
-        for name in (MIN_TOKENS, MAX_TOKENS):
-            if row_length and (getattr(self, name) or 0) >= row_length:
+        for name, limit in ((MIN_TOKENS, self.min_tokens), (MAX_TOKENS, self.max_tokens)):
+            if row_length and limit and limit >= row_length:
                 raise InputError(
                     f"{flag(name)} counts a record's stored tokens, and its rows end at --seq-len "
-                    f"{row_length}. Give less, or raise --seq-len. --overlong drop drops what is "
-                    "longer."
+                    f"{row_length}. Give a lower number, or raise --seq-len. To drop the records "
+                    "that are longer than a row, give --overlong drop."
                 )
 
     @property
@@ -98,9 +93,10 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
         yield Condition(LEFT_TO_RECIPE, columns[TOKEN_COUNT] == 0)
+        # A record may have several sides, such as a pair's chosen and rejected answers.
         shortest = columns["shortest_side"]
         longest = columns["longest_side"]
         if self.min_tokens:
-            yield Condition(MIN_TOKENS, shortest < self.min_tokens, _saying(shortest))
+            yield Condition(MIN_TOKENS, shortest < self.min_tokens, partial(_explain, shortest))
         if self.max_tokens:
-            yield Condition(MAX_TOKENS, longest > self.max_tokens, _saying(longest))
+            yield Condition(MAX_TOKENS, longest > self.max_tokens, partial(_explain, longest))

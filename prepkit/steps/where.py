@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from prepkit.declarations import Option
-from prepkit.errors import InputError, RecordError
+from prepkit.errors import InputError, RecordError, counted
 from prepkit.kernels.columns import Array
 from prepkit.sources.documents import MALFORMED
 from prepkit.steps.base import Batch, Condition, Report, Role
@@ -19,6 +19,8 @@ _TRUE, _FALSE, _NULL, _UNTESTABLE = range(4)
 
 
 class Where(ExpressionStep, frozen=True, kw_only=True, tag=WHERE):
+    """Drops the documents for which the user's SQL condition is false or null."""
+
     options: ClassVar = (
         Option(
             WHERE,
@@ -34,10 +36,10 @@ class Where(ExpressionStep, frozen=True, kw_only=True, tag=WHERE):
 
     def require_type(self, kind: str) -> None:
         if kind != "BOOLEAN":
-            raise InputError(f"{self.shown} is no condition: it gives a {kind.lower()}.")
+            raise InputError(f"{self.shown} is not a condition: it gives a {kind.lower()}.")
 
     def for_split(self, split: str, role: Role) -> Self | None:
-        return None if role == "earlier" else self  # it defines the data, so a test set's too
+        return None if role == "earlier" else self  # held-out splits are filtered too
 
     @property
     def columns(self) -> np.dtype[Any]:
@@ -47,7 +49,9 @@ class Where(ExpressionStep, frozen=True, kw_only=True, tag=WHERE):
         def code(result: object) -> int:
             if isinstance(result, RecordError):
                 return _UNTESTABLE
-            return _NULL if result is None else _TRUE if result else _FALSE
+            if result is None:
+                return _NULL
+            return _TRUE if result else _FALSE
 
         return np.array(list(map(code, self.results(batch))), np.int8).view(self.columns)
 
@@ -63,6 +67,7 @@ class Where(ExpressionStep, frozen=True, kw_only=True, tag=WHERE):
 
     def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
         super().report(findings, splits)
-        if nulls := sum(of_part["nulls"] for of_part in findings):
-            return Report((f"--where is null for {nulls:,} record(s), which were dropped",))
+        if nulls := sum(finding["nulls"] for finding in findings):
+            records = counted(nulls, "record, which was", "records, which were")
+            return Report(warnings=(f"--where is null for {records} dropped",))
         return Report()

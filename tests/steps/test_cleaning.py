@@ -93,7 +93,7 @@ def by_datatrove(text):
 
 
 def by_c4(text):
-    verdict, stretches = c4.judge_lines(text)
+    verdict, stretches = c4.apply_rules(text)
     return {1: "lorem_ipsum", 2: "curly_bracket"}.get(verdict) or without(text, stretches)
 
 
@@ -252,13 +252,13 @@ def test_a_domain_blocks_its_subdomains_and_a_url_itself(build, tmp_path, saved)
         url for url, is_blocked in URLS.items() if not is_blocked
     ]
     assert made.manifest.splits["train"].dropped == {"blocked": sum(URLS.values())}
-    assert "1 record(s) have no URL" in made.warnings
+    assert "1 record has no URL" in made.warnings
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a.example\nnot a domain\n", "list, line 2: 'not a domain' is no domain"),
+        (b"a.example\nnot a domain\n", "list, line 2: 'not a domain' is not a domain"),
         (b"a.example,news\n", "line 1"),
         (b"a.example\rb.example\r", "CR alone"),
         ("a.example\n".encode("utf-16"), "UTF-16"),

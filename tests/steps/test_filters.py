@@ -63,7 +63,7 @@ REFUSED = [
     ({"where": "scor > 3"}, "Did you mean 'score'?"),
     ({"where": 'meta.lang = "en"'}, "single quotes: 'en'"),
     ({"where": "score >"}, "not valid SQL"),
-    ({"where": "score + 1"}, "no condition"),
+    ({"where": "score + 1"}, "not a condition"),
     ({"where": "text > 3"}, "line 1: its 'text' is 'a'"),
     ({"where": "ok; select 1"}, "one condition"),
     ({"where": "ok from read_csv('d.csv')"}, "one condition"),

@@ -16,7 +16,7 @@ from support.corpora import document, drops, edited, numbered
 
 import prepkit
 from prepkit.kernels.repeats import repeated_order
-from prepkit.steps import duplicate_search
+from prepkit.steps import duplicate_candidates
 from prepkit.store import parts
 
 
@@ -47,8 +47,8 @@ def crawl(seed, is_near):
 def test_the_preferred_copy_of_each_group_stays_and_counts_the_others(
     build, monkeypatch, mode, within, prefer, slice_mb
 ):
-    monkeypatch.setattr(duplicate_search, "_KEYS_PER_SORT", 40)
-    monkeypatch.setattr(duplicate_search, "_KEYS_PER_BATCH", 300)
+    monkeypatch.setattr(duplicate_candidates, "_KEYS_PER_SORT", 40)
+    monkeypatch.setattr(duplicate_candidates, "_KEYS_PER_BATCH", 300)
     records = crawl(0, mode == "near")
 
     def order(record):
@@ -89,7 +89,7 @@ def test_a_test_record_stays_whatever_is_preferred(build, tmp_path):
         ({"dedup": "exact", "dedup_within": "dumb"}, "Did you mean 'dump'?"),
         ({"dedup": "nearly"}, "Did you mean 'near'?"),
         ({"dedup": "exact,lines", "prefer": "token_count desc"}, "only known after its own step"),
-        ({"repeat": "n > 3"}, "no number of times"),
+        ({"repeat": "n > 3"}, "does not give a number"),
         ({"repeat": "n - 3"}, "line 1: --repeat is -3"),
         ({"repeat": "case when n > 3 then 2 end"}, "Give a case an else"),
         ({"repeat": "copies"}, "no column 'copies'"),

@@ -64,7 +64,7 @@ def test_scores_are_the_models_and_ranks_are_among_all_that_reach_them(
     for name in ("hq", "edu"):
         assert made.columns[f"{name}_rank"] == pytest.approx(percent_ranks(made.columns[name]))
     assert re.search(
-        r"edu: scored 81 record\(s\) on \w+, \d+ of them by the first 32 tokens",
+        r"edu: scored 81 records on \w+, \d+ of them by the first 32 tokens",
         str(made.manifest.notices),
     )
 
@@ -121,9 +121,9 @@ def test_a_missing_model_label_or_column_is_refused(build, model, regressor, tmp
     config = json.loads((headless / "config.json").read_text()) | {"architectures": ["BertModel"]}
     (headless / "config.json").write_text(json.dumps(config))
     assert "NAME=MODEL" in refusal(str(model))
-    assert "no file, folder or name" in refusal(f"q={tmp_path}/gone.bin:hq")
-    assert "no fastText classifier" in refusal(f"q={tmp_path}/junk.bin:hq")
-    assert "no sequence classifier" in refusal(f"q={headless}")
+    assert "not a file, a folder or a name" in refusal(f"q={tmp_path}/gone.bin:hq")
+    assert "not a fastText classifier" in refusal(f"q={tmp_path}/junk.bin:hq")
+    assert "not a sequence classifier" in refusal(f"q={headless}")
     assert f"as --score q={model}:" in refusal(f"q={model}")
     assert "Did you mean 'hq'?" in refusal(f"q={model}:hqq")
     assert "has a column 'n'" in refusal(f"n={model}:hq")
