@@ -29,8 +29,10 @@ _FLAG_COLUMN = re.compile(
 _ID_COLUMN = re.compile(r"|n|unnamed.*|(.*[_#])?(q|p|doc)?(id|idx|index)\d?")
 
 
-def _value_kind(column: str, fields: Fields) -> list[str]:
+def _value_kind(column: str, texts: tuple[str, ...], fields: Fields) -> list[str]:
     """Return the kind of a record's value, as a scan's key: yes, no, number or other."""
+    if not all(optional_value(fields, name) for name in texts):
+        return []  # it gives no row
     value = optional_value(fields, column)
     if not (is_null(value) or isinstance(value, str | int | float)):
         return ["other"]
@@ -43,15 +45,18 @@ def _value_kind(column: str, fields: Fields) -> list[str]:
     return [{1.0: "yes", 0.0: "no", -1.0: "no"}.get(number, "number")]
 
 
-def _holds_flags(column: str, data: SlicedData, sample: list[Fields]) -> bool:
+def _holds_flags(
+    column: str, data: SlicedData, sample: list[Fields], texts: tuple[str, ...]
+) -> bool:
     """Return whether a column seems to mark some pairs as not belonging together."""
-    kinds = Counter(kind for fields in sample for kind in _value_kind(column, fields))
+    kind_of = partial(_value_kind, column, texts)
+    kinds = Counter(kind for fields in sample for kind in kind_of(fields))
     # A few cells such as #N/A do not make it another kind of column.
     if kinds["yes"] + kinds["no"] <= kinds.total() / 2:
         return False
     # A file that is sorted by its label shows only one value in its first records.
     if not (kinds["yes"] and kinds["no"]) and can_scan(data):
-        kinds = count_keys(data, [column], partial(_value_kind, column), purpose="flags")
+        kinds = count_keys(data, [*texts, column], kind_of, purpose="flags")
     if _FLAG_COLUMN.fullmatch(fold(column)):
         return kinds["no"] > 0 or not can_scan(data)
     return kinds["yes"] > 0 and kinds["no"] > 0 and not kinds["number"]
@@ -72,7 +77,7 @@ def _flag_columns(data: SlicedData, sample: list[Fields], texts: tuple[str, ...]
         is_text = fold(column) in map(fold, texts)
         if is_text or _ID_COLUMN.fullmatch(fold(column)) or _is_named_in_options(column, data):
             continue
-        if _holds_flags(column, data, sample):
+        if _holds_flags(column, data, sample, texts):
             columns.append(column)
     return columns
 

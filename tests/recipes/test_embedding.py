@@ -117,3 +117,10 @@ def test_a_spreadsheets_error_does_not_hide_the_flags(build):
     records = [{"anchor": "Fog", "positive": "Mist", "match": flag} for flag in ("#N/A", "0", "1")]
     assert "line 1: its label '#N/A'" in build.refusal("embed", records, "bert")
     assert build("embed", records, "bert", skip_bad=True).columns["labels"] == [0, 1]
+
+
+def test_flags_of_records_that_give_no_row_do_not_count(build):
+    records = [
+        {"query": "Fog", "passage": text, "grade": n} for n, text in enumerate([None, "Mist"])
+    ]
+    assert list(build("embed", records, "bert").columns) == ["input_ids", "positive_input_ids"]
