@@ -30,23 +30,29 @@ DEFAULT_SEQ_LEN = 128
 
 
 class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    output: str
+    """One benchmark of the catalogue, as catalogue.toml describes it."""
+
+    output: str  # the name of its output's folder
     summary: str
     source: HubFolder
     original: Original
     splits: tuple[str, ...]
-    unlabelled: tuple[str, ...] = ()
+    unlabelled: tuple[str, ...] = ()  # the splits that have no labels
     recipe: AnyRecipe
     seq_len: int = DEFAULT_SEQ_LEN
-    articles: bool = False
-    shards: int | None = None
-    subjects: bool = False
+    articles: bool = False  # whether its rows are lines, to be joined into articles
+    shards: int | None = None  # of each split, by default. None: all
+    subjects: bool = False  # whether --subjects chooses among its records
     records: tuple[int, ...] = ()  # of each split, where the revision is no commit and could move
     synthetic_shape: Shape = "texts"
 
     def synthetic(self, split: str, limit: int | None) -> Synthetic:
-        seed, rows = f"{self.output}-{split}", limit or (1000 if split == "train" else 200)
-        recipe, classes = self.recipe, len(self.recipe.label_names)
+        """Describe the made-up rows that stand in for a split."""
+        seed = f"{self.output}-{split}"
+        default_rows = 1000 if split == "train" else 200
+        rows = limit or default_rows
+        recipe = self.recipe
+        classes = len(recipe.label_names)
         if self.synthetic_shape != "texts":
             return Synthetic(seed, rows, self.synthetic_shape, classes=classes)
         label = next((name for name in recipe.fields if name not in recipe.text_fields), None)
@@ -61,7 +67,7 @@ def catalogue() -> dict[str, Task]:
 
 
 def find_task(name: str) -> Task:
-    """A task by its name or by its output's, in any case."""
+    """Return a task by its name or by its output's, in any case."""
     for key, task in catalogue().items():
         if name.lower() in (key, task.output):
             return task
@@ -69,37 +75,47 @@ def find_task(name: str) -> Task:
 
 
 FORMATS = ("arrow", *EXPORT_SUFFIXES)
-_SHARED = [name for name, option in OPTIONS.items() if option.is_shared]
+# Options of recipes that a job gives once, for whichever of its datasets can take them.
+_SHARED_OPTIONS = [name for name, option in OPTIONS.items() if option.is_shared]
 _TOKEN_OPTIONS = ("add_tokens", "eos_token", "pad_token")
 _FOR_ANY_DATASET = (
-    *("splits", "seq_len", "limit", "skip_bad", "keep_columns", *_TOKEN_OPTIONS, *_SHARED),
+    *("splits", "seq_len", "limit", "skip_bad", "keep_columns", *_TOKEN_OPTIONS, *_SHARED_OPTIONS),
     *(
         option.name
-        for kind in STEPS
-        if kind.is_curation and not issubclass(kind, Rewrite)
-        for option in kind.options
+        for step in STEPS
+        if step.is_curation and not issubclass(step, Rewrite)
+        for option in step.options
     ),
 )
 _FOR_ONE_TASK = {"subjects": "mmlu", "c4_shards": "c4"}
 
 
-def output_name(data: Data) -> str:
-    """`--name`, else the name of the first file, folder or dataset."""
-    if data.name is not None:
-        return folder_name("--name", data.name)
-    first = data.dataset or normalise(split_and_path((data.data or [""])[0])[1])
-    path = Path(first)
-    for part in (path, *path.parents):  # the folder above a pattern's first wildcard
+def _above_wildcards(pattern: Path) -> Path:
+    """Return the folder above a pattern's first wildcard, or a plain path as it is."""
+    path = pattern
+    for part in (pattern, *pattern.parents):
         if part.exists():
             break
-        path = part.parent if re.search(r"[*?\[]", part.name) else path
-    path = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
-    stem = path.stem.removesuffix(".warc")  # of a .warc.wet file
-    return folder_name("--name", path.name if data.dataset or path.is_dir() else stem)
+        if re.search(r"[*?\[]", part.name):
+            path = part.parent
+    return path
+
+
+def output_name(data: Data) -> str:
+    """Return --name, or else the name of the first file, folder or dataset."""
+    if data.name is not None:
+        return folder_name("--name", data.name)
+    _, first_path = split_and_path(data.data[0] if data.data else "")
+    path = _above_wildcards(Path(data.dataset or normalise(first_path)))
+    if path.suffix.lower() in COMPRESSIONS:
+        path = path.with_suffix("")
+    if data.dataset or path.is_dir():
+        return folder_name("--name", path.name)
+    return folder_name("--name", path.stem.removesuffix(".warc"))  # as of a .warc.wet file
 
 
 def recipe_from_options(data: Data) -> Recipe:
-    """The recipe that the options describe, or InputError if they do not fit together."""
+    """Return the recipe that the options describe, or raise InputError if they do not fit."""
     if data.data and data.dataset:
         raise InputError("Give --data or --dataset, not both.")
     if data.recipe is None:
@@ -110,24 +126,26 @@ def recipe_from_options(data: Data) -> Recipe:
     if data.recipe not in OFFERED:
         with blaming("recipe"):
             raise unknown("recipe", data.recipe, OFFERED)
-    given = {name: value for name, value in given_options(data).items() if name in OPTIONS}
-    for name in given:
+    options = {name: value for name, value in given_options(data).items() if name in OPTIONS}
+    for name in options:
         if data.recipe not in takers(name):
             with blaming(name):
                 raise InputError(
                     f"{flag(name)} goes with --recipe {' or '.join(takers(name))}, "
                     f"not {data.recipe}."
                 )
-    return recipe_named(data.recipe, given)
+    return recipe_named(data.recipe, options)
 
 
 def changes_of(data: Data) -> Changes:
-    given = given_options(data)
-    if blank := [name for name in _TOKEN_OPTIONS[1:] if not given.get(name, "a").strip()]:
-        raise InputError(f"{flag(blank[0])} cannot be blank.")
-    named = {name: given[name] for name in Changes.__struct_fields__ if name in given}
-    named["add_tokens"] = tuple(split_commas(data.add_tokens))
-    return Changes(**named)
+    """Return the changes to the tokenizer that a dataset's options ask for."""
+    options = given_options(data)
+    for name in ("eos_token", "pad_token"):
+        if name in options and not options[name].strip():
+            raise InputError(f"{flag(name)} cannot be blank.")
+    changes = {name: options[name] for name in Changes.__struct_fields__ if name in options}
+    changes["add_tokens"] = tuple(split_commas(data.add_tokens))
+    return Changes(**changes)
 
 
 def for_tasks(job: Job) -> Data:
@@ -142,26 +160,49 @@ def output_labels(data: Data, models: list[Model]) -> list[str]:
     return [model.label for model in models]
 
 
-def user_datasets(job: Job, job_file: Path | None = None) -> list[Data]:
-    """Return the user's datasets. The job's own options are the defaults of those that it lists."""
-    shared = overlay(Data(), job)
+def _with_job_defaults(job: Job) -> list[Data]:
+    """Return a job's datasets, with the job's own options as the defaults of those it lists."""
+    job_options = overlay(Data(), job)
     listed = job.datasets or []
     # The job's own data is a dataset too, unless it is the default of some that name none.
     is_default = any(not (data.data or data.dataset) for data in listed)
-    datasets = [shared] if (job.data or job.dataset) and not is_default else []
+    datasets = [job_options] if (job.data or job.dataset) and not is_default else []
     for data in listed:
-        has_source = data.data or data.dataset
-        defaults = replace(shared, data=None, dataset=None) if has_source else shared
-        datasets.append(overlay(replace(defaults, name=None), data))
-    if datasets and not (job.all or job.tasks) and all(data.recipe == "text" for data in datasets):
-        for name in ("seq_len", *_TOKEN_OPTIONS):
-            if any(getattr(data, name) is not None for data in datasets):
-                with blaming(name):
-                    raise InputError(f"{flag(name)} is about tokens, and --recipe text makes none.")
-    for name in filter(given_options(job).__contains__, _SHARED):
-        unset: dict[str, Any] = {name: None}
-        if job.all or job.tasks or job.datasets:  # else it is refused as for another recipe
-            datasets = [d if d.recipe in takers(name) else replace(d, **unset) for d in datasets]
+        defaults = replace(job_options, name=None)
+        if data.data or data.dataset:
+            defaults = replace(defaults, data=None, dataset=None)
+        datasets.append(overlay(defaults, data))
+    return datasets
+
+
+def _refuse_token_options(datasets: list[Data]) -> None:
+    """Raise InputError for an option about tokens, in a job that makes only text."""
+    for name in ("seq_len", *_TOKEN_OPTIONS):
+        if any(getattr(data, name) is not None for data in datasets):
+            with blaming(name):
+                raise InputError(f"{flag(name)} is about tokens, and --recipe text makes none.")
+
+
+def _shared_options_of(job: Job) -> list[str]:
+    return [name for name in _SHARED_OPTIONS if getattr(job, name) is not None]
+
+
+def _without_options_for_others(data: Data, job: Job) -> Data:
+    """Return a dataset without those of the job's shared options that its recipe does not take."""
+    unset: dict[str, Any] = {
+        name: None for name in _shared_options_of(job) if data.recipe not in takers(name)
+    }
+    return replace(data, **unset)
+
+
+def user_datasets(job: Job, job_file: Path | None = None) -> list[Data]:
+    """Return the user's own datasets, or raise InputError if their options do not fit."""
+    datasets = _with_job_defaults(job)
+    has_tasks = job.all or job.tasks
+    if not has_tasks and all(data.recipe == "text" for data in datasets):
+        _refuse_token_options(datasets)
+    if has_tasks or job.datasets:  # a lone dataset must take every option that is given
+        datasets = [_without_options_for_others(data, job) for data in datasets]
     for data in datasets:
         if not (data.data or data.dataset):
             raise InputError("Each of a job's [[datasets]] needs `data` or `dataset`.")
@@ -178,38 +219,48 @@ def user_datasets(job: Job, job_file: Path | None = None) -> list[Data]:
     return datasets
 
 
+def _require_use_for(name: str, tasks: list[Task], datasets: list[Data]) -> None:
+    """Raise InputError unless some task or dataset takes a shared option."""
+    fitting = {key: t for key, t in catalogue().items() if OPTIONS[name] in t.recipe.options}
+    if any(task in tasks for task in fitting.values()):
+        return
+    if any(getattr(data, name) is not None for data in datasets):
+        return
+    uses = [f"the task {key}" for key in list(fitting)[:3]]
+    uses += [f"--recipe {recipe}" for recipe in takers(name)]
+    raise InputError(f"{flag(name)} goes with {', or with '.join(uses)}.")
+
+
 def chosen_tasks(job: Job, datasets: list[Data]) -> list[Task]:
+    """Return the catalogue's tasks that a job names, or the usual ones if it names no data."""
     names = split_commas(job.tasks)
     if job.all and names:
         raise InputError("Give --all or --tasks, not both.")
     if job.all or names == ["all"]:
         names = list(catalogue())
-    tasks = list(dict.fromkeys(map(find_task, names or ([] if datasets else DEFAULT_TASKS))))
+    elif not names and not datasets:
+        names = list(DEFAULT_TASKS)
+    tasks = list(dict.fromkeys(map(find_task, names)))
     for option, name in _FOR_ONE_TASK.items():
         if getattr(job, option) is not None and find_task(name) not in tasks:
             raise InputError(f"{flag(option)} goes with the task {name}.")
-    for name in filter(given_options(job).__contains__, _SHARED):
-        fitting = {key: t for key, t in catalogue().items() if OPTIONS[name] in t.recipe.options}
-        if not any(t in tasks for t in fitting.values()) and not any(
-            getattr(d, name) is not None for d in datasets
-        ):
-            ways = [
-                *(f"the task {key}" for key in list(fitting)[:3]),
-                *(f"--recipe {r}" for r in takers(name)),
-            ]
-            raise InputError(f"{flag(name)} goes with {', or with '.join(ways)}.")
+    for name in _shared_options_of(job):
+        _require_use_for(name, tasks, datasets)
     return tasks
 
 
 def chosen_models(job: Job) -> list[Model]:
-    choices = split_commas(job.models) + ([job.tokenizer] if job.tokenizer else [])
-    named = [parse_model(choice) for choice in choices if choice != "all"]
+    """Return the tokenizers that --models and --tokenizer name, or the default ones."""
+    choices = split_commas(job.models)
+    if job.tokenizer:
+        choices.append(job.tokenizer)
+    if not choices:
+        choices = list(DEFAULT_FOR_ALL) if job.all else ["bert"]
+    models = [parse_model(choice) for choice in choices if choice != "all"]
     if "all" in choices:  # `all,llama=PATH` gives that alias another home
-        rest = [alias for alias in ALIASES if alias not in (model.label for model in named)]
-        named = [*map(parse_model, rest), *named]
-    models = list(
-        dict.fromkeys(named or map(parse_model, DEFAULT_FOR_ALL if job.all else ["bert"]))
-    )
+        labels = {model.label for model in models}
+        models = [parse_model(alias) for alias in ALIASES if alias not in labels] + models
+    models = list(dict.fromkeys(models))
     _require_distinct([model.label for model in models], "Name them: --models A=PATH,B=PATH.")
     return models
 
@@ -226,8 +277,11 @@ def require_distinct_names(tasks: list[Task], datasets: list[Data]) -> None:
 
 
 def exports(job: Job, is_task: bool) -> set[str]:
+    """Return the formats to write beside Arrow. By default that is .pt, for a task alone."""
     formats = split_commas(job.format)
     for name in formats:
         if name not in FORMATS:
             raise unknown("format", name, FORMATS)
-    return set(formats or ["pt"] * is_task) - {"arrow"}
+    if is_task and not formats:
+        return {"pt"}
+    return set(formats) - {"arrow"}

@@ -23,7 +23,7 @@ from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.storage.files import names_hub_dataset, split_places
 from prepkit.steps import STEP_OPTIONS
 
-_OF_LOAD = ("seq_len", "pack", "shift", "positions", "shuffle_documents")
+_LOAD_ARGUMENTS = ("seq_len", "pack", "shift", "positions", "shuffle_documents")
 
 
 class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -49,6 +49,7 @@ class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, table: object, where: str) -> "MixTable":
+        """Check and convert a TOML table. `where` names it in an error."""
         try:
             mix = msgspec.convert(table, cls, str_keys=True)
             if mix.weights is not None or mix.schedule is not None:
@@ -59,6 +60,7 @@ class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def names(self) -> list[str]:
+        """The outputs to which it gives a weight at any step."""
         tables = [self.weights or {}, *(self.schedule or {}).values()]
         return list(dict.fromkeys(name for table in tables for name in table))
 
@@ -68,15 +70,17 @@ class MixTable(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return bool(self.names or self.rows or self.tokens or self.passes)
 
     def load_arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _OF_LOAD}
+        """Return the arguments for `prepkit.load`."""
+        return {name: getattr(self, name) for name in _LOAD_ARGUMENTS}
 
     def arguments(self) -> dict[str, Any]:
-        given = msgspec.structs.asdict(self)
-        return {name: given[name] for name in given if name not in _OF_LOAD}
+        """Return the arguments for `prepkit.mix`."""
+        values = msgspec.structs.asdict(self)
+        return {name: value for name, value in values.items() if name not in _LOAD_ARGUMENTS}
 
 
 class _JobFileError(InputError):
-    """It names its job file already."""
+    """An error whose message already names its job file."""
 
 
 class KeyLines:
@@ -101,125 +105,143 @@ class KeyLines:
 
 T = TypeVar("T", Data, Job, Slurm)
 
-_DECLARED = OPTIONS | STEP_OPTIONS
-_LISTS = {
+_DECLARED_OPTIONS = OPTIONS | STEP_OPTIONS
+_LIST_OPTIONS = {
     name
-    for kind in (Job, Slurm)
-    for name, hint in get_type_hints(kind).items()
+    for options_class in (Job, Slurm)
+    for name, hint in get_type_hints(options_class).items()
     if hint == list[str] | None
 }
+_AMOUNT_OPTIONS = ("time", "mem", "token_budget", "repeat")  # texts that may be bare numbers
 
 
-def _plain(key: str, value: Any) -> Any:
-    """Forms that mean the same: a path for its text, one item for a list, 30 for "30"."""
-    if key == "data" and isinstance(value, dict):
-        return [f"{split}={path}" for split in value for path in _plain(key, value[split])]
-    if key == "splits" and isinstance(value, dict):
-        return [f"{name}={split}" for name in value for split in _plain(key, value[name])]
-    takes_table = key in _DECLARED and _DECLARED[key].takes_table
+def _as_flag_value(key: str, value: Any) -> Any:
+    """Return a value as its flag would give it: a path as text, one item as a list, 30 as "30"."""
+    if key in ("data", "splits") and isinstance(value, dict):
+        return [f"{split}={item}" for split in value for item in _as_flag_value(key, value[split])]
+    takes_table = key in _DECLARED_OPTIONS and _DECLARED_OPTIONS[key].takes_table
     if takes_table and isinstance(value, dict):
         return [f"{name}={json.dumps(item, default=str)}" for name, item in value.items()]
-    if key in _LISTS and value is not None:
+    if key in _LIST_OPTIONS and value is not None:
         items = value if isinstance(value, list | tuple) else [value]
         return [str(item) if isinstance(item, os.PathLike | int) else item for item in items]
-    is_amount = key in ("time", "mem", "token_budget", "repeat") and isinstance(value, int | float)
-    is_text = is_amount or isinstance(value, os.PathLike)
-    return str(value) if is_text else value
+    is_amount = key in _AMOUNT_OPTIONS and isinstance(value, int | float)
+    return str(value) if is_amount or isinstance(value, os.PathLike) else value
 
 
-def _converted(kind: type[T], given: dict[str, Any], where: Callable[[str], str]) -> T:
-    """`where` says where a key is written."""
-    names = [field.name for field in fields(kind)]
+def _converted(options_class: type[T], table: dict[str, Any], where: Callable[[str], str]) -> T:
+    """Check each key and value of a table, and return the options. `where` locates a key."""
+    names = [field.name for field in fields(options_class)]
     values = {}
-    for written, value in given.items():
-        key = written.replace("-", "_")
+    for written_key, value in table.items():
+        key = written_key.replace("-", "_")
         if key not in names:
-            elsewhere = kind is not Slurm and key in (field.name for field in fields(Slurm))
-            remedy = "It belongs under [slurm]." if elsewhere else suggest(key, names)
-            raise InputError(f"{where(key)}: unknown key {written!r}. {remedy}")
-        values[key] = _plain(key, value)
+            is_for_slurm = key in (field.name for field in fields(Slurm))
+            remedy = "It belongs under [slurm]." if is_for_slurm else suggest(key, names)
+            raise InputError(f"{where(key)}: unknown key {written_key!r}. {remedy}")
+        values[key] = _as_flag_value(key, value)
         try:
-            msgspec.convert({key: values[key]}, kind)
+            msgspec.convert({key: values[key]}, options_class)
         except msgspec.ValidationError as error:
             raise InputError(f"{where(key)}: {str(error).replace('$.', '')}.") from None
-    return msgspec.convert(values, kind)
+    return msgspec.convert(values, options_class)
 
 
 def from_mapping(
-    kind: type[T], given: Any, where: str, lines: KeyLines | None = None, table: str = ""
+    options_class: type[T], mapping: Any, where: str, lines: KeyLines | None = None, table: str = ""
 ) -> T:
-    if not isinstance(given, dict):
+    """Return the options in a job file's table, or in Python's keyword arguments.
+
+    An error starts with `where`, and with the key's line if `lines` has it under `table`.
+    """
+    if not isinstance(mapping, dict):
         raise InputError(f"{where}: expected a table of keys and values.")
 
-    def place_of(key: str) -> str:
-        line = lines and lines.line_of(table, key)
+    def where_is(key: str) -> str:
+        line = lines.line_of(table, key) if lines else None
         return f"{where}, line {line}" if line else where
 
-    tables = given.get("datasets") if kind is Job else None
-    keys = {key: value for key, value in given.items() if kind is not Job or key != "datasets"}
-    options = _converted(kind, keys, place_of)
-    listed: dict[str, Any] = {}
-    if tables is not None:
-        listed["datasets"] = [
-            from_mapping(Data, inner, f"{where}, datasets", lines, f"datasets {number}")
-            for number, inner in enumerate(tables)
+    keys = dict(mapping)
+    dataset_tables = keys.pop("datasets", None) if options_class is Job else None
+    options = _converted(options_class, keys, where_is)
+    nested: dict[str, Any] = {}
+    if dataset_tables is not None:
+        nested["datasets"] = [
+            from_mapping(Data, dataset, f"{where}, datasets", lines, f"datasets {number}")
+            for number, dataset in enumerate(dataset_tables)
         ]
-    return replace(options, **listed)
+    return replace(options, **nested)
 
 
-def _beside(folder: Path, path: str) -> str:
+def _rebase(folder: Path, path: str) -> str:
+    """Return a path that is relative to a job file's folder as one that works from anywhere."""
     return path if "://" in path else str(folder / Path(path).expanduser())
 
 
 def _rebase_classifier(folder: Path, entry: str) -> str:
-    name, equals, model = entry.replace('"', "").rpartition("=")
-    place, colon, label = model.partition(":")
-    if "://" not in model and (place.startswith(".") or (folder / place).exists()):
-        place = _beside(folder, place)
-    return f"{name}{equals}{place}{colon}{label}"
+    """Rebase [NAME=]MODEL[:LABEL], if the model is a path and not a name on the Hub."""
+    name, equals, model_and_label = entry.replace('"', "").rpartition("=")
+    model, colon, label = model_and_label.partition(":")
+    if "://" not in model_and_label and (model.startswith(".") or (folder / model).exists()):
+        model = _rebase(folder, model)
+    return f"{name}{equals}{model}{colon}{label}"
 
 
 def _rebase_benchmark(folder: Path, entry: str) -> str:
+    """Rebase an entry of `decontaminate`, unless it names a task or a Hub dataset."""
     is_path = re.search("[./]", entry) or (folder / entry).exists()
-    return _beside(folder, entry) if is_path and not names_hub_dataset(entry, folder) else entry
+    return _rebase(folder, entry) if is_path and not names_hub_dataset(entry, folder) else entry
+
+
+def _rebase_files(folder: Path, entry: str) -> str:
+    """Rebase [SPLIT=]PATH."""
+    split, path = split_and_path(entry)
+    return f"{split}={_rebase(folder, path)}" if split else _rebase(folder, path)
+
+
+def _rebase_function(folder: Path, entry: str) -> str:
+    """Rebase MODULE:FUNCTION, if the module is a file and not an installed one."""
+    module, _, function = entry.rpartition(":")
+    if module.endswith(".py"):
+        return _rebase(folder, entry)
+    if module and (folder / f"{module}.py").is_file():
+        return f"{folder / module}.py:{function}"
+    return entry
 
 
 def _rebase_data(folder: Path, options: Any) -> Any:
-    entries = list(map(split_and_path, options.data or []))
-    data = [f"{split}=" * bool(split) + _beside(folder, path) for split, path in entries]
-    module = (options.map or "").rpartition(":")[0]
-    mapping = options.map
-    if module.endswith(".py"):
-        mapping = _beside(folder, options.map)
-    elif module and (folder / f"{module}.py").is_file():
-        mapping = f"{folder / module}.py:{options.map.rpartition(':')[2]}"
-    paths = {name: getattr(options, name) for name, option in OPTIONS.items() if option.is_path}
-    # One with no suffix that is not there is a name, such as a model's.
-    paths = {
-        name: _beside(folder, path)
-        for name, path in paths.items()
-        if path and (Path(_beside(folder, path)).exists() or path.endswith(TEMPLATE_SUFFIXES))
-    }
-    for name in (name for name, option in STEP_OPTIONS.items() if option.is_path):
-        paths[name] = [_beside(folder, path) for path in getattr(options, name) or []] or None
-    for name in (name for name, option in STEP_OPTIONS.items() if option.names_models):
-        if isinstance(models := getattr(options, name), list):
-            paths[name] = [_rebase_classifier(folder, entry) for entry in split_commas(models)]
-        elif models:
-            paths[name] = _rebase_classifier(folder, models)
-    paths["decontaminate"] = [
-        _rebase_benchmark(folder, entry) for entry in split_places(options.decontaminate)
-    ] or None
-    return replace(options, data=data or None, map=mapping, **paths)
+    """Return the options of a job or a dataset, with all their paths rebased."""
+    rebased: dict[str, Any] = {}
+    for name, option in OPTIONS.items():
+        path = getattr(options, name) if option.is_path else None
+        # One with no suffix that is not there is a name, such as a model's.
+        if path and (Path(_rebase(folder, path)).exists() or path.endswith(TEMPLATE_SUFFIXES)):
+            rebased[name] = _rebase(folder, path)
+    for name, option in STEP_OPTIONS.items():
+        value = getattr(options, name)
+        if option.is_path:
+            rebased[name] = [_rebase(folder, path) for path in value or []] or None
+        if option.names_models and isinstance(value, list):
+            rebased[name] = [_rebase_classifier(folder, entry) for entry in split_commas(value)]
+        elif option.names_models and value:
+            rebased[name] = _rebase_classifier(folder, value)
+    if options.map:
+        rebased["map"] = _rebase_function(folder, options.map)
+    benchmarks = split_places(options.decontaminate)
+    rebased["decontaminate"] = [_rebase_benchmark(folder, entry) for entry in benchmarks] or None
+    rebased["data"] = [_rebase_files(folder, entry) for entry in options.data or []] or None
+    return replace(options, **rebased)
 
 
 def _rebase_model(folder: Path, choice: str) -> str:
+    """Rebase [NAME=]TOKENIZER, if the tokenizer is a folder and not an alias or a Hub name."""
     label, equals, name = choice.rpartition("=")
     is_path = name.startswith(".") or ("/" in name and (folder / name).is_dir())
-    return f"{label}{equals}{_beside(folder, name)}" if is_path else choice
+    return f"{label}{equals}{_rebase(folder, name)}" if is_path else choice
 
 
 def read_toml(path: Path, kind: str) -> dict[str, Any]:
+    """Parse a TOML file. `kind` is what an error calls it, such as "job file"."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -229,7 +251,7 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
 
 
 def read_job_file(path: Path) -> tuple[Job, Slurm]:
-    """Relative paths in the file are relative to the file."""
+    """Read a job file, whose relative paths start from its own folder."""
     table = read_toml(path, "job file")
     lines = KeyLines(path)
     slurm = from_mapping(Slurm, table.pop("slurm", {}), f"{path}, [slurm]", lines, "slurm")
@@ -237,18 +259,19 @@ def read_job_file(path: Path) -> tuple[Job, Slurm]:
         MixTable.of(table.pop("mix"), f"{path}, [mix]")
     folder = path.resolve().parent
     job = _rebase_data(folder, from_mapping(Job, table, str(path), lines))
-    return replace(
+    job = replace(
         job,
         datasets=[_rebase_data(folder, data) for data in job.datasets or []] or None,
         models=[_rebase_model(folder, model) for model in job.models or []] or None,
         tokenizer=job.tokenizer and _rebase_model(folder, job.tokenizer),
-        save_dir=job.save_dir and _beside(folder, job.save_dir),
-        data_root=job.data_root and _beside(folder, job.data_root),
-    ), slurm
+        save_dir=job.save_dir and _rebase(folder, job.save_dir),
+        data_root=job.data_root and _rebase(folder, job.data_root),
+    )
+    return job, slurm
 
 
 def combine(path: Path | None, flags: Job, slurm_flags: Slurm) -> tuple[Job, Slurm]:
-    """Flags over the job file. Flags that choose data or tokenizers replace the file's choice."""
+    """Lay flags over a job file. Flags that choose data or tokenizers replace its whole choice."""
     if path is None:
         return flags, slurm_flags
     job, slurm = read_job_file(path)
@@ -274,7 +297,7 @@ def _line_of(job_file: Path, options: Data | Slurm, option: str) -> int | None:
 
 @contextmanager
 def naming(job_file: Path | None, options: Data | Slurm) -> Iterator[None]:
-    """Around checks of options, which know a value but not that it was written in a file."""
+    """Add the job file, and the line of the option at fault, to an InputError from this block."""
     try:
         yield
     except (RecordError, _JobFileError):
@@ -282,33 +305,42 @@ def naming(job_file: Path | None, options: Data | Slurm) -> Iterator[None]:
     except InputError as error:
         if job_file is None:
             raise
-        line = error.option and _line_of(job_file, options, error.option)
-        raise _JobFileError(f"With {job_file}{f', line {line}' if line else ''}: {error}") from None
+        line = _line_of(job_file, options, error.option) if error.option else None
+        where = f"{job_file}, line {line}" if line else str(job_file)
+        raise _JobFileError(f"With {where}: {error}") from None
 
 
 SYSTEM_PROFILE = Path("/etc/prepkit/site.toml")
 
 
 def profile_paths() -> list[Path]:
-    """Weakest first."""
+    """Return the site profiles that apply. A later one overrides an earlier one."""
     if named := os.environ.get("PREPKIT_PROFILE"):
         return [Path(named)]
     home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     return [path for path in (SYSTEM_PROFILE, home / "prepkit" / "site.toml") if path.is_file()]
 
 
-def with_profile(job: Job, slurm: Slurm) -> tuple[Job, Slurm]:
-    """What was asked for, over the environment, over the profiles."""
-    site, mirror = Slurm(), None
+def _read_profiles() -> tuple[Slurm, str | None]:
+    """Return the Slurm settings and the mirror that the site profiles give."""
+    site = Slurm()
+    mirror = None
     for path in profile_paths():
         table = read_toml(path, "site profile")
-        if (root := table.pop("data_root", None)) is not None:
-            if not isinstance(root, str):
+        data_root = table.pop("data_root", None)
+        if data_root is not None:
+            if not isinstance(data_root, str):
                 raise InputError(f"{path}: data_root must be a path in quotes.")
-            mirror = _beside(path.parent, root)
-        section = table.pop("slurm", {})
-        for settings in (table, section):
+            mirror = _rebase(path.parent, data_root)
+        slurm_table = table.pop("slurm", {})
+        for settings in (table, slurm_table):
             site = overlay(site, from_mapping(Slurm, settings, str(path)))
+    return site, mirror
+
+
+def with_profile(job: Job, slurm: Slurm) -> tuple[Job, Slurm]:
+    """Fill in what was not asked for: from the environment, or else from the site profiles."""
+    site, mirror = _read_profiles()
     for name in ("partition", "account", "qos", "constraint"):
         if value := os.environ.get(f"SBATCH_{name.upper()}"):
             site = overlay(site, from_mapping(Slurm, {name: value}, "The environment"))

@@ -33,78 +33,84 @@ def _json_object(_: type, tokens: Any) -> dict[str, Any]:
 JSON_OBJECT = Parameter(converter=_json_object, n_tokens=1, accepts_keys=False)
 
 
+_USUAL = Group("What most runs need", sort_key=0)
+_SLURM = Group("Slurm", sort_key=1)
+_FINDING = Group("Finding the data", sort_key=2)
+_READING = Group("Reading files", sort_key=3)
+_MAKING = Group("Making rows", sort_key=4)
+_CURATING = Group("Curating", sort_key=5)
+_TOKENIZER = Group("The tokenizer", sort_key=6)
+_TASKS = Group("Benchmark tasks", sort_key=7)
+_OUTPUTS = Group("Outputs, the cache and checks", sort_key=8)
 # The help's sections, in order.
-GROUPS = (_USUAL, _SLURM, _FINDING, _READING, _MAKING, _CURATING, _TOKENIZER, _TASKS, _OUTPUTS) = [
-    Group(title, sort_key=order)
-    for order, title in enumerate(
-        (
-            *("What most runs need", "Slurm", "Finding the data", "Reading files", "Making rows"),
-            *("Curating", "The tokenizer", "Benchmark tasks", "Outputs, the cache and checks"),
-        )
-    )
-]
-_MAX_NEEDED = {
+GROUPS = [_USUAL, _SLURM, _FINDING, _READING, _MAKING, _CURATING, _TOKENIZER, _TASKS, _OUTPUTS]
+
+_USUAL_OPTIONS = {
     *("data", "dataset", "recipe", "name", "text_column", "seq_len", "limit"),
     *("all", "tasks", "models", "save_dir", "format"),
 }
+_MAX_NUMBER = 2**53  # above this, a float skips whole numbers
 
 
-def _grouped(name: str, hint: Any, group: Group) -> Any:
-    return Annotated[hint, Parameter(group=_USUAL if name in _MAX_NEEDED else group)]
+def _in_section(name: str, hint: Any, section: Group) -> Any:
+    """Return an option's type, with the section of the help that lists it."""
+    return Annotated[hint, Parameter(group=_USUAL if name in _USUAL_OPTIONS else section)]
 
 
-def _under(group: Group) -> Callable[[type[C]], type[C]]:
-    """Puts the options that a class adds into a section of the help."""
+def _help_section(section: Group) -> Callable[[type[C]], type[C]]:
+    """Return a decorator that puts the options of a class into a section of the help."""
 
-    def put(kind: type[C]) -> type[C]:
-        kind.__annotations__ = {
-            n: _grouped(n, hint, group) for n, hint in kind.__annotations__.items()
-        }
-        return kind
+    def decorate(cls: type[C]) -> type[C]:
+        hints = cls.__annotations__
+        cls.__annotations__ = {name: _in_section(name, hints[name], section) for name in hints}
+        return cls
 
-    return put
+    return decorate
 
 
 def _at_least(least: float | None) -> Any:
+    """Return a dataclass field with a lower bound, which `check_ranges` enforces."""
     return field(default=None, metadata={"least": least})
 
 
-def _declared(option: Option) -> tuple[str, Any, Any]:
-    names = takers(option.name)
-    others = [name for name in OFFERED if name not in names]
-    which = (
-        f"For {', '.join(names)}" if len(names) <= len(others) else f"Not for {', '.join(others)}"
-    )
-    told = Parameter(help=option.help + f" {which}." * bool(others))
-    hint = _grouped(option.name, Annotated[option.kind | None, told], _MAKING)
+def _recipe_field(option: Option) -> tuple[str, Any, Any]:
+    """Return the name, the type and the default of the field for an option of recipes."""
+    with_it = takers(option.name)
+    without_it = [name for name in OFFERED if name not in with_it]
+    help_text = option.help
+    if len(with_it) <= len(without_it):
+        help_text += f" For {', '.join(with_it)}."
+    elif without_it:
+        help_text += f" Not for {', '.join(without_it)}."
+    parameter = Parameter(help=help_text)
+    hint = _in_section(option.name, Annotated[option.kind | None, parameter], _MAKING)
     return option.name, hint, _at_least(option.least)
 
 
-def _of_step(option: Option, group: Group) -> tuple[str, Any, Any]:
-    told = Parameter(help=option.help, consume_multiple=option.takes_many or None)
-    return (
-        option.name,
-        _grouped(option.name, Annotated[option.kind | None, told], group),
-        _at_least(option.least),
-    )
+def _step_field(option: Option, section: Group) -> tuple[str, Any, Any]:
+    """Return the name, the type and the default of the field for an option of a step."""
+    parameter = Parameter(help=option.help, consume_multiple=option.takes_many or None)
+    hint = _in_section(option.name, Annotated[option.kind | None, parameter], section)
+    return option.name, hint, _at_least(option.least)
 
 
+# Recipes and steps declare their own options, so these two classes are made from those.
 if TYPE_CHECKING:
 
-    class _OfRecipes: ...
+    class _RecipeFlags: ...
 
-    class _OfSteps: ...
+    class _StepFlags: ...
 
 else:
-    _OfRecipes = make_dataclass(
-        "_OfRecipes", map(_declared, OPTIONS.values()), frozen=True, kw_only=True
+    _RecipeFlags = make_dataclass(
+        "_RecipeFlags", map(_recipe_field, OPTIONS.values()), frozen=True, kw_only=True
     )
-    _OfSteps = make_dataclass(
-        "_OfSteps",
+    _StepFlags = make_dataclass(
+        "_StepFlags",
         [
-            _of_step(option, _CURATING if kind.is_curation else _MAKING)
-            for kind in STEPS
-            for option in kind.options
+            _step_field(option, _CURATING if step.is_curation else _MAKING)
+            for step in STEPS
+            for option in step.options
         ],
         frozen=True,
         kw_only=True,
@@ -112,8 +118,8 @@ else:
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_FINDING)
-class _Source:
+@_help_section(_FINDING)
+class _SourceFlags:
     data: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None
     """Your files, as [SPLIT=]PATH: files, folders, globs or URLs. Their names may say a split."""
     dataset: str | None = None
@@ -131,8 +137,8 @@ class _Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_READING)
-class _Files:
+@_help_section(_READING)
+class _FileFlags:
     input_format: Format | None = None
     """The files' format. Default: by their extension."""
     records: str | None = None
@@ -156,8 +162,8 @@ class _Files:
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_MAKING)
-class _Rows:
+@_help_section(_MAKING)
+class _RowFlags:
     seq_len: int | None = _at_least(2)
     """Tokens in a row. Default: that of the task or recipe, as `prepkit list` shows."""
     limit: int | None = _at_least(1)
@@ -167,8 +173,8 @@ class _Rows:
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_TOKENIZER)
-class _TokenChanges:
+@_help_section(_TOKENIZER)
+class _TokenFlags:
     add_tokens: list[str] | None = None
     """Tokens to add to the tokenizer, as A,B. Those shaped like <a> or [a] become special."""
     eos_token: str | None = None
@@ -178,13 +184,13 @@ class _TokenChanges:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data(_TokenChanges, _Rows, _Files, _OfSteps, _OfRecipes, _Source):
+class Data(_TokenFlags, _RowFlags, _FileFlags, _StepFlags, _RecipeFlags, _SourceFlags):
     """One dataset of the user's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_TASKS)
-class _Tasks:
+@_help_section(_TASKS)
+class _TaskFlags:
     all: bool | None = None
     """Every task, by default with bert, roberta, t5 and gpt2."""
     tasks: list[str] | None = None
@@ -200,8 +206,8 @@ class _Tasks:
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_TOKENIZER)
-class _Models:
+@_help_section(_TOKENIZER)
+class _ModelFlags:
     models: list[str] | None = None
     """Aliases, Hub names or folders, as A,B or NAME=PATH, or "all". Default: bert."""
     tokenizer: str | None = None
@@ -209,8 +215,8 @@ class _Models:
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_FINDING)
-class _Fetching:
+@_help_section(_FINDING)
+class _FetchingFlags:
     data_root: str | None = None
     """A mirror to read in place of the Hub. Default: $PREPKIT_DATA_ROOT."""
     storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = field(default=None, repr=False)
@@ -222,8 +228,8 @@ class _Fetching:
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_OUTPUTS)
-class Job(_Fetching, _Models, _Tasks, Data):
+@_help_section(_OUTPUTS)
+class Job(_FetchingFlags, _ModelFlags, _TaskFlags, Data):
     """Datasets × tokenizers, and where the outputs go."""
 
     save_dir: str | None = None
@@ -246,7 +252,7 @@ class Job(_Fetching, _Models, _Tasks, Data):
 
 
 @dataclass(frozen=True, kw_only=True)
-@_under(_SLURM)
+@_help_section(_SLURM)
 class Slurm:
     """What to ask the scheduler for."""
 
@@ -287,27 +293,33 @@ class Slurm:
 
 
 def overlay(base: T, top: Any) -> T:
-    """`base`, with whatever `top` says about its fields."""
-    given = {f.name: getattr(top, f.name, None) for f in fields(base)}
-    return replace(base, **{name: value for name, value in given.items() if value is not None})
+    """Return `base`, with each of its fields for which `top` has a value replaced by that."""
+    values = {option.name: getattr(top, option.name, None) for option in fields(base)}
+    return replace(base, **{name: value for name, value in values.items() if value is not None})
 
 
 def split_and_path(entry: str) -> tuple[str | None, str]:
     """Read [SPLIT=]PATH. A path that exists is never taken for a split, as in `lang=en/a.json`."""
     match = re.fullmatch(r"(\w+)=(.+)", entry, re.DOTALL)
-    return (match[1], match[2]) if match and not os.path.exists(entry) else (None, entry)  # noqa: PTH110
+    if match and not os.path.exists(entry):  # noqa: PTH110
+        return match[1], match[2]
+    return None, entry
 
 
 def given_options(options: Data | Slurm) -> dict[str, Any]:
+    """Return the options that have a value, by name."""
     return {name: value for name, value in vars(options).items() if value is not None}
 
 
 def check_ranges(options: Data | Slurm) -> None:
+    """Raise InputError if a number among the options is out of its range."""
     for option in fields(options):
-        least, value = option.metadata.get("least"), getattr(options, option.name)
-        if None not in (least, value) and not least <= value < 2**53:
+        least = option.metadata.get("least")
+        value = getattr(options, option.name)
+        if least is not None and value is not None and not least <= value < _MAX_NUMBER:
             with blaming(option.name):
                 raise InputError(f"{flag(option.name)} must be at least {least:g}, not {value}.")
-    if (seq_len := getattr(options, "seq_len", None) or 0) > MAX_SEQ_LEN:
+    seq_len = getattr(options, "seq_len", None)
+    if seq_len is not None and seq_len > MAX_SEQ_LEN:
         with blaming("seq_len"):
             raise InputError(f"--seq-len must be at most {MAX_SEQ_LEN:,}, not {seq_len:,}.")

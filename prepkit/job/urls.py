@@ -22,6 +22,7 @@ _WITHOUT_URLS = (
 
 
 def refuse_urls(options: Data | Slurm) -> None:
+    """Raise InputError if an option that takes only a path or a name has a URL."""
     for name in _WITHOUT_URLS:
         if "://" in str(getattr(options, name, None)):
             raise InputError(
@@ -32,13 +33,13 @@ def refuse_urls(options: Data | Slurm) -> None:
         refuse_urls(data)
 
 
-def _public(place: str) -> str:
-    return public_url(place) if "://" in place else place
+def _public(path_or_url: str) -> str:
+    return public_url(path_or_url) if "://" in path_or_url else path_or_url
 
 
 def _public_entry(entry: str) -> str:
-    split, place = split_and_path(entry)
-    return f"{split}={_public(place)}" if split else _public(place)
+    split, path = split_and_path(entry)
+    return f"{split}={_public(path)}" if split else _public(path)
 
 
 def with_public_urls(options: T) -> T:

@@ -180,8 +180,8 @@ def choose_languages(splits: Files, data: Data, encoding: str | None) -> tuple[F
         columns["text_column"] = f"{TRANSLATION}.{languages[0]}"
     if not given_target:
         columns["target_column"] = f"{TRANSLATION}.{languages[1]}"
-    chosen = {
+    splits = {
         split: [replace(f, languages=languages) if _has_languages(f) else f for f in files]
         for split, files in splits.items()
     }
-    return chosen, replace_options(data, **columns)
+    return splits, replace_options(data, **columns)

@@ -211,7 +211,7 @@ def _hub_files(data: Data, dataset: str, context: PlanContext) -> UserFiles:
     )
     data = overlay(Data(**options_of(card, dataset)), data)
     for split, files in splits.items():
-        files = [as_in_card(file, card, has_own_document=bool(data.document)) for file in files]
+        files = [as_in_card(file, card, has_document_flag=bool(data.document)) for file in files]
         splits[split] = _enough_for_limit(files, data.limit)
     name = f"{dataset}/{data.config}" if data.config else dataset
     return UserFiles(splits, SourceInfo(name=name, revision=commit), data)

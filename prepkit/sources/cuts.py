@@ -30,17 +30,23 @@ BLOCK_SCHEMA = pa.schema([("record", pa.large_binary())])
 
 
 def cut_path(folder: Path, file: File, document: str) -> Path:
+    """Return where the blocks of a file are stored."""
     return folder / f"{digest(file.identity(), file.change_time, document)[:32]}.arrow"
 
 
 def block_of(records: list[bytes]) -> pa.RecordBatch:
-    buffers = map(pa.py_buffer, (offsets_of(list(map(len, records))), b"".join(records)))
-    column = pa.Array.from_buffers(pa.large_binary(), len(records), [None, *buffers])
+    """Return encoded records as one Arrow batch, built from buffers so as not to import pandas."""
+    offsets = pa.py_buffer(offsets_of(list(map(len, records))))
+    contents = pa.py_buffer(b"".join(records))
+    column = pa.Array.from_buffers(pa.large_binary(), len(records), [None, offsets, contents])
     return pa.record_batch([column], schema=BLOCK_SCHEMA)
 
 
 def open_blocks(path: Path) -> pa.NativeFile | None:
-    """None if it is lost or cut short. Once open, it can be read whoever removes it."""
+    """Open a file of blocks, or return None if it is lost or cut short.
+
+    Once it is open, it can be read even if another process removes it.
+    """
     try:
         source = pa.OSFile(str(path))
         pa.ipc.open_file(source)
@@ -50,15 +56,33 @@ def open_blocks(path: Path) -> pa.NativeFile | None:
 
 
 def _entries(file: File, document: str) -> Iterator[bytes]:
-    """Records; or of a Parquet file, batches of rows as Arrow streams, which keep every type."""
+    """Yield a file's records, each encoded with its unit and its number.
+
+    An entry of a Parquet file is a batch of rows as an Arrow stream, which keeps every type.
+    """
     if file.format != "parquet":
-        records = read_piece(Piece(file), document, None)
-        yield from (_pack((r.origin.unit, r.number, r.payload)) for r in records)
+        for record in read_piece(Piece(file), document, None):
+            yield _pack((record.origin.unit, record.number, record.payload))
         return
-    for first, batch in parquet_batches(Piece(file), None):
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
+    for first_row, batch in parquet_batches(Piece(file), None):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
-        yield _pack(("row", first, memoryview(sink.getvalue())))
+        yield _pack(("row", first_row, memoryview(sink.getvalue())))
+
+
+def _blocks(entries: Iterator[bytes]) -> Iterator[pa.RecordBatch]:
+    """Gather entries into blocks. The last may be empty."""
+    pending = []
+    size = 0
+    for entry in entries:
+        pending.append(entry)
+        size += len(entry)
+        if size >= _BLOCK_BYTES:
+            yield block_of(pending)
+            pending = []
+            size = 0
+    yield block_of(pending)
 
 
 def write_cut(folder: Path, file: File, document: str) -> pa.NativeFile:
@@ -71,24 +95,21 @@ def write_cut(folder: Path, file: File, document: str) -> pa.NativeFile:
             pa.ipc.new_file(str(path), BLOCK_SCHEMA, options=options) as writer,
             ThreadPoolExecutor(1) as thread,
         ):
-            pending, size, written = list[bytes](), 0, thread.submit(int)
-            for entry in _entries(file, document):
-                pending.append(entry)
-                if (size := size + len(entry)) >= _BLOCK_BYTES:
-                    written.result()
-                    written = thread.submit(writer.write_batch, block_of(pending))
-                    pending, size = [], 0
-            written.result()
-            writer.write_batch(block_of(pending))
+            last_write = thread.submit(lambda: None)
+            for block in _blocks(_entries(file, document)):
+                last_write.result()  # so that at most one block waits in memory
+                last_write = thread.submit(writer.write_batch, block)
+            last_write.result()
         require_unchanged(file)
         return pa.OSFile(str(path))
 
 
 def _entries_of_share(folder: Path, piece: Piece, document: str) -> Iterator[tuple[str, int, Any]]:
+    """Yield the unit, number and payload of each entry, after cutting the file if need be."""
     assert piece.share
     share, shares = piece.share
-    found = open_blocks(cut_path(folder, piece.file, document))
-    with found or write_cut(folder, piece.file, document) as source:
+    stored = open_blocks(cut_path(folder, piece.file, document))
+    with stored or write_cut(folder, piece.file, document) as source:
         blocks = pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
         total = blocks.num_record_batches
         for index in range(share * total // shares, (share + 1) * total // shares):
@@ -98,11 +119,17 @@ def _entries_of_share(folder: Path, piece: Piece, document: str) -> Iterator[tup
 def read_share(
     folder: Path, piece: Piece, document: str, columns: list[str] | None
 ) -> Iterator[Record]:
-    entries, origin = _entries_of_share(folder, piece, document), Origin(piece.file.path)
+    """Yield the records of a piece that is a share of a cut file."""
+    entries = _entries_of_share(folder, piece, document)
     if piece.file.format == "parquet":
-        batches = ((first, pa.ipc.open_stream(own).read_next_batch()) for _, first, own in entries)
+        batches = (
+            (first_row, pa.ipc.open_stream(stream).read_next_batch())
+            for _, first_row, stream in entries
+        )
         yield from parquet_records(piece.file, batches, columns)
         return
+    origin = Origin(piece.file.path)
     for unit, number, payload in entries:
-        origin = origin if origin.unit == unit else Origin(origin.path, unit)
+        if unit != origin.unit:
+            origin = Origin(origin.path, unit)
         yield Record(payload, origin, number)

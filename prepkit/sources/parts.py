@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-# prose: text that rules judge, and that may be nearly the same in a copy.
-# exact: a label, a call or a layout, which must be just the same in a copy.
+# prose: text that rules judge, and that may be nearly the same in a duplicate.
+# exact: a label, a call or a layout, which must be just the same in a duplicate.
 # quoted: the texts inside an exact part, in which a benchmark's item is looked for.
 # link: it says nothing new, and is there for its `ties` alone.
 Kind = Literal["prose", "exact", "quoted", "link"]
@@ -17,6 +17,8 @@ EXCERPT_LENGTH = 200
 
 
 class Part(Struct, gc=False):
+    """One text or value of a document, such as its question or its label."""
+
     role: str
     text: str
     kind: Kind = "prose"
@@ -24,6 +26,7 @@ class Part(Struct, gc=False):
 
 
 def exact_part(role: str, value: object) -> Part:
+    """Return a part for a value that must be just the same in a duplicate, such as a label."""
     return Part(role, json.dumps(value, ensure_ascii=False, default=str), "exact")
 
 
@@ -33,5 +36,6 @@ def prose_of(parts: list[Part]) -> str:
 
 
 def excerpt_of(parts: list[Part]) -> str:
+    """Return the start of a document, to show to the user."""
     text = prose_of(parts) or " ".join(part.text for part in parts if part.kind == "exact")
     return text[:EXCERPT_LENGTH].encode(errors="replace").decode()

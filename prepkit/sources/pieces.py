@@ -28,7 +28,7 @@ from prepkit.store.digest import has_size
 
 
 def read_piece(piece: Piece, document: str, columns: list[str] | None) -> Iterator[Record]:
-    """A piece's records. Formats that store columns apart read only `columns`."""
+    """Yield a piece's records. Formats that store columns apart read only `columns`."""
     if piece.file.form:
         return FORMS[piece.file.form].read(piece)
     match piece.file.format:
@@ -53,8 +53,9 @@ def read_piece(piece: Piece, document: str, columns: list[str] | None) -> Iterat
         case "json" if piece.file.records:
             return read_json_document(piece.file)
         case "json":
-            whole_array = piece.span is None and is_array(piece.file)
-            return read_json_array(piece.file) if whole_array else read_json_lines(piece)
+            if piece.span is None and is_array(piece.file):
+                return read_json_array(piece.file)
+            return read_json_lines(piece)
 
 
 def read_file(file: File) -> Iterator[Record]:
@@ -74,17 +75,20 @@ FORMS = PUBLISHERS | {
 
 
 def weight_of(file: File) -> int:
-    expansion = file.form and FORMS[file.form].expansion
+    """Return about how many bytes of text a file's records hold."""
+    expansion = FORMS[file.form].expansion if file.form else None
     return file.size * expansion if expansion else file.weight
 
 
 def _version_now(file: File) -> tuple[int, str]:
-    if file.form and (version := FORMS[file.form].version):
-        return version(file)
+    """Return the size and the stamp that a file has now."""
+    if file.form and (version_of := FORMS[file.form].version):
+        return version_of(file)
     return remote.stat(file.path) if file.is_remote else local_version(file.path)
 
 
 def require_unchanged(file: File) -> None:
+    """Raise InputError if a file is gone, or is not as it was when the plan was made."""
     for companion in file.companions:
         require_unchanged(companion)
     if file.hub:  # it is read at its commit
@@ -96,13 +100,13 @@ def require_unchanged(file: File) -> None:
             )
         return
     try:
-        now = _version_now(file)
+        version = _version_now(file)
     except FileNotFoundError:
         raise InputError(
             f"{file.path} is not there. It was removed after the submission, or is on a disk "
             "that this node does not see."
         ) from None
-    if now != (file.size, file.stamp):
+    if version != (file.size, file.stamp):
         raise InputError(
             f"{file.path} changed after the run was planned. Run the same command again."
         )

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from prepkit.errors import InputError
+from prepkit.errors import InputError, counted
 
 Format = Literal[
     "json",
@@ -30,6 +30,7 @@ Quoting = Literal["csv", "none"]
 Fields = dict[str, Any]
 
 MAX_RECORD_BYTES = 32 << 20
+_MAX_COUNTED_BYTES = 256 << 20
 
 
 class OnHub(Struct, frozen=True):
@@ -67,13 +68,13 @@ class File(Struct, frozen=True, omit_defaults=True):
     classes: tuple[tuple[str, tuple[str, ...]], ...] = ()
     card_classes: tuple[tuple[str, tuple[str, ...]], ...] = ()  # by column, from a dataset's card
     split: SplitFilter | None = None
-    columns: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()  # their names, where the file has none
     skip_lines: int = 0
-    sheets: tuple[str, ...] = ()  # of a workbook. None: all of them
+    sheets: tuple[str, ...] = ()  # those to read of a workbook; if empty, all of them
     languages: tuple[str, ...] = ()  # of a file of translations: those to read, by the user's codes
     companions: tuple["File", ...] = ()  # the files that are read with it, such as its translation
     form: str | None = None  # a key of FORMS, if it is not read as others of its format are
-    tag: str = ""  # what its name says of all its records, such as a subject or a label
+    tag: str = ""  # what its name says of all its records, such as a subject or a language
     hub: OnHub | None = None  # no part of its identity either, so a new commit changes nothing
     # A local file's ctime in nanoseconds. No edit can keep it, but a chmod moves it too, so it
     # names caches, and for a part only says when to look for an edit.
@@ -129,6 +130,7 @@ class Piece(Struct, frozen=True, omit_defaults=True):
 
     @property
     def needs_cut(self) -> bool:
+        """Whether the cut stage must first turn its file into blocks that can be shared out."""
         return self.share is not None and (self.file.format != "arrow" or self.file.is_remote)
 
 
@@ -153,12 +155,18 @@ class Slice(Struct, frozen=True, omit_defaults=True):
     limit: int | None = None
 
     def describe(self) -> str:
+        """Return the words by which a message names the slice."""
         if not self.pieces:
             return "made-up rows"
-        first, others = self.pieces[0], len(self.pieces) - 1
-        where = f" at {first.span[0]:,}-{first.span[1]:,}" if first.span else ""
-        where += f", share {first.share[0] + 1} of {first.share[1]}" if first.share else ""
-        return first.file.path + where + f" and {others} more" * bool(others)
+        first, *others = self.pieces
+        description = first.file.path
+        if first.span:
+            description += f" at {first.span[0]:,}-{first.span[1]:,}"
+        if first.share:
+            description += f", share {first.share[0] + 1} of {first.share[1]}"
+        if others:
+            description += f" and {counted(len(others), 'more file')}"
+        return description
 
     def change_times(self) -> list[int]:
         return [piece.file.change_time for piece in self.pieces]
@@ -169,11 +177,14 @@ class Slice(Struct, frozen=True, omit_defaults=True):
         return replace(self, pieces=tuple(pieces))
 
     def identity(self) -> "Slice":
+        """Return the slice without what has no bearing on its records."""
         pieces = (replace(piece, file=piece.file.identity()) for piece in self.pieces)
         return replace(self, pieces=tuple(pieces))
 
 
 class SizedSlice(NamedTuple):
+    """A slice, with an estimate of the work in it."""
+
     slice: Slice
     weight: int  # about how many bytes of text
 
@@ -183,8 +194,8 @@ class Origin:
     """Where a run of records comes from. Earlier lines are counted only if a message needs them."""
 
     path: str
-    unit: str = "line"
-    start: int = 0
+    unit: str = "line"  # what a record's number counts
+    start: int = 0  # the byte from which it counts them
     count_earlier: Callable[[], int] = lambda: 0
     advice: str = ""  # for a record that lacks a column: how the columns were found
     schema: Any = None  # Arrow's, where the file has types
@@ -198,7 +209,8 @@ class Origin:
         return number + self._earlier
 
     def describe(self, number: int, *, quickly: bool = False) -> str:
-        if quickly and self.start > 1 << 28:
+        """Name a record's file and line. With `quickly`, never read far to count the lines."""
+        if quickly and self.start > _MAX_COUNTED_BYTES:
             return f"{self.path}, {self.unit} {number} after byte {self.start}"
         return f"{self.path}, {self.unit} {self.in_file(number)}"
 
@@ -212,6 +224,7 @@ class Record(Struct, gc=False):
 
 
 def too_long(where: str) -> InputError:
+    """Return the error for a record that is over the limit, at the file and line in `where`."""
     return InputError(
         f"{where}: the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB. "
         "Split it, or check that the file has line breaks."

@@ -15,6 +15,7 @@ REMOVAL = np.dtype([("row", "<u4"), ("start", "<u4"), ("stop", "<u4")])
 
 
 def without(text: str, stretches: list[tuple[int, int]]) -> str:
+    """Return a text without some stretches, which are in order and do not overlap."""
     pieces = []
     kept_from = 0
     for start, stop in stretches:
@@ -30,12 +31,13 @@ def remove(documents: Documents, removals: Array, column: str) -> Cleaning:
         return cleaning
     first, last = removals["row"].searchsorted([documents.rows[0], documents.rows[-1] + 1])
     index_of_row = {row: index for index, row in enumerate(documents.rows.tolist())}
-    for row, of_row in groupby(removals[first:last].tolist(), itemgetter(0)):
-        if (index := index_of_row.get(row)) is None:
+    for row, row_removals in groupby(removals[first:last].tolist(), itemgetter(0)):
+        index = index_of_row.get(row)
+        if index is None:  # an earlier step dropped the document
             continue
         fields = documents.contents[index]
         assert isinstance(fields, dict)
-        stretches = [(start, stop) for _, start, stop in of_row]
+        stretches = [(start, stop) for _, start, stop in row_removals]
         before = joined_text(fields, column) or ""
         after = without(before, stretches)
         if has_column(fields, column):

@@ -52,7 +52,7 @@ class Rewriter:
 
 
 class OpaqueValue:
-    """What is left of a value that no file format holds: it can be kept as text, and is none."""
+    """The text of a value that no file format holds. It can be a kept column, but no text."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -62,13 +62,17 @@ class OpaqueValue:
 
 
 def _as_builtin(value: Any) -> Any:
+    """Return what msgpack can store for a value that a user's function has made."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):  # numpy's and torch's arrays and numbers
         return value.tolist()
-    for kind in (str, int, float):
-        if isinstance(value, kind):
-            return str.__str__(value) if kind is str else kind(value)
+    if isinstance(value, str):
+        return str.__str__(value)  # its text, whatever the subclass would print
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
     if hasattr(value, "isoformat"):
         return value.isoformat()
     return msgspec.msgpack.Ext(1, str(value).encode(errors="replace"))
@@ -79,9 +83,11 @@ _unpack = msgspec.msgpack.Decoder(ext_hook=lambda _, text: OpaqueValue(str(text,
 
 
 def packed(payload: object) -> bytes:
+    """Encode a document's fields, the reason that it was omitted, or what is wrong with it."""
     try:
         return _pack(payload)
-    except (UnicodeEncodeError, OverflowError):  # as JSON it is read with care, and is named
+    except (UnicodeEncodeError, OverflowError):
+        # JSON holds half a surrogate pair or a huge number, and its reader names such a fault.
         if isinstance(payload, str):
             return _pack(payload.encode(errors="backslashreplace").decode())
         as_json = json.dumps(
@@ -94,6 +100,7 @@ def packed(payload: object) -> bytes:
 
 
 def unpacked(data: bytes) -> Any:
+    """Decode what `packed` made."""
     payload = _unpack(data)
     return Omitted(*payload) if type(payload) is list else payload
 
@@ -113,6 +120,8 @@ def rewrite_record(record: Record, content: Any, rewriter: Rewriter, skip_bad: b
 
 
 class RewriteReceipt(Struct, frozen=True):
+    """What went into a rewrite of a slice, and what came out."""
+
     source: SourceReceipt
     documents_in: int
     documents_out: int
@@ -120,17 +129,24 @@ class RewriteReceipt(Struct, frozen=True):
 
 
 class _Block(Struct):
+    """Stored documents that are compressed together. A record's are never in two blocks."""
+
     origins: list[tuple[str, str, int, str]] = []  # path, unit, start and advice
     # For each document: its origin above, its number there, and its record's position.
-    places: list[tuple[int, int, int]] = []
+    locations: list[tuple[int, int, int]] = msgspec.field(default_factory=list, name="places")
     payloads: list[bytes] = []
 
+    @property
+    def last_position(self) -> int:
+        return self.locations[-1][2]
+
     def add(self, record: Record, position: int, payloads: list[bytes]) -> None:
+        """Add the documents that were made of the record at a position of the slice."""
         origin = record.origin
         described = origin.path, origin.unit, origin.start, origin.advice
         if self.origins[-1:] != [described]:
             self.origins.append(described)
-        self.places += [(len(self.origins) - 1, record.number, position)] * len(payloads)
+        self.locations += [(len(self.origins) - 1, record.number, position)] * len(payloads)
         self.payloads += payloads
 
 
@@ -143,7 +159,7 @@ def _blocks(batches: Iterable[Documents], rewriter: Rewriter, skip_bad: bool) ->
             documents.records, documents.contents, positions, strict=True
         ):
             is_full = size >= _BLOCK_BYTES or len(block.payloads) >= _BLOCK_DOCUMENTS
-            if is_full and position != block.places[-1][2]:
+            if is_full and position != block.last_position:
                 yield block
                 block = _Block()
                 size = 0
@@ -155,9 +171,12 @@ def _blocks(batches: Iterable[Documents], rewriter: Rewriter, skip_bad: bool) ->
 
 
 def write_rewritten(path: Path, reader: DocumentReader, rewriter: Rewriter, skip_bad: bool) -> None:
-    documents_in = documents_out = bytes_out = 0
+    """Rewrite all the documents of a reader, and store the results with their receipt."""
+    documents_in = 0
+    documents_out = 0
+    bytes_out = 0
 
-    def counted() -> Iterator[Documents]:
+    def counted_batches() -> Iterator[Documents]:
         nonlocal documents_in
         for documents in reader.batches():
             documents_in += len(documents)
@@ -168,7 +187,7 @@ def write_rewritten(path: Path, reader: DocumentReader, rewriter: Rewriter, skip
         new_file(path) as draft,
         pa.ipc.new_file(str(draft), BLOCK_SCHEMA, options=options) as file,
     ):
-        for block in _blocks(counted(), rewriter, skip_bad):
+        for block in _blocks(counted_batches(), rewriter, skip_bad):
             documents_out += len(block.payloads)
             bytes_out += sum(map(len, block.payloads))
             file.write_batch(block_of([msgspec.msgpack.encode(block)]))
@@ -186,14 +205,20 @@ def _open(source: pa.NativeFile) -> Any:
     return pa.ipc.open_file(source, options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
+def _content(blocks: Any, index: int) -> bytes:
+    """Return the bytes of a block, which is a batch with one row and one column."""
+    content: bytes = blocks.get_batch(index)[0][0].as_py()
+    return content
+
+
 def _receipt_in(blocks: Any) -> RewriteReceipt:
-    last = blocks.get_batch(blocks.num_record_batches - 1)
-    return msgspec.json.decode(last[0][0].as_py(), type=RewriteReceipt)
+    return msgspec.json.decode(_content(blocks, blocks.num_record_batches - 1), type=RewriteReceipt)
 
 
 def rewrite_receipt(path: Path) -> RewriteReceipt | None:
     """Return the receipt of stored documents, or None if they are lost or cut short."""
-    if (source := open_blocks(path)) is None:
+    source = open_blocks(path)
+    if source is None:
         return None
     with source:
         return _receipt_in(_open(source))
@@ -213,22 +238,26 @@ class RewrittenDocuments:
 
     @cached_property
     def _count_earlier(self) -> Callable[[], int]:
-        """Only a slice's first piece can start inside its file."""
+        """What counts the lines before the slice. Only its first piece can start inside a file."""
         return first_records(self._slice, self._cuts, 1)[0].origin.count_earlier
 
     def _origin(self, path: str, unit: str, start: int, advice: str) -> Origin:
-        return Origin(path, unit, start, lambda: self._count_earlier() if start else 0, advice)
+        if start == 0:
+            return Origin(path, unit, advice=advice)
+        return Origin(path, unit, start, lambda: self._count_earlier(), advice)
 
     def _blocks(self) -> Iterator[_Block]:
-        if (source := open_blocks(self._path)) is None:
+        source = open_blocks(self._path)
+        if source is None:  # a network file system may not show it yet
             refresh(self._path)
-        if (source := source or open_blocks(self._path)) is None:
+            source = open_blocks(self._path)
+        if source is None:
             raise NotReadyError(f"{self._path} is not there, or is cut short.")
         with source:
             blocks = _open(source)
             self._receipt = _receipt_in(blocks)
             for index in range(blocks.num_record_batches - 1):
-                yield msgspec.msgpack.decode(blocks.get_batch(index)[0][0].as_py(), type=_Block)
+                yield msgspec.msgpack.decode(_content(blocks, index), type=_Block)
 
     def batches(self) -> Iterator[Documents]:
         reader = SliceReader(self._slice, self._original_columns, self._cuts)
@@ -238,14 +267,17 @@ class RewrittenDocuments:
             origins = [self._origin(*origin) for origin in block.origins]
             records = [
                 Record(unpacked(payload), origins[origin], number)
-                for payload, (origin, number, _) in zip(block.payloads, block.places, strict=True)
+                for payload, (origin, number, _) in zip(
+                    block.payloads, block.locations, strict=True
+                )
             ]
-            positions = np.array([position for *_, position in block.places])
+            positions = np.array([position for *_, position in block.locations])
+            # Each document's number among those of its record.
             pieces = np.arange(len(records)) - positions.searchsorted(positions)
             originals = None
             if self._original_columns:
-                of_block = [next(source) for _ in range(positions[-1] - positions[0] + 1)]
-                originals = [of_block[place] for place in (positions - positions[0]).tolist()]
+                block_records = [next(source) for _ in range(positions[-1] - positions[0] + 1)]
+                originals = [block_records[index] for index in (positions - positions[0]).tolist()]
             yield Documents(start + np.arange(len(records)), positions, pieces, records, originals)
             start += len(records)
 

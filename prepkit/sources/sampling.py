@@ -41,32 +41,36 @@ class Rewrites:
     _results: dict[bytes, list[bytes]] = field(default_factory=dict)
 
     def _payloads(self, record: Record) -> list[bytes]:
+        """Return the packed documents that all the rewrites make of a record."""
         source = packed(record.payload)
-        if source not in self._results:
-            records = [record]
-            for rewriter in self.rewriters:
-                contents = Documents.of(records).contents
-                payloads = [
-                    payload
-                    for content in contents
-                    for payload in rewrite_record(record, content, rewriter, skip_bad=True)
-                ]
-                records = [
-                    Record(unpacked(data), record.origin, record.number) for data in payloads
-                ]
-            self._results[source] = payloads
-        return self._results[source]
+        if source in self._results:
+            return self._results[source]
+        payloads = [source]
+        records = [record]
+        for rewriter in self.rewriters:
+            payloads = []
+            for content in Documents.of(records).contents:
+                payloads += rewrite_record(record, content, rewriter, skip_bad=True)
+            records = [Record(unpacked(data), record.origin, record.number) for data in payloads]
+        self._results[source] = payloads
+        return payloads
 
     def apply(self, records: list[Record]) -> Documents:
-        places = []
+        """Return the documents that the rewrites make of some records."""
+        document_ids = []  # each one's record, and its number among that record's documents
         rewritten = []
         for position, record in enumerate(records):
             for piece, data in enumerate(self._payloads(record)):
-                places.append((position, piece))
+                document_ids.append((position, piece))
                 rewritten.append(Record(unpacked(data), record.origin, record.number))
-        positions, pieces = np.array(places, np.int64).reshape(-1, 2).T
-        originals = [records[position] for position, _ in places]
-        return Documents(np.arange(len(places)), positions, pieces, rewritten, originals)
+        positions, pieces = np.array(document_ids, np.int64).reshape(-1, 2).T
+        originals = [records[position] for position, _ in document_ids]
+        return Documents(np.arange(len(rewritten)), positions, pieces, rewritten, originals)
+
+
+def _starts_files(slice_: Slice) -> bool:
+    """Return whether no piece of a slice is a span from the middle of its file."""
+    return all(piece.span is None or piece.span[0] == 0 for piece in slice_.pieces)
 
 
 @dataclass(frozen=True)
@@ -87,23 +91,25 @@ class SlicedData:
         records = []
         for slice_ in slices:
             is_crawl = any(piece.file.format == "warc" for piece in slice_.pieces)
-            records += first_records(slice_, cuts, min(most, _SAMPLED_PAGES) if is_crawl else most)
+            count = min(most, _SAMPLED_PAGES) if is_crawl else most
+            records += first_records(slice_, cuts, count)
         return self.rewrites.apply(records) if self.rewrites else Documents.of(records)
 
     def first_slices(self) -> list[Slice]:
         """Return, of each split, some slices that start a file."""
-        chosen = []
+        sampled = []
         for slices in self.splits.values():
-            starts = [s for s in slices if not any(p.span and p.span[0] for p in s.slice.pieces)]
-            firsts = uncut(starts)
-            chosen += firsts[:: max(ceil(len(firsts) / MAX_SAMPLED_FILES), 1)]
-        return chosen
+            starts = uncut([sized for sized in slices if _starts_files(sized.slice)])
+            step = max(ceil(len(starts) / MAX_SAMPLED_FILES), 1)
+            sampled += starts[::step]
+        return sampled
 
     def sample(self, files: list[File], most: int = SAMPLED_RECORDS) -> Documents:
+        """Return the documents of the first records of the first few files."""
         limit = self.options.get("limit")
         document = self.options.get("document", "line")
-        firsts = files[: 1 if limit else MAX_SAMPLED_FILES]
-        slices = [Slice((Piece(file),), document=document) for file in firsts]
+        first_files = files[:1] if limit else files[:MAX_SAMPLED_FILES]
+        slices = [Slice((Piece(file),), document=document) for file in first_files]
         return self.sample_of(slices, min(limit or most, most))
 
     def peek(self, files: list[File], read: Callable[[Fields], object]) -> list[Fields]:
@@ -124,9 +130,13 @@ class SlicedData:
             except RecordError as error:
                 problems.append(bad_record(documents.records[index], error, skip_bad=True))
         skip_bad = self.read_options.skip_bad
-        if problems and not has_examples and (len(problems) >= SAMPLED_RECORDS or not skip_bad):
-            count = f" All of the first {len(problems)} records are bad." if problems[1:] else ""
-            raise EveryRecordError(problems[0] + count)
+        # With --skip-bad, only a whole sample of bad records shows that the reading is wrong.
+        has_enough_problems = len(problems) >= (SAMPLED_RECORDS if skip_bad else 1)
+        if has_enough_problems and not has_examples:
+            message = problems[0]
+            if len(problems) > 1:
+                message += f" All of the first {len(problems)} records are bad."
+            raise EveryRecordError(message)
         if problems and not skip_bad:
             raise SkippableError(problems[0])
         return good
@@ -134,8 +144,10 @@ class SlicedData:
     def first_records(self, *, everywhere: bool = False) -> list[Fields]:
         """Return the good documents of the first file, or of the first files of every split."""
         groups = list(self.files.values())
+        if not everywhere:
+            groups = [groups[0][:1]]
         sample: list[Fields] = []
-        for files in groups if everywhere else [groups[0][:1]]:
+        for files in groups:
             contents = self.sample(files).contents
             if all(isinstance(content, RecordError) for content in contents):
                 self.peek(files, lambda _: True)  # which says what is wrong
@@ -149,7 +161,8 @@ class SlicedData:
         return uncut(self.splits[split])
 
     def scan(self, slice_: Slice, columns: list[str]) -> Iterator[Documents]:
+        """Yield all of a slice's documents, with at least these columns."""
         if self.rewrites:
             return self.rewrites.read_slice(slice_).batches()
-        wanted = self.read_options.columns(columns)
-        return SourceDocuments(slice_, wanted, self.save_dir.cuts).batches()
+        all_columns = self.read_options.columns(columns)
+        return SourceDocuments(slice_, all_columns, self.save_dir.cuts).batches()

@@ -22,101 +22,132 @@ from prepkit.store.digest import digest
 DEFAULT_SLICE_BYTES = 32 << 20
 # Small files share parts, once there are more than this many of them.
 FEW_FILES = 64
-_SMALL, _TINY = 4, 32  # so many of them fit into a slice
-_FILES_PER_GROUP = 1024
+_SMALL_FILES_PER_SLICE = 4
+_TINY_FILES_PER_SLICE = 32
+_MAX_FILES_PER_GROUP = 1024
+_BYTES_PER_OPENING = 4096  # opening a file is work too
 # A row group reads only from its start. Up to this many slices, each skips to its own rows.
 _SLICES_PER_ROW_GROUP = 8
 _THREADS = 16
 
+SizedPiece = tuple[Piece, int]  # with about how many bytes of text it holds
 
-def _parquet_pieces(file: File, slice_bytes: int) -> list[tuple[Piece, int]]:
+
+def _shares(file: File, text_bytes: int, slice_bytes: int) -> list[SizedPiece]:
+    """Return equal shares of a file that can be read only from its start."""
+    count = ceil(text_bytes / slice_bytes)
+    return [(Piece(file, share=(share, count)), text_bytes // count) for share in range(count)]
+
+
+def _parquet_pieces(file: File, slice_bytes: int) -> list[SizedPiece]:
+    """Return spans of rows, which join small row groups and divide large ones."""
     with open_parquet(file) as parquet:
         groups = row_groups(parquet)
-    sizes = [size for *_, size in groups]
-    if max(sizes, default=0) > _SLICES_PER_ROW_GROUP * slice_bytes:
-        return _shares(file, sum(sizes), slice_bytes)
-    pieces, start, size = [], 0, 0
-    for index, (_, end, group_bytes) in enumerate(groups, 1):
+    group_sizes = [size for *_, size in groups]
+    if max(group_sizes, default=0) > _SLICES_PER_ROW_GROUP * slice_bytes:
+        return _shares(file, sum(group_sizes), slice_bytes)
+    pieces = []
+    start = 0
+    size = 0
+    for number, (_, end, group_bytes) in enumerate(groups, 1):
         size += group_bytes
-        if size >= slice_bytes or index == len(groups):
+        if size >= slice_bytes or number == len(groups):
             count = size // slice_bytes if group_bytes > 2 * slice_bytes else 1
-            edges = sorted({start + (end - start) * k // count for k in range(count)})
+            edges = sorted({start + (end - start) * index // count for index in range(count)})
             pieces += [(Piece(file, span=span), size // count) for span in pairwise([*edges, end])]
-            start, size = end, 0
+            start = end
+            size = 0
     return pieces
 
 
-def _shares(file: File, weight: int, slice_bytes: int) -> list[tuple[Piece, int]]:
-    shares = ceil(weight / slice_bytes)
-    return [(Piece(file, share=(k, shares)), weight // shares) for k in range(shares)]
+def _can_start_at_any_line(file: File) -> bool:
+    if file.compression or file.encoding:
+        return False
+    if file.format == "json":
+        return not (file.form or file.records or is_array(file))
+    if file.form and not FORMS[file.form].is_by_line:
+        return False
+    return file.format in ("text", "conll")
 
 
-def _pieces(file: File, document: str, slice_bytes: int) -> list[tuple[Piece, int]]:
+def _pieces(file: File, document: str, slice_bytes: int) -> list[SizedPiece]:
+    """Divide one file, in the cheapest way that its format allows."""
+    text_bytes = weight_of(file)
     is_one_document = file.format == "html" or (file.format == "text" and document == "file")
-    if weight_of(file) <= slice_bytes or is_one_document:
-        return [(Piece(file), weight_of(file))]
+    if text_bytes <= slice_bytes or is_one_document:
+        return [(Piece(file), text_bytes)]
     if file.format == "parquet":
         return _parquet_pieces(file, slice_bytes)
     if file.format in WARC_FORMATS and can_be_read_in_ranges(file):
-        count = ceil(weight_of(file) / slice_bytes)
+        count = ceil(text_bytes / slice_bytes)
         edges = [file.size * number // count for number in range(count + 1)]
-        return [(Piece(file, span=span), weight_of(file) // count) for span in pairwise(edges)]
-    if file.form and (own_pieces := FORMS[file.form].pieces):
-        return own_pieces(file, slice_bytes)
-    is_json_lines = file.format == "json" and not (file.form or file.records or is_array(file))
-    by_line = file.format in ("text", "conll") or is_json_lines
-    by_line &= not file.form or FORMS[file.form].is_by_line
-    if by_line and not (file.compression or file.encoding):
-        spans = [(at, min(at + slice_bytes, file.size)) for at in range(0, file.size, slice_bytes)]
-        return [(Piece(file, span=span), span[1] - span[0]) for span in spans]
-    if weight_of(file) <= 2 * slice_bytes:  # not worth a job of its own to cut it
-        return [(Piece(file), weight_of(file))]
-    return _shares(file, weight_of(file), slice_bytes)
+        return [(Piece(file, span=span), text_bytes // count) for span in pairwise(edges)]
+    if file.form and (divide := FORMS[file.form].pieces):
+        return divide(file, slice_bytes)
+    if _can_start_at_any_line(file):
+        edges = [*range(0, file.size, slice_bytes), file.size]
+        return [(Piece(file, span=(start, stop)), stop - start) for start, stop in pairwise(edges)]
+    if text_bytes <= 2 * slice_bytes:  # not worth a job of its own to cut it
+        return [(Piece(file), text_bytes)]
+    return _shares(file, text_bytes, slice_bytes)
 
 
-def _groups(files: Iterator[File], slice_bytes: int, *, evenly: bool) -> Iterator[list[File]]:
-    """Runs of small files. Where a run ends depends on a file's own name, so a new file changes
-    a group or two and not every later one."""
-    least, most = (slice_bytes / 2, 1.5 * slice_bytes) if evenly else (0, inf)
-    group, size = list[File](), 0
+def _groups(files: list[File], slice_bytes: int, *, evenly: bool) -> Iterator[list[File]]:
+    """Yield runs of small files, each of which fills about a slice.
+
+    Whether a run ends at a file depends on a hash of that file's path. So a new file changes a
+    group or two, and not every later one. `evenly` also bounds the size of each.
+    """
+    min_bytes = slice_bytes / 2 if evenly else 0
+    max_bytes = 1.5 * slice_bytes if evenly else inf
+    group = []
+    size = 0
     for file in files:
         group.append(file)
-        size += max(weight_of(file), slice_bytes // _FILES_PER_GROUP)
-        chance = max(weight_of(file) / (slice_bytes - least), 1 / _FILES_PER_GROUP)
-        if size >= most or (size >= least and int(digest(file.path)[:8], 16) < chance * 2**32):
+        size += max(weight_of(file), slice_bytes // _MAX_FILES_PER_GROUP)
+        chance_of_end = max(weight_of(file) / (slice_bytes - min_bytes), 1 / _MAX_FILES_PER_GROUP)
+        path_hash = int(digest(file.path)[:8], 16)
+        if size >= max_bytes or (size >= min_bytes and path_hash < chance_of_end * 2**32):
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group
 
 
-def slice_files(files: list[File], document: str, slice_bytes: int) -> list[SizedSlice]:
-    def those_under(share: int) -> set[File]:
-        found = {file for file in files if weight_of(file) * share < slice_bytes}
-        return found if len(found) > FEW_FILES else set()
+def _many_under(files: list[File], files_per_slice: int, slice_bytes: int) -> set[File]:
+    """Return the files of which so many would fit into a slice, unless they are only a few."""
+    small = {file for file in files if weight_of(file) * files_per_slice < slice_bytes}
+    return small if len(small) > FEW_FILES else set()
 
-    def pieces(file: File) -> list[tuple[Piece, int]]:
+
+def slice_files(files: list[File], document: str, slice_bytes: int) -> list[SizedSlice]:
+    """Divide large files and group small ones, into slices of about `slice_bytes` of text."""
+    small = _many_under(files, _SMALL_FILES_PER_SLICE, slice_bytes)
+    tiny = _many_under(files, _TINY_FILES_PER_SLICE, slice_bytes)
+    context = copy_context()  # it holds the credentials
+
+    def pieces_of(file: File) -> list[SizedPiece]:
         return context.copy().run(_pieces, file, document, slice_bytes)
 
-    tiny, context, slices = those_under(_TINY), copy_context(), []
-    small = those_under(_SMALL)
+    slices = []
     with ThreadPoolExecutor(_THREADS) as pool:  # a remote file's layout takes a request
-        for grouped, run in groupby(files, small.__contains__):
-            for group in _groups(run, slice_bytes, evenly=small != tiny) if grouped else ():
-                weight = sum(weight_of(file) + 4096 for file in group)  # opening a file is work too
-                slices.append(
-                    SizedSlice(Slice(tuple(map(Piece, group)), document=document), weight)
-                )
-            found = () if grouped else (pool.map if files[0].is_remote else map)(pieces, run)
-            slices += [
-                SizedSlice(Slice((piece,), document=document), weight)
-                for piece, weight in chain.from_iterable(found)
-            ]
+        for are_small, neighbours in groupby(files, lambda file: file in small):
+            run = list(neighbours)
+            if are_small:
+                for group in _groups(run, slice_bytes, evenly=small != tiny):
+                    size = sum(weight_of(file) + _BYTES_PER_OPENING for file in group)
+                    slice_ = Slice(tuple(map(Piece, group)), document=document)
+                    slices.append(SizedSlice(slice_, size))
+            else:
+                divided = pool.map(pieces_of, run) if files[0].is_remote else map(pieces_of, run)
+                for piece, size in chain.from_iterable(divided):
+                    slices.append(SizedSlice(Slice((piece,), document=document), size))
     return slices
 
 
 def uncut(slices: list[SizedSlice]) -> list[Slice]:
-    """The slices, with each file that the cut stage would take read whole, once."""
+    """Return the slices, with each file that the cut stage would take read whole, once."""
 
     def whole(slice_: Slice) -> Slice:
         pieces = (Piece(piece.file) if piece.needs_cut else piece for piece in slice_.pieces)

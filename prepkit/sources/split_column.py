@@ -12,22 +12,27 @@ SPLIT_COLUMN = "split"
 
 
 def split_of(fields: Fields) -> str:
+    """Return the split that a record names. One that names none is for training."""
     value = optional_value(fields, SPLIT_COLUMN)
-    return TRAIN if is_null(value) else usual_name(str(value)) or TRAIN
+    if is_null(value):
+        return TRAIN
+    return usual_name(str(value)) or TRAIN
 
 
-def of_split(records: Iterator[Record], wanted: SplitFilter) -> Iterator[Record]:
+def of_split(records: Iterator[Record], split_filter: SplitFilter) -> Iterator[Record]:
+    """Yield the records of one split, and the bad ones too if that split is to report them."""
     for record in records:
         try:
             split = split_of(fields_of(record))
         except RecordError:
-            if wanted.takes_bad_records:
+            if split_filter.takes_bad_records:
                 yield record
             continue
-        if split == wanted.split:
+        is_unforeseen = bool(split_filter.known) and split not in split_filter.known
+        if split == split_filter.split:
             yield record
-        elif wanted.takes_bad_records and wanted.known and split not in wanted.known:
-            listed = ",".join([*wanted.known, split])
+        elif split_filter.takes_bad_records and is_unforeseen:
+            listed = ",".join([*split_filter.known, split])
             problem = (
                 f"its split is {split!r}, which the first records do not have. Name the splits "
                 f"to prepare, as in --splits {listed}"

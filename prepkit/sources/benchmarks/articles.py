@@ -19,7 +19,7 @@ def _text(record: Record) -> str:
 
 
 def _mark_starts(lines: Iterable[Record]) -> Iterator[tuple[Record, bool]]:
-    """Each line, and whether it is the blank one before a title.
+    """Yield each line, and whether it is the blank one before a title, where an article starts.
 
     A title stands between blank lines: formulas and table legends also look like ` = x = `.
     """
@@ -30,10 +30,12 @@ def _mark_starts(lines: Iterable[Record]) -> Iterator[tuple[Record, bool]]:
             first = window.pop(0)
             title, after = (_text(record) if record else "" for record in window)
             if first:
-                yield first, not _text(first) and not after and bool(_TITLE.fullmatch(title))
+                is_between_blanks = not _text(first) and not after
+                yield first, is_between_blanks and bool(_TITLE.fullmatch(title))
 
 
 def join_articles(lines: Iterable[Record]) -> Iterator[Record]:
+    """Yield a record for each article of some lines. A bad line is passed on by itself."""
     article: list[Record] = []
 
     def joined() -> Record:
@@ -52,7 +54,7 @@ def join_articles(lines: Iterable[Record]) -> Iterator[Record]:
 
 
 def _spans(file: File, slice_bytes: int) -> list[tuple[int, int]]:
-    """Byte ranges of a `.raw` file that start at an article. Only the text near an edge is read."""
+    """Return byte ranges of a `.raw` file that start at an article, without reading it all."""
     starts = [0]
     if file.size > slice_bytes:
         with open_raw(file) as raw, mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ) as text:
@@ -62,29 +64,36 @@ def _spans(file: File, slice_bytes: int) -> list[tuple[int, int]]:
 
 
 def _row_runs(files: list[File], slice_bytes: int) -> list[tuple[tuple[Piece, ...], int]]:
-    """Slices, with their sizes, that start at an article. One may run on into the next file."""
+    """Return the pieces and the size of each slice of Parquet files.
+
+    Every slice starts at an article, so one may run on into the next file.
+    """
     slices: list[tuple[tuple[Piece, ...], int]] = []
     pieces: list[Piece] = []
     size = 0
     for file in files:
         with open_parquet(file) as parquet:
             groups = row_groups(parquet)
-        start, rows = 0, groups[-1][1] if groups else 0
-        for first, _, group_bytes in groups:
-            if size >= slice_bytes and first > start:
-                ahead = _mark_starts(read_parquet(Piece(file, (first, rows)), ["text"]))
+        rows = groups[-1][1] if groups else 0
+        start = 0
+        for first_row, _, group_bytes in groups:
+            if size >= slice_bytes and first_row > start:
+                ahead = _mark_starts(read_parquet(Piece(file, (first_row, rows)), ["text"]))
                 edge = next((line.number - 1 for line, starts in ahead if starts), rows)
                 if edge < rows - 2:  # at the very end, the title's next line is in another file
                     slices.append(((*pieces, Piece(file, (start, edge))), size))
-                    pieces, start, size = [], edge, 0
+                    pieces = []
+                    start = edge
+                    size = 0
             size += group_bytes
         pieces.append(Piece(file, (start, rows)))
     return [*slices, (tuple(pieces), size)]
 
 
 def slice_articles(files: list[File], slice_bytes: int) -> list[SizedSlice]:
+    """Divide WikiText into slices that each hold whole articles."""
     runs: list[tuple[tuple[Piece, ...], int]]
-    if files[0].form:
+    if files[0].form:  # the publisher's text, and not the Hub's Parquet
         spans = [(file, span) for file in files for span in _spans(file, slice_bytes)]
         runs = [((Piece(file, span),), span[1] - span[0]) for file, span in spans]
     else:

@@ -34,6 +34,8 @@ _EXPORTED_SHARD = re.compile(r"(?P<split>\w+)/(?P<index>\d+)\.parquet")  # refs/
 
 
 class HubFolder(Struct, frozen=True):
+    """The folder of a Hub repository that holds a task's files."""
+
     repo: str
     revision: str
     folder: str
@@ -43,52 +45,60 @@ class HubFolder(Struct, frozen=True):
         return f"{self.repo}/{self.folder}"
 
 
-class _Listing(Struct, frozen=True):
+class _MirrorListing(Struct, frozen=True):
+    """The files that a mirror's folder has once it is complete."""
+
     revision: str
     files: list[str]
 
 
-def by_split(place: Path, names: list[str], shards: int | None) -> dict[str, list[Path]]:
-    """Each split's first `shards` files, or all of them."""
-    found: dict[str, dict[int, Path]] = defaultdict(dict)
+def by_split(folder: Path, names: list[str], shards: int | None) -> dict[str, list[Path]]:
+    """Return each split's first `shards` files, or all of them, among the names in a folder."""
+    paths_by_index: dict[str, dict[int, Path]] = defaultdict(dict)
     totals: dict[str, int] = {}
     for name in names:
         if match := _SHARD.fullmatch(name) or _EXPORTED_SHARD.fullmatch(name):
             split = match["split"]
-            found[split][int(match["index"])] = place / name
-            totals[split] = int(match.groupdict().get("of") or len(found[split]))
-    for split, files in found.items():
-        wanted = range(min(totals[split], shards or totals[split]))
-        absent = [index for index in wanted if index not in files]
+            paths_by_index[split][int(match["index"])] = folder / name
+            totals[split] = int(match.groupdict().get("of") or len(paths_by_index[split]))
+    splits = {}
+    for split, paths in paths_by_index.items():
+        needed = range(min(totals[split], shards or totals[split]))
+        absent = [index for index in needed if index not in paths]
         # --c4-shards asks for "up to" so many of a small split, but for all of train's.
         if absent and (shards is None or split == "train" or absent[0] == 0):
             raise InputError(
-                f"{place} lacks shard {absent[0]} of {totals[split]} of the {split} split. "
+                f"{folder} lacks shard {absent[0]} of {totals[split]} of the {split} split. "
                 "Complete it with `prepkit fetch`."
             )
-        found[split] = {index: files[index] for index in wanted if index in files}
-    return {split: list(files.values()) for split, files in found.items()}
+        splits[split] = [paths[index] for index in needed if index in paths]
+    return splits
 
 
 def from_mirror(source: HubFolder, mirror: Path, shards: int | None) -> dict[str, list[Path]]:
-    place = mirror / source.name
-    if listing := read_json(place / _LISTING, _Listing):
+    """Return each split's files in a mirror, or raise InputError if any is missing."""
+    folder = mirror / source.name
+    if listing := read_json(folder / _LISTING, _MirrorListing):
         names = listing.files
     else:
-        names = [str(path.relative_to(place)) for path in place.rglob("*.*")]
-    splits = by_split(place, names, shards)
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*.*")]
+    splits = by_split(folder, names, shards)
     if not splits:
         raise UnreachableError(
-            f"The mirror has no {source.name}: {place} holds no data. Fill the --data-root with "
+            f"The mirror has no {source.name}: {folder} holds no data. Fill the --data-root with "
             "`prepkit fetch`, or use --synthetic."
         )
-    for path in (path for paths in splits.values() for path in paths if not is_kept(path)):
-        raise InputError(f"{path} has not been downloaded whole. Complete it with `prepkit fetch`.")
+    for path in chain.from_iterable(splits.values()):
+        if not is_kept(path):
+            raise InputError(
+                f"{path} has not been downloaded whole. Complete it with `prepkit fetch`."
+            )
     return splits
 
 
 def _listed(source: HubFolder) -> list[Entry]:
-    dataset_commit(source.repo, source.revision, is_task=True)
+    """Ask the Hub which files a folder has."""
+    dataset_commit(source.repo, source.revision, is_task=True)  # it explains a failure best
     return list_dataset(source.repo, source.revision, source.folder)
 
 
@@ -99,21 +109,23 @@ def _names(source: HubFolder, entries: list[Entry]) -> list[str]:
 def _pinned(
     source: HubFolder, entries: list[Entry], cache: Path, shards: int | None
 ) -> dict[str, list[File]]:
+    """Return each split's files among the Hub's entries, to be downloaded into `cache`."""
     by_path = {Path(source.repo, entry.path): entry for entry in entries}
-    place = OnHub(source.repo, source.revision, str(cache))
+    on_hub = OnHub(source.repo, source.revision, str(cache))
     splits = by_split(Path(source.name), _names(source, entries), shards)
-    return {split: [pin_entry(by_path[path], place) for path in splits[split]] for split in splits}
+    return {split: [pin_entry(by_path[path], on_hub) for path in splits[split]] for split in splits}
 
 
 def from_hub(source: HubFolder, downloads: Path, shards: int | None) -> dict[str, list[File]]:
     """Download what the cache lacks. With nothing missing, this makes no network call."""
     listing = downloads / "listings" / f"{digest(source)[:32]}.json"
-    known = read_json(listing, list[Entry])
-    if not (entries := known):
-        write_json(listing, entries := _listed(source), indent=-1)
+    cached_entries = read_json(listing, list[Entry])
+    entries = cached_entries or _listed(source)
+    if not cached_entries:
+        write_json(listing, entries, indent=-1)
     splits = _pinned(source, entries, file_cache(downloads), shards)
     missing = to_download(chain.from_iterable(splits.values()))
-    if missing and known:  # so that a node with no network says so at once
+    if missing and cached_entries:  # so that a node with no network says so at once
         dataset_commit(source.repo, source.revision, is_task=True)
     download_all(missing)
     return splits
@@ -121,16 +133,17 @@ def from_hub(source: HubFolder, downloads: Path, shards: int | None) -> dict[str
 
 def fill_mirror(source: HubFolder, mirror: Path, shards: int | None) -> None:
     """Download into a mirror what it lacks. With nothing missing, this makes no network call."""
-    place = mirror / source.name
-    if (place / _LISTING).exists():
+    folder = mirror / source.name
+    if (folder / _LISTING).exists():
         with suppress(InputError):
             from_mirror(source, mirror, shards)
             return
     entries = _listed(source)
-    write_json(place / _LISTING, _Listing(source.revision, _names(source, entries)))
-    cache, folder = place / ".downloads", hub_path(source.repo, f"{source.folder}/")
+    write_json(folder / _LISTING, _MirrorListing(source.revision, _names(source, entries)))
+    cache = folder / ".downloads"
+    hub_folder = hub_path(source.repo, f"{source.folder}/")
     files = chain.from_iterable(_pinned(source, entries, cache, shards).values())
-    targets = {file: place / file.path.removeprefix(folder) for file in files}
+    targets = {file: folder / file.path.removeprefix(hub_folder) for file in files}
     missing = [file for file, target in targets.items() if not is_kept(target)]
     download_all(to_download(missing))
     for file in missing:
@@ -146,7 +159,10 @@ _FORMATS: dict[str | None, Format] = {"glue": "tsv", "mmlu": "csv", "squad": "js
 
 
 class Original(Struct, frozen=True, forbid_unknown_fields=True):
-    """Where a download may lie. Of several folders or choices, the first that is there wins."""
+    """Where a mirror may hold the download from a task's publisher.
+
+    Of several folders or choices, the first that is there wins.
+    """
 
     folders: tuple[str, ...]
     # Each is a split, then its choices of files: globs, with spaces between those read together.
@@ -155,24 +171,25 @@ class Original(Struct, frozen=True, forbid_unknown_fields=True):
     headless: tuple[str, ...] = ()  # the columns of the files that have labels and no header
 
 
-def _places(folders: tuple[str, ...], mirror: Path) -> Iterator[Path]:
-    for folder in folders:
-        yield mirror / folder
-        if Path(folder).parts[:1] == (mirror.name,):  # --data-root names the download itself
-            yield mirror.parent / folder
+def _possible_folders(names: tuple[str, ...], mirror: Path) -> Iterator[Path]:
+    for name in names:
+        yield mirror / name
+        if Path(name).parts[:1] == (mirror.name,):  # --data-root names the download itself
+            yield mirror.parent / name
 
 
-def _matches(place: Path, choices: list[str]) -> list[Path]:
+def _first_matches(folder: Path, choices: list[str]) -> list[Path]:
+    """Return the files of the first choice of globs that matches any."""
     for globs in choices:
-        paths = [path for pattern in globs.split() for path in place.glob(pattern)]
+        paths = [path for pattern in globs.split() for path in folder.glob(pattern)]
         # `._name` is what macOS adds to an archive.
-        if found := [path for path in paths if not path.name.startswith(".")]:
-            return sorted(found, key=lambda path: natural(str(path)))
+        if visible := [path for path in paths if not path.name.startswith(".")]:
+            return sorted(visible, key=lambda path: natural(str(path)))
     return []
 
 
 def _pin(original: Original, split: str, path: Path) -> File:
-    """Whatever a file's name tells is kept with it, as its path may resolve to another name."""
+    """Pin a publisher's file with what its name tells, as its path may resolve to another name."""
     if original.form == "imdb":
         return replace(pin_folder(path), form="imdb", tag=path.name)
     file = replace(pin_local(path, _FORMATS.get(original.form, "text")), form=original.form)
@@ -184,25 +201,28 @@ def _pin(original: Original, split: str, path: Path) -> File:
 def find_original(
     original: Original, mirror: Path, shards: int | None
 ) -> tuple[Path, dict[str, list[File]]] | None:
-    """The download's folder, and each split's files."""
-    places = [place for place in _places(original.folders, mirror) if place.is_dir()]
-    for place in places:
-        found = {split: _matches(place, choices) for split, *choices in original.files}
+    """Return the folder of a publisher's download and each split's files, if the mirror has it."""
+    for folder in filter(Path.is_dir, _possible_folders(original.folders, mirror)):
+        splits = {split: _first_matches(folder, choices) for split, *choices in original.files}
         if shards:
-            names = [path.name for path in place.iterdir()]
-            found = by_split(place, names, shards) or {s: f[:shards] for s, f in found.items()}
-        if any(found.values()):
-            pinned = {s: [_pin(original, s, path) for path in found[s]] for s in found if found[s]}
-            return place, pinned
+            numbered = by_split(folder, [path.name for path in folder.iterdir()], shards)
+            splits = numbered or {split: paths[:shards] for split, paths in splits.items()}
+        pinned = {
+            split: [_pin(original, split, path) for path in paths]
+            for split, paths in splits.items()
+            if paths
+        }
+        if pinned:
+            return folder, pinned
     if original.form == "wikitext":
-        _refuse_tokens(original, mirror)
+        _refuse_word_level_wikitext(original, mirror)
     return None
 
 
-def _refuse_tokens(original: Original, mirror: Path) -> None:
-    folders = (*original.folders, *(folder.removesuffix("-raw") for folder in original.folders))
-    for place in _places(folders, mirror):
-        for path in sorted(place.glob("wiki.*.tokens")):
+def _refuse_word_level_wikitext(original: Original, mirror: Path) -> None:
+    names = (*original.folders, *(name.removesuffix("-raw") for name in original.folders))
+    for folder in _possible_folders(names, mirror):
+        if path := min(folder.glob("wiki.*.tokens"), default=None):
             raise UnreachableError(
                 f"{path} is the word-level WikiText, with <unk> for rare words. That is another "
                 f"dataset, never taken for the raw one. Unpack {original.folders[0]}-v1.zip in "

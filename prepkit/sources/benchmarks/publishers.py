@@ -34,9 +34,9 @@ class FileForm(NamedTuple):
 
     read: Callable[[Piece], Iterator[Record]]
     expansion: int | None = None  # bytes of text for each byte of the file
-    version: Callable[[File], tuple[int, str]] | None = None
-    pieces: Callable[[File, int], list[tuple[Piece, int]]] | None = None
-    recognises: Callable[[File], bool] = lambda file: False
+    version: Callable[[File], tuple[int, str]] | None = None  # gives its size and stamp now
+    pieces: Callable[[File, int], list[tuple[Piece, int]]] | None = None  # divides it for slices
+    recognises: Callable[[File], bool] = lambda file: False  # tells a user's file of this form
     is_by_line: bool = True  # if it is text: whether it can be read from any line on
 
 
@@ -48,6 +48,7 @@ def _converted(records: Iterator[Record], convert: Callable[[Fields], Fields]) -
 
 
 def _glue_row(row: Fields) -> Fields:
+    """Return a row of GLUE's own files under the Hub's names for its columns."""
     fields = {_GLUE_NAMES.get(name, name): value for name, value in row.items()}
     if "pairID" in row:  # MNLI
         fields |= {"premise": row.get("sentence1"), "hypothesis": row.get("sentence2")}
@@ -78,7 +79,8 @@ def _mmlu(piece: Piece) -> Iterator[Record]:
 
 def _wikitext(piece: Piece) -> Iterator[Record]:
     lines = read_text(piece, "line")
-    return _converted(lines, lambda line: {"text": line["text"] and f"{line['text']}\n"})
+    # The Hub's rows keep their line ends, but a blank line is an empty row.
+    return _converted(lines, lambda line: {"text": f"{line['text']}\n" if line["text"] else ""})
 
 
 def _ptb(piece: Piece) -> Iterator[Record]:
@@ -90,7 +92,7 @@ def texts_in(folder: Path) -> list[Path]:
 
 
 def pin_folder(folder: Path) -> File:
-    """A folder of short texts as one File, so that IMDB's 100,000 do not swell the plan."""
+    """Pin a folder of short texts as one File, so that IMDB's 100,000 do not swell the plan."""
     statuses = {path.name: path.stat() for path in texts_in(folder)}
     versions = {name: (status.st_size, status.st_mtime_ns) for name, status in statuses.items()}
     return File(
@@ -108,43 +110,47 @@ def _folder_version(file: File) -> tuple[int, str]:
 
 
 def _runs_of_texts(file: File, slice_bytes: int) -> list[tuple[Piece, int]]:
+    """Divide a folder of texts into pieces, whose spans count its files."""
     count = len(texts_in(Path(file.path)))
     step = ceil(count * slice_bytes / file.size)
-    runs = [(at, min(at + step, count)) for at in range(0, count, step)]
+    runs = [(start, min(start + step, count)) for start in range(0, count, step)]
     return [(Piece(file, span=run), file.size // len(runs)) for run in runs]
 
 
 def _imdb(piece: Piece) -> Iterator[Record]:
-    """The piece's file is a folder of reviews, and its span counts them."""
+    """Yield the reviews of a piece, whose file is a folder and whose span counts reviews."""
     label = {"label": None if piece.file.tag == "unsup" else piece.file.tag}
-    for path in texts_in(Path(piece.file.path))[slice(*piece.span or (None,))]:
+    paths = texts_in(Path(piece.file.path))
+    start, stop = piece.span or (0, len(paths))
+    for path in paths[start:stop]:
         review = Piece(File(str(path), path.stat().st_size, "", "text"))
         yield from _converted(read_text(review, "file"), lambda fields: fields | label)
 
 
-class _Answer(Struct):
+# The layout of SQuAD's own file.
+class _SquadAnswer(Struct):
     text: str
     answer_start: int
 
 
-class _Question(Struct):
+class _SquadQuestion(Struct):
     id: str
     question: str
-    answers: list[_Answer]
+    answers: list[_SquadAnswer]
 
 
-class _Paragraph(Struct):
+class _SquadParagraph(Struct):
     context: str
-    qas: list[_Question]
+    qas: list[_SquadQuestion]
 
 
-class _Article(Struct):
-    paragraphs: list[_Paragraph]
+class _SquadArticle(Struct):
+    paragraphs: list[_SquadParagraph]
     title: str = ""
 
 
 class _Squad(Struct):
-    data: list[_Article]
+    data: list[_SquadArticle]
 
 
 def _squad_rows(file: File) -> Iterator[Fields]:
@@ -160,15 +166,15 @@ def _squad_rows(file: File) -> Iterator[Fields]:
             ) from error
     for article in squad.data:
         for paragraph in article.paragraphs:
-            for asked in paragraph.qas:
+            for question in paragraph.qas:
                 yield {
-                    "id": asked.id,
+                    "id": question.id,
                     "title": article.title,
                     "context": paragraph.context,
-                    "question": asked.question,
+                    "question": question.question,
                     "answers": {
-                        "text": [answer.text for answer in asked.answers],
-                        "answer_start": [answer.answer_start for answer in asked.answers],
+                        "text": [answer.text for answer in question.answers],
+                        "answer_start": [answer.answer_start for answer in question.answers],
                     },
                 }
 

@@ -27,40 +27,45 @@ from prepkit.sources.storage.streams import open_bytes
 log = logging.getLogger("prepkit")
 
 _DELIMITERS = ",;\t|"
-_OPEN = r'(?<![^\t\r\n]) ?"((?:[^"]++|"")*+)'
-_ENCLOSED = re.compile(_OPEN + r'"(?![^\t\r\n])')
-_STILL_OPEN = re.compile(_OPEN + r"\Z")
-_BREAK = re.compile(r"[\t\r\n]")
+_LOOKAHEAD_CHARS = 1 << 20
+_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*')
+# These are for tab-separated text. The first matches a quote that opens a field, and its content.
+_OPENED_FIELD = r'(?<![^\t\r\n]) ?"((?:[^"]++|"")*+)'
+_QUOTED_FIELD = re.compile(_OPENED_FIELD + r'"(?![^\t\r\n])')
+_UNCLOSED_FIELD = re.compile(_OPENED_FIELD + r"\Z")
+_OPENING_QUOTE = re.compile(r'(?:^|\t) ?"')
+_TAB_OR_LINE_END = re.compile(r"[\t\r\n]")
 _UNLIKE_ROWS = re.compile(r'""|\n[\t\n]')  # a doubled quote, an indented line or a blank one
 
 
-def shown(delimiter: str) -> str:
+def _delimiter_name(delimiter: str) -> str:
     return "tab" if delimiter == "\t" else repr(delimiter)
 
 
-def _width(line: str, delimiter: str) -> int:
+def _count_fields(line: str, delimiter: str) -> int:
     with suppress(csv.Error):
         if delimiter != "\t":
             return len(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
     return line.count(delimiter) + 1
 
 
-def find_delimiter(file: File, line: str, where: str) -> str:
-    """The one that splits a header, or that gives a first record as many fields as --columns."""
+def _find_delimiter(file: File, line: str, where: str) -> str:
+    """Return the delimiter that splits a header, or that splits a first record into --columns."""
     usual = "\t" if file.format == "tsv" else ","
-    widths = {mark: _width(line, mark) for mark in _DELIMITERS}
-    found = [mark for mark, width in widths.items() if width > 1]
+    widths = {delimiter: _count_fields(line, delimiter) for delimiter in _DELIMITERS}
+    candidates = [delimiter for delimiter, width in widths.items() if width > 1]
     if file.columns:
-        found = [mark for mark in found if widths[mark] == len(file.columns)]
+        candidates = [c for c in candidates if widths[c] == len(file.columns)]
     # Text is full of commas, so in a record they prove less than in a header.
-    if not found or (usual in found and (usual == "\t" or not file.columns)):
+    may_be_in_text = usual == "," and bool(file.columns)
+    if not candidates or (usual in candidates and not may_be_in_text):
         return usual
-    if len(found) > 1:
+    if len(candidates) > 1:
         raise InputError(
-            f"{where}: {' or '.join(map(shown, found))} may separate the fields. "
+            f"{where}: {' or '.join(map(_delimiter_name, candidates))} may separate the fields. "
             "Say which with --delimiter."
         )
-    return found[0]
+    return candidates[0]
 
 
 @cache  # planning reads the start of a file more than once
@@ -72,35 +77,39 @@ def _warn_of_pair(where: str) -> None:
     )
 
 
-def judge_quotes(
-    lines: list[str], where: str, *, width: int, in_header: bool, strays_before: bool, more: bool
+def _find_quoting(
+    lines: list[str],
+    where: str,
+    *,
+    width: int,
+    starts_at_header: bool,
+    had_stray_quotes: bool,
+    more_follows: bool,
 ) -> Quoting | None:
-    """What quotes mean in tab-separated lines, the first of which opens a field with one.
+    """Return what quotes mean in tab-separated lines, or None if both readings fit.
 
-    A program that quotes doubles the quotes inside a field, and leaves none outside. None: both
-    readings fit.
+    The first line has a field that opens with a quote. A program that quotes fields doubles the
+    quotes inside them, and leaves no stray ones outside.
     """
     text = "".join(lines)
-    enclosed, outside = _ENCLOSED.findall(text), _ENCLOSED.sub("", text)
-    strays = strays_before or '"' in (_STILL_OPEN.sub("", outside) if more else outside)
-    simple = [field for field in enclosed if not _BREAK.search(field)]
-    whole_rows = all(line.count("\t") + 1 == width for line in lines if line.strip())
-    if (
-        (in_header and _ENCLOSED.search(lines[0]))
-        or any('""' in field for field in simple)
-        or (len(simple) < len(enclosed) and not whole_rows)
-    ):
-        return None if strays else "csv"
-    if enclosed and not strays:
-        if simple or width == 1 or any(map(_UNLIKE_ROWS.search, enclosed)):
+    quoted_fields = _QUOTED_FIELD.findall(text)
+    outside = _QUOTED_FIELD.sub("", text)
+    if more_follows:
+        outside = _UNCLOSED_FIELD.sub("", outside)
+    has_stray_quotes = had_stray_quotes or '"' in outside
+    one_cell_fields = [field for field in quoted_fields if not _TAB_OR_LINE_END.search(field)]
+    lines_are_whole_rows = all(line.count("\t") + 1 == width for line in lines if line.strip())
+
+    has_quoted_header = starts_at_header and _QUOTED_FIELD.search(lines[0])
+    has_doubled_quotes = any('""' in field for field in one_cell_fields)
+    rows_need_quoting = len(one_cell_fields) < len(quoted_fields) and not lines_are_whole_rows
+    if has_quoted_header or has_doubled_quotes or rows_need_quoting:
+        return None if has_stray_quotes else "csv"
+    if quoted_fields and not has_stray_quotes:
+        if one_cell_fields or width == 1 or any(map(_UNLIKE_ROWS.search, quoted_fields)):
             return None
         _warn_of_pair(where)
     return "none"
-
-
-_LOOKAHEAD_CHARS = 1 << 20
-_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\s*')
-_OPENING_QUOTE = re.compile(r'(?:^|\t) ?"')
 
 
 def _lines(file: File) -> Iterator[str]:
@@ -118,19 +127,25 @@ class _Table:
     """The rows of a file, from its first line that is neither skipped nor empty."""
 
     def __init__(self, file: File, lines: Iterator[str]) -> None:
-        self._file, self._lines, self._first = file, lines, ""
-        self.line, delimiter = 1, file.delimiter
+        self._file = file
+        self._lines = lines
+        self._first_line = ""
+        self.line = 1  # the number of the line on which the next row starts
+        delimiter = file.delimiter
+        # A row of empty cells cannot be a header, but it can be a record.
+        blank_characters = None if file.columns else ' \t\r\n,;"'
         for number, line in enumerate(lines, 1):
             self.line = number
             if hint := _EXCEL_HINT.fullmatch(line):
                 delimiter = delimiter or hint[1]
-            elif number > file.skip_lines and line.strip(None if file.columns else ' \t\r\n,;"'):
-                self._first = line
+            elif number > file.skip_lines and line.strip(blank_characters):
+                self._first_line = line
                 break
-        self.delimiter = delimiter or find_delimiter(file, self._first, self._where())
+        self.delimiter = delimiter or _find_delimiter(file, self._first_line, self._where())
         # `a, b, c` as a header means that the space belongs to the delimiter.
-        spaces = self._first.count(f"{self.delimiter} ")
-        self._spaced = not file.columns and 0 < spaces == self._first.count(self.delimiter)
+        delimiters = self._first_line.count(self.delimiter)
+        with_space = self._first_line.count(f"{self.delimiter} ")
+        self._skips_spaces = not file.columns and delimiters > 0 and with_space == delimiters
 
     def _where(self) -> str:
         return f"{self._file.path}, line {self.line}"
@@ -141,7 +156,7 @@ class _Table:
             delimiter=self.delimiter,
             quoting=csv.QUOTE_MINIMAL if quoting == "csv" else csv.QUOTE_NONE,
             quotechar=self._file.quote_char or '"',
-            skipinitialspace=self._spaced,
+            skipinitialspace=self._skips_spaces,
             strict=True,
         )
         start = self.line
@@ -156,33 +171,38 @@ class _Table:
             ) from error
 
     def _parse_tabs(self, lines: Iterator[str]) -> Iterator[NumberedRow]:
-        """Until a field opens with a quote, both readings agree. The lines from there decide."""
-        ahead, strays, top = list[str](), False, self.line
+        """Parse tab-separated lines, whose quotes may enclose fields or be plain text.
 
-        def undisputed() -> Iterator[str]:
-            nonlocal strays
+        Until a field opens with a quote, both readings agree. The lines from there on decide.
+        """
+        header_line = self.line
+        ahead: list[str] = []
+        had_stray_quotes = False
+
+        def lines_before_opening_quote() -> Iterator[str]:
+            nonlocal had_stray_quotes
             for line in lines:
                 if '"' in line:
                     if _OPENING_QUOTE.search(line):
                         ahead.append(line)
                         return
-                    strays = True
+                    had_stray_quotes = True
                 yield line
 
-        yield from self._parse(undisputed(), "none")
+        yield from self._parse(lines_before_opening_quote(), "none")
+        if not ahead:
+            return
         size = 0
         while size < _LOOKAHEAD_CHARS and (line := next(lines, "")):
             ahead.append(line)
             size += len(line)
-        if not ahead:
-            return
-        quoting = judge_quotes(
+        quoting = _find_quoting(
             ahead,
             self._where(),
-            width=len(self._file.columns) or self._first.count("\t") + 1,
-            in_header=self.line == top and not self._file.columns,
-            strays_before=strays,
-            more=size >= _LOOKAHEAD_CHARS,
+            width=len(self._file.columns) or self._first_line.count("\t") + 1,
+            starts_at_header=self.line == header_line and not self._file.columns,
+            had_stray_quotes=had_stray_quotes,
+            more_follows=size >= _LOOKAHEAD_CHARS,
         )
         if quoting is None and self._file.format == "tsv":
             raise InputError(
@@ -193,26 +213,33 @@ class _Table:
         yield from self._parse(chain(ahead, lines), quoting or "csv")
 
     def refuse_apostrophes(self, values: list[str], width: int, where: str) -> None:
-        """Skipping the rows that single quotes explain would lose a share of the file."""
-        if not (self._file.quote_char or self._file.quoting):
-            with suppress(csv.Error):
-                line = self.delimiter.join(values)
-                (again,) = csv.reader([line], delimiter=self.delimiter, quotechar="'", strict=True)
-                if len(again) == width:
-                    raise InputError(
-                        f"{where}: single quotes seem to enclose a field. If they do, give "
-                        "--quote-char \"'\"; if not, --quote-char '\"'."
-                    )
+        """Raise InputError if a row of the wrong width would be right with single quotes.
+
+        Such rows must not pass for bad ones, as skipping them would lose much of the file.
+        """
+        if self._file.quote_char or self._file.quoting:
+            return
+        line = self.delimiter.join(values)
+        try:
+            (fields,) = csv.reader([line], delimiter=self.delimiter, quotechar="'", strict=True)
+        except csv.Error:
+            return
+        if len(fields) == width:
+            raise InputError(
+                f"{where}: single quotes seem to enclose a field. If they do, give "
+                "--quote-char \"'\"; if not, --quote-char '\"'."
+            )
 
     def rows(self) -> Iterator[NumberedRow]:
-        lines = chain([self._first] if self._first else [], self._lines)
+        lines = chain([self._first_line], self._lines) if self._first_line else self._lines
         if not (self._file.quoting or self._file.quote_char) and self.delimiter == "\t":
             return self._parse_tabs(lines)
         return self._parse(lines, self._file.quoting or "csv")
 
 
 def _advice(table: _Table, file: File) -> str:
-    split = f"split at {shown(table.delimiter)} (--delimiter)"
+    """Say how the columns were found, for the message about a record that does not fit them."""
+    split = f"split at {_delimiter_name(table.delimiter)} (--delimiter)"
     if file.columns:
         return f"Lines are {split} into the {len(file.columns)} fields of --columns."
     return (

@@ -54,9 +54,8 @@ def _cell_text(cell: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value).replace(
-            "\r\n", "\n"
-        )
+        text = _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value)
+        return text.replace("\r\n", "\n")
     if isinstance(value, bool):
         return "TRUE" if value else "FALSE"
     if isinstance(value, int | float):
@@ -182,7 +181,7 @@ def _read_sheet(workbook: _Workbook, file: File, sheet_name: str) -> Iterator[Re
                 "LibreOffice, and save it"
             )
             yield Record(problem, origin, number)
-        elif not any(values):  # --columns was given for an empty sheet
+        elif not any(values):  # an empty sheet under --columns
             continue
         elif number == units_row:
             yield Record(UNITS, origin, number)

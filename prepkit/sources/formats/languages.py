@@ -63,7 +63,7 @@ def translation_fields(texts: dict[str, str | None], requested: tuple[str, ...])
     A requested language that is missing is null, so that the record is counted as empty.
     """
     translation = dict(texts)
-    chosen: dict[str, str | None] = {}
+    requested_texts: dict[str, str | None] = {}
     for language in requested:
         codes = [language] if language in texts else codes_for(language, list(texts), requested)
         if len(codes) > 1:
@@ -71,5 +71,5 @@ def translation_fields(texts: dict[str, str | None], requested: tuple[str, ...])
                 f"{language!r} may mean {' or '.join(codes)}. Give the whole code to --source-lang "
                 "or --target-lang"
             )
-        chosen[language] = translation.pop(codes[0], None) if codes else None
-    return {TRANSLATION: chosen | translation}
+        requested_texts[language] = translation.pop(codes[0], None) if codes else None
+    return {TRANSLATION: requested_texts | translation}

@@ -36,9 +36,9 @@ _FIRST_MEMBER_BYTES = 1 << 20
 
 def _record_size(head: bytes) -> int | None:
     """Return the size of the record that some bytes start, if they start one."""
-    header, is_whole, _ = head.partition(_RECORD_END)
+    header, header_end, _ = head.partition(_RECORD_END)
     length = re.search(rb"\r\ncontent-length: *(\d{1,18})", header, re.IGNORECASE)
-    if not (header.startswith(WARC_START) and is_whole and length):
+    if not (header.startswith(WARC_START) and header_end and length):
         return None
     return len(header) + int(length[1]) + 2 * len(_RECORD_END)
 
@@ -50,24 +50,26 @@ def can_be_read_in_ranges(file: File) -> bool:
     with open_raw(file, remote_block=_SEARCH_BYTES) as raw:
         stream = zlib.decompressobj(_GZIP_WINDOW)
         try:
-            first = stream.decompress(raw.read(_SEARCH_BYTES), _FIRST_MEMBER_BYTES)
+            first_member = stream.decompress(raw.read(_SEARCH_BYTES), _FIRST_MEMBER_BYTES)
         except zlib.error:
             return False
-    return len(first) <= (_record_size(first) or 0)
+    return len(first_member) <= (_record_size(first_member) or 0)
 
 
 def _starts_record(raw: IO[bytes], file: File, offset: int) -> bool:
+    """Return whether a record starts at an offset, and not a page's quotation of one."""
     raw.seek(offset)
     head = raw.read(_HEADER_BYTES)
     if file.compression:
         try:
-            return bool(
-                _record_size(zlib.decompressobj(_GZIP_WINDOW).decompress(head, _HEADER_BYTES))
-            )
+            head = zlib.decompressobj(_GZIP_WINDOW).decompress(head, _HEADER_BYTES)
         except zlib.error:
             return False
-    if not (size := _record_size(head)) or offset + size > file.size:  # a page may quote a header
+        return _record_size(head) is not None
+    size = _record_size(head)
+    if size is None or offset + size > file.size:
         return False
+    # A real record ends where another starts, or where the file ends.
     raw.seek(offset + size - len(_RECORD_END))
     return raw.read(len(_RECORD_END + WARC_START)) in (_RECORD_END + WARC_START, _RECORD_END)
 
@@ -76,11 +78,11 @@ def _boundary(raw: IO[bytes], file: File, position: int) -> int:
     """Return the offset of the first record that starts at or after a position."""
     if position == 0:
         return 0
-    mark = _GZIP_START if file.compression else WARC_START
+    signature = _GZIP_START if file.compression else WARC_START
     for start in range(position, file.size, _SEARCH_BYTES):
         raw.seek(start)
-        block = raw.read(_SEARCH_BYTES + len(mark) - 1)
-        for match in re.finditer(re.escape(mark), block):
+        block = raw.read(_SEARCH_BYTES + len(signature) - 1)
+        for match in re.finditer(re.escape(signature), block):
             if _starts_record(raw, file, start + match.start()):
                 return start + match.start()
     return file.size
@@ -96,13 +98,11 @@ def decoded_page(body: bytes, charset: str | None = None) -> str:
 
 
 def read_html(file: File) -> Iterator[Record]:
+    """Yield a web page as one record."""
     require_extra("web", "HTML", "resiliparse")
     with open_bytes(replace(file, encoding=None)) as stream:
-        yield Record(
-            {HTML: decoded_page(stream.read(MAX_PAGE_BYTES + 1), file.encoding)},
-            Origin(file.path),
-            1,
-        )
+        page = decoded_page(stream.read(MAX_PAGE_BYTES + 1), file.encoding)
+    yield Record({HTML: page}, Origin(file.path), 1)
 
 
 def _media_type(header: str | None) -> str:
@@ -110,6 +110,7 @@ def _media_type(header: str | None) -> str:
 
 
 def _http_page(record: Any) -> Fields | str:
+    """Return the page in an HTTP reply, or else why it has none."""
     from fastwarc.warc import WarcRecord
 
     block = record.reader.read(MAX_PAGE_BYTES + 1)
@@ -147,8 +148,8 @@ def _content(record: Any) -> Fields | str:
     return kind
 
 
-class _Watched(io.RawIOBase):
-    """A stream that notes where it has got to, and how it has ended so far."""
+class _TrackedStream(io.RawIOBase):
+    """A stream that notes how many bytes have been read from it, and the last few of them."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -170,9 +171,9 @@ def _opened(file: File, span: tuple[int, int] | None) -> AbstractContextManager[
     return open_bytes(replace(file, compression=None) if span else file, span)
 
 
-def _ends_whole(file: File, last: int, stop: int) -> bool:
+def _members_are_complete(file: File, start: int, stop: int) -> bool:
     """Return whether the gzip members from an offset to the end of a range are all complete."""
-    with _opened(file, (last, stop)) as stream, gzip.open(stream) as members:
+    with _opened(file, (start, stop)) as stream, gzip.open(stream) as members:
         try:
             while members.read(_FIRST_MEMBER_BYTES):
                 pass
@@ -190,25 +191,30 @@ def _damaged(piece: Piece, offset: int, cause: str, *, is_unpacked: bool) -> Inp
     return InputError(message)
 
 
+def _span_of_records(piece: Piece) -> tuple[int, int] | None:
+    """Return the bytes of a piece's whole records, or None if the file must be read as a stream."""
+    file = piece.file
+    if piece.span:
+        with open_raw(file, remote_block=_SEARCH_BYTES) as raw:
+            return _boundary(raw, file, piece.span[0]), _boundary(raw, file, piece.span[1])
+    return (0, file.size) if can_be_read_in_ranges(file) else None
+
+
 def read_warc(piece: Piece) -> Iterator[Record]:
     """Yield every record. The payload of one that is no page is a list, which says what it is."""
     require_extra("web", "A WARC file", "fastwarc", "resiliparse")
     from fastwarc.warc import ArchiveIterator
 
-    file, span = piece.file, piece.span
-    if span:
-        with open_raw(file, remote_block=_SEARCH_BYTES) as raw:
-            span = _boundary(raw, file, span[0]), _boundary(raw, file, span[1])
-    elif can_be_read_in_ranges(file):
-        span = 0, file.size
+    file = piece.file
+    span = _span_of_records(piece)
     start, stop = span or (0, 0)
     origin = Origin(file.path, "byte")
     offset = start
-    least_end = 0  # of the last record
+    least_end = 0  # the last record ends after this, as its header is not counted
     with _opened(file, span) as stream:
-        watched = _Watched(stream)
+        tracked = _TrackedStream(stream)
         try:
-            for record in ArchiveIterator(watched, parse_http=False):
+            for record in ArchiveIterator(tracked, parse_http=False):
                 offset = start + record.stream_pos
                 least_end = record.stream_pos + record.content_length
                 content = _content(record)
@@ -223,14 +229,14 @@ def read_warc(piece: Piece) -> Iterator[Record]:
                 raise
             raise _damaged(piece, offset, str(error), is_unpacked=not span) from error
     # fastwarc takes a record that is cut short for a whole one.
-    if not watched.position:
+    if not tracked.position:
         return
     if span and file.compression:
-        is_whole = _ends_whole(file, offset, stop)
+        is_complete = _members_are_complete(file, offset, stop)
     elif span:
         with open_raw(file, remote_block=_SEARCH_BYTES) as raw:
-            is_whole = watched.tail == _RECORD_END and _starts_record(raw, file, offset)
+            is_complete = tracked.tail == _RECORD_END and _starts_record(raw, file, offset)
     else:  # its decompressor has seen to that, unless it was cut before it was compressed
-        is_whole = watched.tail == _RECORD_END and watched.position > least_end
-    if not is_whole:
+        is_complete = tracked.tail == _RECORD_END and tracked.position > least_end
+    if not is_complete:
         raise _damaged(piece, offset, "it is cut short", is_unpacked=not span)

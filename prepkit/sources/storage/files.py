@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
@@ -64,22 +64,24 @@ def conll_suffix(suffix: str) -> Format | None:
     return "conll" if suffix.lower() in (".conll", ".conllu", ".iob", ".iob2", ".bio") else None
 
 
-def _kind(path: str, chosen: FormatChoice) -> tuple[Format | None, str | None]:
+def _format_and_compression(
+    path: str, format_choice: FormatChoice
+) -> tuple[Format | None, str | None]:
     """Return the format and the compression that a file's name says."""
     name = path.partition("#")[0] if path.startswith("http") else path
     stem, suffix = os.path.splitext(_SHARD_NUMBER.sub("", name))  # noqa: PTH122
     compression = COMPRESSIONS.get(suffix.lower())
     if compression:
         suffix = PurePosixPath(stem).suffix
-    if isinstance(chosen, str):
-        return chosen, compression
-    if suffix.lower() in FORMATS or chosen is None:
+    if isinstance(format_choice, str):
+        return format_choice, compression
+    if suffix.lower() in FORMATS or format_choice is None:
         return FORMATS.get(suffix.lower()), compression
-    return chosen(suffix), compression
+    return format_choice(suffix), compression
 
 
 def starts_with(file: File, prefix: bytes) -> bool:
-    """Return whether a file that this machine has starts so."""
+    """Return whether a file that this machine has starts with some bytes."""
     if not local_path(file):
         return False
     with open_bytes(file) as stream:
@@ -87,42 +89,56 @@ def starts_with(file: File, prefix: bytes) -> bool:
 
 
 def holds_json(file: File) -> bool:
-    """Whether a local file starts as JSON records do."""
+    """Return whether a local file starts as JSON records do."""
     if file.is_remote:
         return False
     with open_bytes(file) as stream:
         return bool(_JSON_START.match(stream.read(4096)))
 
 
-def pin(path: str, version: tuple[int, str], chosen: FormatChoice, named: str = "") -> File:
-    kind, compression = _kind(named or path, chosen)
+def _unknown_format(path: str, name: str) -> InputError:
+    """Return the error for a file whose format is not known, with the remedy for its kind."""
+    if _format_and_compression(name, html_suffix)[0]:
+        return InputError(
+            f"{path} is a web page. To take its main text, give --extract resiliparse."
+        )
+    if name.lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
+        return InputError(f"{path} is an archive. Unpack it, and give the folder to --data.")
+    if name.lower().endswith((".xls", ".xlsb", ".ods", ".numbers")):
+        return InputError(
+            f"{path} is a kind of spreadsheet that is not read. Save it as .xlsx or CSV."
+        )
+    return InputError(
+        f"Cannot tell the format of {path} from its name. Give --input-format "
+        f"({', '.join(get_args(Format))})."
+    )
+
+
+def pin(path: str, version: tuple[int, str], format_choice: FormatChoice, name: str = "") -> File:
+    """Describe a file for a plan. `version` is its size and stamp.
+
+    Its format comes from `name` or else from its path, and failing those from its first bytes.
+    """
     if not path.isascii() and re.search("[\udc80-\udcff]", path):
         is_utf8_locale = sys.getfilesystemencoding() == "utf-8"
         remedy = "Rename it" if is_utf8_locale else "Rename it, or set PYTHONUTF8=1"
         raise InputError(f"The name of {path} is not UTF-8, so no plan can hold it. {remedy}.")
-    if kind is None and holds_json(File(path, *version, "json", compression)):
-        kind = "json"
-    is_unsure = kind is None or (kind == "text" and not isinstance(chosen, str))
-    if is_unsure and starts_with(File(path, *version, "text", compression), WARC_START):
-        kind = "warc"
-    if kind is None and _kind(named or path, html_suffix)[0]:
+    file_format, compression = _format_and_compression(name or path, format_choice)
+    as_text = File(path, *version, "text", compression)
+    if file_format is None and holds_json(as_text):
+        file_format = "json"
+    is_unsure = file_format is None or (
+        file_format == "text" and not isinstance(format_choice, str)
+    )
+    if is_unsure and starts_with(as_text, WARC_START):
+        file_format = "warc"
+    if file_format is None:
+        raise _unknown_format(path, name or path)
+    if compression and file_format in ("parquet", "arrow", "xlsx"):
         raise InputError(
-            f"{path} is a web page. To take its main text, give --extract resiliparse."
+            f"{path}: a {file_format} file cannot be read inside {compression}. Unpack it."
         )
-    if kind is None and (named or path).lower().endswith((".zip", ".tar", ".tgz", ".tar.gz")):
-        raise InputError(f"{path} is an archive. Unpack it, and give the folder to --data.")
-    if kind is None and (named or path).lower().endswith((".xls", ".xlsb", ".ods", ".numbers")):
-        raise InputError(
-            f"{path} is a kind of spreadsheet that is not read. Save it as .xlsx or CSV."
-        )
-    if kind is None:
-        raise InputError(
-            f"Cannot tell the format of {path} from its name. Give --input-format "
-            f"({', '.join(get_args(Format))})."
-        )
-    if compression and kind in ("parquet", "arrow", "xlsx"):
-        raise InputError(f"{path}: a {kind} file cannot be read inside {compression}. Unpack it.")
-    return File(path, *version, kind, compression)
+    return File(path, *version, file_format, compression)
 
 
 def _regular_status(path: str) -> os.stat_result:
@@ -133,15 +149,17 @@ def _regular_status(path: str) -> os.stat_result:
 
 
 def local_version(path: str) -> tuple[int, str]:
+    """Return the size and the stamp that a local file has now."""
     status = _regular_status(path)
     return status.st_size, str(status.st_mtime_ns)
 
 
-def pin_local(path: Path, chosen: FormatChoice = None) -> File:
+def pin_local(path: Path, format_choice: FormatChoice = None) -> File:
+    """Describe a local file for a plan, by the path that its links lead to."""
     status = _regular_status(str(path))
     version = status.st_size, str(status.st_mtime_ns)
     # The name that was given tells the format: a Hub cache links it to a bare hash.
-    file = pin(str(path.resolve()), version, chosen, named=path.name)
+    file = pin(str(path.resolve()), version, format_choice, name=path.name)
     return replace(file, change_time=status.st_ctime_ns)
 
 
@@ -167,8 +185,9 @@ def split_places(entries: list[str] | None) -> list[str]:
 
 
 def natural(path: str) -> list[str | int]:
-    """Orders part-2 before part-10."""
-    return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"([0-9]+)", path))]
+    """Return a sorting key that puts part-2 before part-10."""
+    runs = re.split(r"([0-9]+)", path)  # every second one is a number
+    return [int(run) if index % 2 else run for index, run in enumerate(runs)]
 
 
 class Listing(NamedTuple):
@@ -191,61 +210,74 @@ def _is_unnamed_json(name: str) -> bool:
     return False
 
 
-def _is_hidden(step: str) -> bool:
+def _is_hidden(name: str) -> bool:
     """Return whether a file or folder is a program's own, as Excel's lock `~$a.xlsx` is."""
-    return step.startswith((".", "~$")) or step in ("_SUCCESS", "__MACOSX")
+    return name.startswith((".", "~$")) or name in ("_SUCCESS", "__MACOSX")
 
 
-def _data_if_alone(names: list[str], chosen: FormatChoice) -> set[str]:
+def _data_if_alone(names: list[str], format_choice: FormatChoice) -> set[str]:
     """Return those of a folder's data files that give way to the others, which are surer."""
-    if isinstance(chosen, str):
+    if isinstance(format_choice, str):
         return set()
-    usual_formats = {name: _kind(name, None)[0] for name in names}
+    usual_formats = {name: _format_and_compression(name, None)[0] for name in names}
     office_files = {name for name in names if usual_formats[name] in _OFFICE_FORMATS}
     # Beside JSON or a table, `model.pt` is not Portuguese.
-    by_language = {n for n in names if not usual_formats[n] and _kind(n, chosen)[0] == "text"}
+    by_language = {
+        n
+        for n in names
+        if not usual_formats[n] and _format_and_compression(n, format_choice)[0] == "text"
+    }
     surer = set(names) - office_files - by_language
     if any(usual_formats[name] != "text" for name in surer):
         return office_files | by_language
     return office_files if surer or by_language else set()
 
 
-def _data_among(names: list[str], root: str, chosen: FormatChoice) -> tuple[list[str], list[str]]:
+def _data_among(
+    names: list[str], root: str, format_choice: FormatChoice
+) -> tuple[list[str], list[str]]:
     """Return the data files of a folder, in order, and the others that are not hidden."""
-    visible = [n for n in names if not any(map(_is_hidden, n.removeprefix(root).split("/")))]
-    data = {
-        name
-        for name in visible
-        if (_kind(name, chosen)[0] or _is_unnamed_json(name))
-        and not _NOT_DATA.fullmatch(name.rpartition("/")[2])
-    }
-    data -= _data_if_alone(list(data), chosen)
-    others = [name for name in visible if name not in data]
-    return sorted(dict.fromkeys(name for name in visible if name in data), key=natural), sorted(
-        others, key=natural
-    )
+    data = []
+    others = []
+    for name in names:
+        steps = name.removeprefix(root).split("/")
+        if any(map(_is_hidden, steps)):
+            continue
+        has_format = _format_and_compression(name, format_choice)[0] or _is_unnamed_json(name)
+        if has_format and not _NOT_DATA.fullmatch(steps[-1]):
+            data.append(name)
+        else:
+            others.append(name)
+    giving_way = _data_if_alone(data, format_choice)
+    data = [name for name in data if name not in giving_way]
+    return sorted(data, key=natural), sorted([*others, *sorted(giving_way)], key=natural)
 
 
 @lru_cache(maxsize=256)
 def _is_output(folder: Path) -> bool:
-    """Whether prepkit has put parts there."""
+    """Return whether prepkit has put parts in a folder."""
     is_saved = any(SaveDir(root).private.is_dir() for root in folder.parents[:2])
     return is_saved and any(PART_NAME.fullmatch(part.name) for part in folder.glob("*/*"))
 
 
 def _walk(folder: Path) -> list[str]:
+    """Return all the files below a folder, apart from those in hidden folders and in outputs."""
+
     def refuse(error: OSError) -> None:
         raise error
 
-    found = []
+    paths = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         folders[:] = [n for n in folders if not (n.startswith(".") or _is_output(Path(parent, n)))]
-        found += [f"{parent}/{name}" for name in names]
-    return found
+        paths += [f"{parent}/{name}" for name in names]
+    return paths
 
 
 def saved_dataset(folder: Path) -> dict[str, list[Path]] | None:
-    """The Arrow files, by split, of a folder from `save_to_disk`. The split of a lone one is ""."""
+    """Return the Arrow files, by split, of a folder from `save_to_disk`; None for another folder.
+
+    A lone Dataset has the split "".
+    """
 
     def arrow_files(split: Path) -> list[Path]:
         # Not a glob: `.map` leaves cache files beside them.
@@ -261,66 +293,89 @@ def saved_dataset(folder: Path) -> dict[str, list[Path]] | None:
 
 
 def _glob(pattern: str) -> tuple[str, list[str]]:
-    """The folder that a pattern starts from, whose brackets are mere letters, and its matches."""
-    fixed = next(folder for folder in Path(pattern).parents if folder.is_dir())
-    matches = glob.glob(str(Path(pattern).relative_to(fixed)), root_dir=fixed, recursive=True)  # noqa: PTH207
-    return str(fixed), sorted((str(fixed / match) for match in matches), key=natural)
+    """Return the folder that a pattern starts from, and its matches.
+
+    Brackets in the folders that exist are mere letters.
+    """
+    root = next(folder for folder in Path(pattern).parents if folder.is_dir())
+    matches = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+    return str(root), sorted((str(root / match) for match in matches), key=natural)
 
 
-def _find_local(pattern: str, chosen: FormatChoice) -> Listing:
+def _is_in_output(path: Path, root: Path) -> bool:
+    """Return whether a path, or a folder between it and `root`, is an output."""
+    below_root = takewhile(lambda folder: folder != root, (path, *path.parents))
+    return any(map(_is_output, below_root))
+
+
+def _matched_files(matches: list[str], root: str, *, is_recursive: bool) -> list[str]:
+    """Return the files that a pattern matched, and those in the folders that it matched."""
+    files = []
+    for match in matches:
+        path = Path(match)
+        if path.is_dir():
+            # A pattern with ** has matched the folder's files too.
+            if not is_recursive and not _is_in_output(path, Path(root)):
+                files += _walk(path)
+        elif not (is_recursive and _is_in_output(path, Path(root))):
+            files.append(match)
+    return files
+
+
+def _find_local(pattern: str, format_choice: FormatChoice) -> Listing:
     path = Path(pattern)
     _is_output.cache_clear()
     if path.is_dir():
-        fixed = pattern
-        names, others = _data_among(_walk(path), pattern, chosen)
+        root = pattern
+        names, others = _data_among(_walk(path), pattern, format_choice)
     elif path.exists():
-        fixed = str(path.parent)
-        names, others = [pattern], []
+        root = str(path.parent)
+        names = [pattern]
+        others = []
     else:
-        fixed, matches = _glob(pattern)
+        root, matches = _glob(pattern)
         if not matches:
-            beside = sorted(file.name for file in path.parent.glob("[!.]*"))
-            raise InputError(f"No file matches {pattern}. {suggest(path.name, beside)}")
-        is_recursive = "**" in pattern
-
-        def passed(match: str) -> Iterator[Path]:
-            return takewhile(Path(fixed).__ne__, (Path(match), *Path(match).parents))
-
-        inside = [
-            _walk(Path(m)) if Path(m).is_dir() else [m]
-            for m in matches
-            if not (is_recursive and Path(m).is_dir())
-            and not any(map(_is_output, passed(m) if is_recursive or Path(m).is_dir() else ()))
-        ]
-        names, others = _data_among([name for group in inside for name in group], fixed, chosen)
-    files = {name.removeprefix(fixed).lstrip("/"): pin_local(Path(name), chosen) for name in names}
-    return Listing(files, fixed, others)
+            neighbours = sorted(file.name for file in path.parent.glob("[!.]*"))
+            raise InputError(f"No file matches {pattern}. {suggest(path.name, neighbours)}")
+        matched = _matched_files(matches, root, is_recursive="**" in pattern)
+        names, others = _data_among(matched, root, format_choice)
+    files = {
+        name.removeprefix(root).lstrip("/"): pin_local(Path(name), format_choice) for name in names
+    }
+    return Listing(files, root, others)
 
 
-def _find_remote(pattern: str, chosen: FormatChoice) -> Listing:
+def _find_remote(pattern: str, format_choice: FormatChoice) -> Listing:
     versions = remote.find(pattern)
     if pattern in versions:
         root = pattern.rpartition("/")[0]
-        names, others = [pattern], list[str]()
+        names = [pattern]
+        others: list[str] = []
     else:
-        root = re.sub(r"/[^/]*[*?\[].*", "", pattern).rstrip("/")
-        names, others = _data_among(list(versions), pattern, chosen)
-    files = {n.removeprefix(root).lstrip("/"): pin(n, versions[n], chosen) for n in names}
+        root = re.sub(r"/[^/]*[*?\[].*", "", pattern).rstrip("/")  # above the first wildcard
+        names, others = _data_among(list(versions), pattern, format_choice)
+    files = {n.removeprefix(root).lstrip("/"): pin(n, versions[n], format_choice) for n in names}
     return Listing(files, root, others)
 
 
 def normalise(pattern: str) -> str:
-    """A path or URL as plans and manifests may hold it."""
+    """Return a path or URL as plans and manifests may hold it."""
     if "://" in pattern:
         return remote.public_url(pattern)
     return os.path.abspath(Path(pattern).expanduser())  # noqa: PTH100
 
 
-def find_files(pattern: str, chosen: FormatChoice) -> Listing:
+def find_files(pattern: str, format_choice: FormatChoice) -> Listing:
     """List the files that a normalised path, glob, folder or URL names."""
-    listing = (_find_remote if "://" in pattern else _find_local)(pattern, chosen)
+    listing = (
+        _find_remote(pattern, format_choice)
+        if "://" in pattern
+        else _find_local(pattern, format_choice)
+    )
     if not listing.files:
-        has_pages = any(_kind(name, html_suffix)[0] == "html" for name in listing.left_out)
+        has_pages = any(
+            _format_and_compression(name, html_suffix)[0] == "html" for name in listing.left_out
+        )
         remedy = " For the text of its web pages, give --extract resiliparse." if has_pages else ""
         raise InputError(f"{pattern} holds no data file ({', '.join(FORMATS)}).{remedy}")
     return listing

@@ -36,24 +36,31 @@ _CARDS = ("README.md", ".huggingface.yaml", "dataset_infos.json")  # they name t
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-class _Listing(Struct, frozen=True):
+class _ConfigListing(Struct, frozen=True):
+    """A config's files at one commit, as the cache stores them."""
+
     commit: str
     splits: dict[str, list[Entry]]
     card: Card
 
 
-class _Resolved(Struct, frozen=True):
+class _ConfigFiles(Struct, frozen=True):
+    """The answer of `datasets`: the paths of each split's files, and how to read them."""
+
     splits: dict[str, list[str]]
     card: Card
 
 
 class HubDataset(NamedTuple):
+    """A dataset's pinned files by split. One in a folder or a mirror has no commit."""
+
     files: dict[str, list[File]]
     commit: str | None
     card: Card
 
 
-def _resolve(folder: Path, name: str, config: str | None) -> _Resolved:
+def _resolve(folder: Path, name: str, config: str | None) -> _ConfigFiles:
+    """Ask `datasets`, in a process of its own, which files of a folder make a config."""
     with tempfile.TemporaryDirectory(prefix="prepkit-") as local:
         result = subprocess.run(
             [*python_running(__name__), json.dumps([str(folder.resolve()), config])],
@@ -69,39 +76,43 @@ def _resolve(folder: Path, name: str, config: str | None) -> _Resolved:
             "it, and give the folder to --data."
         )
     if not isinstance(answer, dict):
-        raise InputError(
-            f"Cannot find the files of the dataset {name}: {answer}".replace(
-                f" {folder}", f" {name}"
-            )
-        )
-    return msgspec.convert(answer, _Resolved)
+        # The folder may be a temporary one, which would mean nothing to the user.
+        cause = f" {answer}".replace(f" {folder}", f" {name}")
+        raise InputError(f"Cannot find the files of the dataset {name}:{cause}")
+    return msgspec.convert(answer, _ConfigFiles)
 
 
-def _list(repo: str, commit: str, config: str | None) -> _Listing:
-    """One listing of the Hub. `datasets` then chooses among empty files of the same names."""
+def _list(repo: str, commit: str, config: str | None) -> _ConfigListing:
+    """List a repository once, and have `datasets` choose among empty files of the same names."""
     entries = {entry.path: entry for entry in list_dataset(repo, commit)}
     with tempfile.TemporaryDirectory(prefix="prepkit-") as local:
         folder = Path(local, repo.rpartition("/")[2]).resolve()
         folder.mkdir()
         for name in entries:
-            if not (path := (folder / name).resolve()).is_relative_to(folder):
+            path = (folder / name).resolve()
+            if not path.is_relative_to(folder):
                 raise InputError(f"The dataset {repo} points outside its repository: {name}")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             if name in _CARDS:
                 path.write_bytes(read_file(repo, "dataset", commit, name))
         resolved = _resolve(folder, repo, config)
-    found = resolved.splits
-    names = {s: [path.removeprefix(f"{folder}/") for path in found[s]] for s in found}
-    for name in (name for own in names.values() for name in own if name not in entries):
-        raise InputError(f"The dataset {repo} points outside its repository: {name}")
-    splits = {split: [entries[name] for name in names[split]] for split in names}
-    return _Listing(commit, splits, resolved.card)
+    splits: dict[str, list[Entry]] = {}
+    for split, paths in resolved.splits.items():
+        names = [path.removeprefix(f"{folder}/") for path in paths]
+        for name in names:
+            if name not in entries:
+                raise InputError(f"The dataset {repo} points outside its repository: {name}")
+        splits[split] = [entries[name] for name in names]
+    return _ConfigListing(commit, splits, resolved.card)
 
 
-def _listing(repo: str, config: str | None, revision: str | None, downloads: Path) -> _Listing:
+def _listing(
+    repo: str, config: str | None, revision: str | None, downloads: Path
+) -> _ConfigListing:
+    """Return a config's files, from the cache if the commit is the same or the Hub is down."""
     path = downloads / "listings" / f"{digest(repo, config, revision)[:32]}.json"
-    earlier = read_json(path, _Listing)
+    earlier = read_json(path, _ConfigListing)
     try:
         commit = dataset_commit(repo, revision)
     except UnreachableError:
@@ -111,39 +122,42 @@ def _listing(repo: str, config: str | None, revision: str | None, downloads: Pat
         return earlier
     if earlier and earlier.commit == commit:
         return earlier
-    write_json(path, listing := _list(repo, commit, config), indent=-1)
+    listing = _list(repo, commit, config)
+    write_json(path, listing, indent=-1)
     return listing
 
 
-def pin_entry(entry: Entry, place: OnHub, chosen: FormatChoice = None) -> File:
-    stamp = entry.content if _HASH.fullmatch(entry.content) else place.commit
-    return replace(pin(hub_path(place.repo, entry.path), (entry.size, stamp), chosen), hub=place)
+def pin_entry(entry: Entry, on_hub: OnHub, format_choice: FormatChoice = None) -> File:
+    """Pin a file of the Hub by the hash of its content, or else by its commit."""
+    stamp = entry.content if _HASH.fullmatch(entry.content) else on_hub.commit
+    file = pin(hub_path(on_hub.repo, entry.path), (entry.size, stamp), format_choice)
+    return replace(file, hub=on_hub)
 
 
 def hub_dataset(
     name: str,
     config: str | None,
     revision: str | None,
-    chosen: FormatChoice,
+    format_choice: FormatChoice,
     *,
     downloads: Path,
     mirror: Path | None,
     streams: bool,
 ) -> HubDataset:
     """Find each split's files in a folder, in a mirror or on the Hub."""
-    for folder in (Path(name), mirror and mirror / name):
-        if folder and folder.is_dir():
+    folders = [Path(name), mirror / name] if mirror else [Path(name)]
+    for folder in folders:
+        if folder.is_dir():
             resolved = _resolve(folder, name, config)
             files = {
-                split: [pin_local(Path(path), chosen) for path in paths]
+                split: [pin_local(Path(path), format_choice) for path in paths]
                 for split, paths in resolved.splits.items()
             }
             return HubDataset(files, None, resolved.card)
     listing = _listing(name, config, revision, downloads)
-
-    place = OnHub(name, listing.commit, None if streams else str(file_cache(downloads)))
+    on_hub = OnHub(name, listing.commit, None if streams else str(file_cache(downloads)))
     files = {
-        split: [pin_entry(entry, place, chosen) for entry in entries]
+        split: [pin_entry(entry, on_hub, format_choice) for entry in entries]
         for split, entries in listing.splits.items()
     }
     return HubDataset(files, listing.commit, listing.card)
@@ -167,13 +181,14 @@ def save_object(dataset: Any, downloads: Path) -> Path:
 
 
 def _main() -> None:
+    """Print a config's files as JSON, or else the error as a JSON string."""
     from datasets import load_dataset_builder
 
     path, config = json.loads(sys.argv[1])
     try:
         builder = load_dataset_builder(path, config)
         splits = {str(split): list(names) for split, names in builder.config.data_files.items()}
-        print(json.dumps(msgspec.to_builtins(_Resolved(splits, card_of(builder)))))
+        print(json.dumps(msgspec.to_builtins(_ConfigFiles(splits, card_of(builder)))))
     except Exception as error:
         print(json.dumps(explain(error)))
 

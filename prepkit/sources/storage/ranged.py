@@ -6,7 +6,7 @@ from fsspec.spec import AbstractBufferedFile
 
 
 class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
-    """A read is one call of `fetch`, with the start and the stop, unless it was expected."""
+    """A file whose every read is one call of `fetch(start, stop)`, unless it was expected."""
 
     def __init__(self, path: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._fetch = fetch
@@ -20,6 +20,8 @@ class RangedFile(AbstractBufferedFile):  # type: ignore[misc]
     def _fetch_range(self, start: int, end: int) -> bytes:
         for (first, last), data in self._expected.items():
             if first <= start < last:
-                self._expected[first, last] = data = data or self._fetch(first, last)
+                if not data:
+                    data = self._fetch(first, last)
+                    self._expected[first, last] = data
                 return data[start - first : end - first]
         return self._fetch(start, min(end, self.size))

@@ -39,18 +39,23 @@ def expansion_limit(file: File) -> int:
 
 
 def local_path(file: File) -> str | None:
-    """Where this machine has all of a file, if it does."""
+    """Return where this machine has all of a file, if it does."""
     if file.hub:
-        return str(copy) if (copy := whole_copy(file)) else None
-    return file.copy or (None if file.is_remote else file.path)
+        copy = whole_copy(file)
+        return str(copy) if copy else None
+    if file.copy:
+        return file.copy
+    return None if file.is_remote else file.path
 
 
 def is_streamed(file: File) -> bool:
     """Return whether each reader of a file asks its server, as no download is kept."""
-    return file.is_remote and not (file.copy or (file.hub and file.hub.downloads))
+    is_downloaded = file.copy or (file.hub and file.hub.downloads)
+    return file.is_remote and not is_downloaded
 
 
 def open_raw(file: File, remote_block: int = remote.BLOCK_BYTES) -> io.BufferedReader:
+    """Open a file's bytes as they are stored. A remote one is fetched `remote_block` at a time."""
     if path := local_path(file):
         return Path(path).open("rb")
     from prepkit.sources.storage.ranged import RangedFile
@@ -60,6 +65,8 @@ def open_raw(file: File, remote_block: int = remote.BLOCK_BYTES) -> io.BufferedR
 
 
 class _Readable(io.RawIOBase):
+    """A stream that can only be read."""
+
     def readable(self) -> bool:
         return True
 
@@ -68,19 +75,23 @@ class _Range(_Readable):
     """The next `size` bytes of a stream."""
 
     def __init__(self, stream: io.BufferedReader, size: int) -> None:
-        self._stream, self._left = stream, size
+        self._stream = stream
+        self._bytes_left = size
 
     def readinto(self, buffer: Any, /) -> int:
-        count = self._stream.readinto(memoryview(buffer)[: self._left])
-        self._left -= count
+        count = self._stream.readinto(memoryview(buffer)[: self._bytes_left])
+        self._bytes_left -= count
         return count
 
 
-class _Expanded(_Readable):
+class _Decompressed(_Readable):
+    """The content of a compressed file, up to its limit."""
+
     def __init__(self, file: File, raw: IO[bytes]) -> None:
         self._file = file
         self._stream = _DECOMPRESSORS[file.compression or ""](raw)
-        self._left = self._limit = expansion_limit(file)
+        self._limit = expansion_limit(file)
+        self._bytes_left = self._limit
 
     def readinto(self, buffer: Any, /) -> int:
         file = self._file
@@ -95,8 +106,8 @@ class _Expanded(_Readable):
                 f"{file.path} is truncated or is not {file.compression} ({error}). "
                 "Copy or download it again."
             ) from error
-        self._left -= count
-        if self._left < 0:
+        self._bytes_left -= count
+        if self._bytes_left < 0:
             raise InputError(
                 f"{file.path} expands past the limit of {self._limit >> 20:,} MiB for a file of "
                 "its size. If that is right, unpack it first."
@@ -108,7 +119,8 @@ class _Recoded(_Readable):
     """Text in another encoding, as UTF-8."""
 
     def __init__(self, file: File, stream: io.BufferedReader) -> None:
-        head, is_wide = stream.peek(3), str(file.encoding).startswith(("utf-16", "utf-32"))
+        head = stream.peek(3)
+        is_wide = str(file.encoding).startswith(("utf-16", "utf-32"))
         if head.startswith(codecs.BOM_UTF8):
             raise InputError(f"{file.path}, line 1: it is marked as UTF-8. Leave --encoding out.")
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and not is_wide:
@@ -121,12 +133,14 @@ class _Recoded(_Readable):
         self._text = io.TextIOWrapper(stream, file.encoding, newline="\n")
 
     def _next_lines(self) -> bytes:
-        lines, size = list[str](), 0
+        lines = []
+        size = 0
         try:
             while size < _BUFFER_BYTES and (line := self._text.readline(_BUFFER_BYTES)):
                 lines.append(line)
                 size += len(line)
-                self._lines_read += line.endswith("\n")
+                if line.endswith("\n"):
+                    self._lines_read += 1
             return "".join(lines).encode()
         except UnicodeError as error:
             raise InputError(
@@ -135,7 +149,7 @@ class _Recoded(_Readable):
             ) from error
 
     def _line_of(self, error: UnicodeError) -> int:
-        """The error holds the bytes that were read ahead of the lines counted so far."""
+        """Return an error's line. It holds the bytes read ahead of the lines counted so far."""
         if not isinstance(error, UnicodeDecodeError):
             return self._lines_read + 1
         encoding = error.encoding if error.encoding.startswith("utf") else "latin-1"
@@ -151,11 +165,14 @@ class _Recoded(_Readable):
 
 @contextmanager
 def open_bytes(file: File, span: tuple[int, int] | None = None) -> Iterator[io.BufferedReader]:
+    """Open a file's content, decompressed and as UTF-8. `span` is for an uncompressed file."""
     with open_raw(file) as raw:
         if file.compression:
-            stream: io.BufferedReader = io.BufferedReader(_Expanded(file, raw), _BUFFER_BYTES)
+            stream: io.BufferedReader = io.BufferedReader(_Decompressed(file, raw), _BUFFER_BYTES)
         else:
             start, stop = span or (0, file.size)
             raw.seek(start)
             stream = io.BufferedReader(_Range(raw, stop - start), _BUFFER_BYTES)
-        yield io.BufferedReader(_Recoded(file, stream), _BUFFER_BYTES) if file.encoding else stream
+        if file.encoding:
+            stream = io.BufferedReader(_Recoded(file, stream), _BUFFER_BYTES)
+        yield stream

@@ -168,4 +168,4 @@ def test_a_download_that_is_lost_or_cut_short_is_fetched_again_and_rebuilds_noth
     for path, harm in zip(harmed, [*HARMS.values(), HARMS["cut short"]], strict=True):
         harm(path)
     again = command(*arguments, env=hub.env)
-    assert "Downloading 3 file(s)" in again.stderr and "1 cached" in again.stdout, again
+    assert "Downloading 3 files" in again.stderr and "1 cached" in again.stdout, again

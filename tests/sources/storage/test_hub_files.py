@@ -74,7 +74,7 @@ def test_limits_and_broken_downloads_are_sat_out_and_a_new_commit_costs_nothing(
     ]
     started, result = time.monotonic(), run(*FLAGS)
     assert time.monotonic() - started > 2 and "HF_TOKEN" in result.stderr
-    assert "file(s), 2.7 MB in all" in result.stderr
+    assert ", 2.7 MB in all" in result.stderr
     assert [span for name, span in hub.fetched if "00030-of" in name] == [None, None]
     output = save_dir / "gpt2/logs"
     assert stored(output)["input_ids"] == gpt2_documents(TEXTS)
