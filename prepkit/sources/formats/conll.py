@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache
 from itertools import dropwhile, groupby
 
 from prepkit.errors import InputError, counted
@@ -60,7 +60,7 @@ def _sentences(origin: Origin, lines: Iterator[Line]) -> Iterator[tuple[int, lis
         yield first_line, sentence
 
 
-@lru_cache(maxsize=64)
+@cache
 def layout_of(file: File) -> ConllLayout:
     """Find a file's columns from its first sentences, so that all its slices agree on them."""
     sentences: list[list[list[str]]] = []
