@@ -60,7 +60,8 @@ def costs_of(draft: Draft) -> Costs:
     files = _files_read_in_full(draft)
     downloaded = to_download(files)
     downloaded_bytes = sum(file.size for file in downloaded)
-    streamed_bytes = sum(file.size for file in files if is_streamed(file))
+    members = (member for file in files for member in file.with_companions())
+    streamed_bytes = sum(member.size for member in members if is_streamed(member))
     cut_files = {
         piece.file for slice_ in slices_to_read(draft) for piece in slice_.pieces if piece.needs_cut
     }

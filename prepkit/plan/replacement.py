@@ -20,7 +20,8 @@ def _lost_records(old: Description, output: OutputPlan) -> str | None:
     after = output.description.source
     if left_out := set(before.paths) - set(after.paths):
         # A file may still be read under another path, such as that of its folder.
-        left_out -= {piece.file.path for part in output.parts for piece in part.slice.pieces}
+        files = {piece.file for part in output.parts for piece in part.slice.pieces}
+        left_out -= {member.path for file in files for member in file.with_companions()}
         if left_out:
             return f"data from {min(left_out)} by data without it"
     if after.limit and (not before.limit or after.limit < before.limit):
