@@ -14,6 +14,7 @@ from prepkit.declarations import flag
 from prepkit.errors import InputError, UnreachableError, blaming, suggest
 from prepkit.job.choices import catalogue, find_task
 from prepkit.job.options import Data, Job, given_options
+from prepkit.plan.file_options import with_reading
 from prepkit.plan.inputs import DatasetInput, PlanContext
 from prepkit.plan.lanes import documents_name
 from prepkit.plan.slice_keys import (
@@ -24,7 +25,7 @@ from prepkit.plan.slice_keys import (
     source_key,
 )
 from prepkit.plan.task_inputs import task_input
-from prepkit.plan.user_files import user_files, with_reading
+from prepkit.plan.user_files import user_files
 from prepkit.recipes.base import Recipe
 from prepkit.sources.documents import DocumentReader, SourceDocuments
 from prepkit.sources.fields.lookup import names_in

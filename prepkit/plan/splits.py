@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, UnreachableError, suggest
 from prepkit.job.options import Data, split_and_path
+from prepkit.plan.file_options import with_reading
 from prepkit.plan.inputs import PlanContext
-from prepkit.plan.user_files import with_reading
 from prepkit.sources.fields.lookup import optional_value, split_commas
 from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.read import SliceReader, first_records
-from prepkit.sources.records import File, Piece, Slice, SplitFilter
+from prepkit.sources.records import File, Files, Piece, Slice, SplitFilter
 from prepkit.sources.sampling import SAMPLED_RECORDS
 from prepkit.sources.split_column import SPLIT_COLUMN, split_of
 from prepkit.sources.split_names import TRAIN, in_usual_order, is_usual
@@ -26,7 +26,6 @@ from prepkit.store.waiting import still_working
 log = logging.getLogger("prepkit")
 
 T = TypeVar("T")
-Files = dict[str, list[File]]  # by split
 
 # More than this is not read for its splits before a run. The first records then stand for it.
 MAX_SCANNED_BYTES = 2 << 30

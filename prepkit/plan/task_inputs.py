@@ -20,7 +20,7 @@ from prepkit.sources.fields.kept import kept_columns
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.formats.tables import count_rows, read_parquet
-from prepkit.sources.records import File, Piece, SizedSlice, Slice
+from prepkit.sources.records import File, Files, Piece, SizedSlice, Slice
 from prepkit.sources.sampling import SlicedData
 from prepkit.sources.slicing import uncut
 from prepkit.sources.split_names import held_out_splits, in_usual_order
@@ -33,7 +33,6 @@ ORIGINAL = "original"  # the revision of an output that was made from its publis
 
 _TYPICAL_RECORD_BYTES = 512
 
-Files = dict[str, list[File]]  # by split
 Slices = dict[str, list[SizedSlice]]  # by split
 
 

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 from prepkit.errors import InputError, RecordError
 from prepkit.job.choices import changes_of, output_name, recipe_from_options
 from prepkit.job.options import Data, given_options
-from prepkit.plan.advice import Files, only_place, with_advice
+from prepkit.plan.advice import only_place, with_advice
 from prepkit.plan.dataset_steps import DatasetSteps, step_options
+from prepkit.plan.file_options import with_reading
 from prepkit.plan.inputs import DatasetInput, PlanContext
 from prepkit.plan.splits import choose_splits, parse_splits, settle_splits
-from prepkit.plan.user_files import user_files, with_reading
+from prepkit.plan.user_files import user_files
 from prepkit.recipes.base import Recipe
 from prepkit.recipes.reader import FittedRecipe
 from prepkit.sources.documents import ReadOptions
@@ -22,7 +23,7 @@ from prepkit.sources.fields.kept import kept_columns
 from prepkit.sources.fields.lookup import has_column, split_commas
 from prepkit.sources.fields.usage import FieldTracker
 from prepkit.sources.formats.tables import with_one_order
-from prepkit.sources.records import Fields, File
+from prepkit.sources.records import Fields, File, Files
 from prepkit.sources.sampling import SAMPLED_RECORDS, SlicedData
 from prepkit.sources.split_column import SPLIT_COLUMN
 from prepkit.sources.split_names import held_out_splits, in_usual_order

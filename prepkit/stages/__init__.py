@@ -21,7 +21,7 @@ STAGES = {kind.name: kind for kind in _KINDS}
 
 
 def stages_of(plan: Plan, folder: Path, no_gpu: str | None = None) -> list[Stage]:
-    """Return the stages of the run in `folder`. `no_gpu` says why the run has no GPU, if known."""
+    """Return the stages of the run in `folder`. `no_gpu` says why Slurm gave it no GPU, if so."""
     names = [name for name in plan.stages if name not in older.RETIRED_STAGES]
     if unknown := set(names) - STAGES.keys():
         raise InputError(

@@ -59,7 +59,7 @@ class Stage(ABC):
     def __init__(self, plan: Plan, folder: Path, no_gpu: str | None = None) -> None:
         self.plan = plan
         self.folder = folder  # the run's
-        self.no_gpu = no_gpu  # why the run has no GPU, if that is known
+        self.no_gpu = no_gpu  # why Slurm gave the run no GPU, if it gave none
         self.job = self.name  # neighbours with the same one share a Slurm job
         self.on_progress: Callable[[], None] = lambda: None  # within an item that commits in steps
 
