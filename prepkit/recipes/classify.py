@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, suggest
 from prepkit.kernels.columns import UNLABELLED
+from prepkit.recipes.annotation_tools import REJECTED, find_review_column, is_rejected
 from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, TOO_LONG, RowRecipe, models_limit
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
-from prepkit.recipes.label_scan import find_labels, texts_of
+from prepkit.recipes.label_scan import find_labels, label_cells, text_sides, texts_of
 from prepkit.recipes.labels import DecimalMark, label_key, score_of
 from prepkit.recipes.options import (
     LABEL_COLUMN,
@@ -28,6 +29,7 @@ from prepkit.recipes.options import (
 )
 from prepkit.recipes.reader import FittedRecipe, same_text
 from prepkit.recipes.unused_fields import joining_flag
+from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import fold, optional_value
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, exact_part
@@ -53,6 +55,7 @@ class LabelledText(Struct, gc=False):
 
     texts: Sequence[str]
     label: float | None
+    is_rejected: bool = False  # by its annotator, so it gives no row
 
 
 class LabelledColumns(Sequence[LabelledText]):
@@ -108,6 +111,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     score_step: float | None = None
     declared: tuple[str, ...] | UnsetType = UNSET  # what the positions mean, if not `labels`
     decimal_mark: DecimalMark | UnsetType = UNSET
+    review_column: str | UnsetType = UNSET  # Prodigy's, which may say that a record is rejected
 
     @classmethod
     def from_options(cls, given: dict[str, Any]) -> Self:
@@ -125,7 +129,13 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         if "text_column" not in data.options:
             columns = (*columns, *present(data.first_records(), _SECOND_TEXTS)[:1])
         labels = find_labels(data, columns, self.label_column)
-        return FittedRecipe(replace(self, text_columns=columns, **labels))
+        recipe = replace(self, text_columns=columns, **labels)
+        return FittedRecipe(recipe.with_review_column(data.first_records(everywhere=True)))
+
+    def with_review_column(self, sample: list[Fields]) -> Self:
+        """Return the recipe for Prodigy's export, if that is what some records come from."""
+        is_prodigys = find_review_column(sample) == "answer" and "answer" not in self.fields
+        return replace(self, review_column="answer") if is_prodigys else self
 
     def seq_len_for(self, staged: StagedTokenizer) -> int:
         return models_limit(staged)
@@ -144,6 +154,8 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
 
     def _label_of(self, example: Any) -> object:
         """Return an example's class by name, as two datasets may number theirs differently."""
+        if example.is_rejected:
+            return REJECTED
         is_class = self.labels and example.label is not None
         return self.labels[int(example.label)] if is_class else example.label
 
@@ -157,7 +169,8 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
 
     @property
     def roles(self) -> Roles:
-        return *super().roles, (self.label_column, "label")
+        roles = (*super().roles, (self.label_column, "label"))
+        return (*roles, (self.review_column, "review")) if self.review_column else roles
 
     @property
     def class_columns(self) -> list[str]:
@@ -196,16 +209,14 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         texts = texts_of(fields, self.text_columns)
         if not texts:
             return None
+        if is_rejected(fields, self.review_column or ""):
+            return LabelledText(texts, None, is_rejected=True)
         return LabelledText(texts, self._label(optional_value(fields, self.label_column)))
 
-    def read_columns(self, columns: Any, /) -> LabelledColumns | None:
-        sides = [columns.of_types(name, str) for name in self.text_columns]
-        # Neither bool nor float may stand beside int, as a set would take True and 1.0 for 1.
-        cells = columns.of_types(self.label_column, str, int, type(None))
-        cells = cells or columns.of_types(self.label_column, float)
-        if not (cells and all(sides)):
-            return None
-        if not all(sides[0]) or any(map(str.isspace, sides[0])):  # `read` may find a blank record
+    def read_columns(self, columns: FieldColumns) -> LabelledColumns | None:
+        sides = text_sides(columns, self.text_columns)
+        cells = label_cells(columns, self.label_column)
+        if self.review_column or not (sides and cells):
             return None
         label_of_cell = {cell: self._label(cell) for cell in set(cells)}
         return LabelledColumns(sides, list(map(label_of_cell.__getitem__, cells)))
@@ -253,7 +264,18 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
             result.cells["token_type_ids"] = types
         return result
 
-    def encode(self, examples: Any, encoder: Encoder) -> Encoded:
+    def encode(self, examples: Sequence[Any], encoder: Encoder) -> Encoded:
+        if not self.review_column:
+            return self.encode_accepted(examples, encoder)
+        accepted = [index for index, example in enumerate(examples) if not example.is_rejected]
+        result = self.encode_accepted([examples[index] for index in accepted], encoder)
+        result.origins = [accepted[origin] for origin in result.origins]
+        result.dropped = {accepted[origin]: reason for origin, reason in result.dropped.items()}
+        result.drop(np.array([example.is_rejected for example in examples]), REJECTED)
+        return result
+
+    def encode_accepted(self, examples: Sequence[Any], encoder: Encoder) -> Encoded:
+        """Return the rows of examples that no annotator has rejected."""
         staged = encoder.staged
         batch = LabelledColumns.of(examples, len(self.text_columns))
         is_text_to_text = staged.info.family == "seq2seq"

@@ -117,9 +117,14 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
     counted: ClassVar = {
         "guessed_answers": (
             True,
-            "answer(s) occur twice and have no answer_start: the first is taken",
+            "answer occurs twice and has no answer_start: the first is taken",
+            "answers occur twice and have no answer_start: the first is taken",
         ),
-        "answers_in_no_window": (False, "held-out answer(s) fit no window, and cannot be found"),
+        "answers_in_no_window": (
+            False,
+            "held-out answer fits no window, and cannot be found",
+            "held-out answers fit no window, and cannot be found",
+        ),
     }
     default_seq_len: ClassVar = 384
 
@@ -209,7 +214,7 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         start = optional_value(fields, "answer_start")
         return _question(optional_value(fields, "id"), question, context, answers, start)
 
-    def read_columns(self, columns: FieldColumns, /) -> list[Question] | None:
+    def read_columns(self, columns: FieldColumns) -> list[Question] | None:
         questions, contexts = (columns.of_types(name, str) for name in self.text_fields)
         answers = columns.get(self.target_column or "answers")
         if not (questions and contexts and answers and all(contexts)):
@@ -342,7 +347,3 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         context_starts = framer.last_text_starts(questions, contexts)
         result.cells |= _span_columns(windows, rows, context_starts, offsets, staged.cls_id)
         return result
-
-
-def window_starts(length: int, room: int, stride: int) -> range:
-    return range(0, max(length - stride, 1), room - stride)

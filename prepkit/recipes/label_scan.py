@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct
@@ -20,7 +21,8 @@ from prepkit.recipes.labels import (
     judge_labels,
     label_key,
 )
-from prepkit.sources.documents import bad_record
+from prepkit.sources.documents import Documents, bad_record
+from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import (
     has_column,
     names_in,
@@ -56,9 +58,9 @@ class SliceLabels(Struct):
     columns: set[str] = set()
     has_labels: bool = False
 
-    def count(self, key: str) -> None:
+    def count(self, key: str, times: int = 1) -> None:
         if key in self.keys or len(self.keys) <= MAX_CLASSES:
-            self.keys[key] = self.keys.get(key, 0) + 1
+            self.keys[key] = self.keys.get(key, 0) + times
 
 
 def texts_of(fields: Fields, columns: tuple[str, ...]) -> list[str] | None:
@@ -69,6 +71,20 @@ def texts_of(fields: Fields, columns: tuple[str, ...]) -> list[str] | None:
     values = [text_of(fields, column) for column in columns]
     texts = [text for text in values if text is not None]
     return texts if len(texts) == len(values) and any(map(str.strip, texts)) else None
+
+
+def text_sides(columns: FieldColumns, names: tuple[str, ...]) -> list[list[str]] | None:
+    """Return a batch's text columns, if `texts_of` would find texts in every record."""
+    sides = [texts for name in names if (texts := columns.of_types(name, str))]
+    if len(sides) < len(names) or not all(sides[0]) or any(map(str.isspace, sides[0])):
+        return None
+    return sides
+
+
+def label_cells(columns: FieldColumns, name: str) -> list[Any] | None:
+    """Return a batch's column of labels, if cells that are equal are sure to be one label."""
+    # Neither bool nor float may stand beside int, as a set would take True and 1.0 for 1.
+    return columns.of_types(name, str, int, type(None)) or columns.of_types(name, float)
 
 
 def can_scan(data: SlicedData) -> bool:
@@ -86,11 +102,14 @@ class _LabelScanner:
     keys_of: Callable[[Fields], list[str]] | None = None  # for records with several labels
     purpose: object = None  # all that decides what `keys_of` returns, for the cache's key
 
+    def _batches(self, slice_: Slice) -> Iterator[Documents]:
+        return self.data.scan(slice_, [*self.text_columns, self.label_column])
+
     def _map_records(
-        self, slice_: Slice, function: Callable[[Fields], object]
+        self, batches: Iterable[Documents], function: Callable[[Fields], object]
     ) -> Iterator[tuple[Record, object]]:
         """Yield each good document's record, with what `function` returns for its fields."""
-        for documents in self.data.scan(slice_, [*self.text_columns, self.label_column]):
+        for documents in batches:
             for record, content in zip(documents.records, documents.contents, strict=True):
                 try:
                     if isinstance(content, RecordError):
@@ -129,13 +148,29 @@ class _LabelScanner:
         if key is not None:
             labels.count(key)
 
+    def _add_by_column(self, labels: SliceLabels, documents: Documents) -> bool:
+        """Count a batch's labels at once if its records allow it, and return whether they did."""
+        columns = None if self.keys_of else documents.columns()
+        cells = label_cells(columns, self.label_column) if columns else None
+        if not (columns and cells and text_sides(columns, self.text_columns)):
+            return False
+        labels.has_labels = True
+        labels.columns.update(columns)
+        for cell, times in Counter(cells).items():
+            key = label_key(cell)
+            if key is not None:
+                labels.count(key, times)
+        return True
+
     def _scan_slice(self, slice_: Slice) -> SliceLabels:
         cache_path = self._cache_path(slice_)
         if not self.data.options.get("rebuild") and (cached := read_json(cache_path, SliceLabels)):
             return cached
         labels = SliceLabels()
-        for _ in self._map_records(slice_, partial(self._add_record, labels)):
-            pass
+        for documents in self._batches(slice_):
+            if not self._add_by_column(labels, documents):
+                for _ in self._map_records([documents], partial(self._add_record, labels)):
+                    pass
         write_json(cache_path, labels)
         return labels
 
@@ -154,7 +189,7 @@ class _LabelScanner:
 
     def first_occurrence(self, key: str, slice_: Slice) -> str:
         """Return the file and the line where a label first occurs in a slice."""
-        for record, label in self._map_records(slice_, self.label_of):
+        for record, label in self._map_records(self._batches(slice_), self.label_of):
             if label == key:
                 return record.origin.describe(record.number)
         return slice_.pieces[0].file.path

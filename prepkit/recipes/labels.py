@@ -1,6 +1,5 @@
 """Labels as people write them, and what a column's distinct labels must mean."""
 
-import ast
 import logging
 import math
 import re
@@ -12,9 +11,8 @@ from typing import Any, Literal, NamedTuple
 from msgspec import UNSET
 
 from prepkit.errors import InputError, RecordError
-from prepkit.sources.fields.lookup import (
-    is_null,
-)
+from prepkit.recipes.list_cells import parse_cell
+from prepkit.sources.fields.lookup import is_null
 
 DecimalMark = Literal[".", ","]
 Settings = dict[str, Any]  # fields of the recipe
@@ -172,8 +170,10 @@ def _classes(column: str, counts: Counter[str], numeric: bool) -> Settings | Amb
 def several_labels(cell: str) -> list[str]:
     """Return the labels in a cell: joined by a comma, a semicolon or a bar, or in a list."""
     if cell.startswith("[") and cell.endswith("]"):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, RecordError):
-            return [key for item in ast.literal_eval(cell) if (key := label_key(item))]
+        items = parse_cell(cell)
+        if isinstance(items, list):
+            with suppress(RecordError):
+                return [key for item in items if (key := label_key(item))]
         cell = cell[1:-1] if "," in cell else ",".join(cell[1:-1].split())  # as numpy prints one
     return [key for piece in re.split("[,;|]", cell) if (key := label_key(piece))]
 

@@ -66,7 +66,13 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     layout: ClassVar[Layout] = "blocks"
     summary: ClassVar = "Documents, with the objective of the tokenizer's model"
     options: ClassVar[tuple[Option, ...]] = (TEXT_COLUMN, CONTROL_TOKENS, FIM_RATE)
-    counted: ClassVar = {"infilled": (False, "document(s) have their middle at their end")}
+    counted: ClassVar = {
+        "infilled": (
+            False,
+            "document has its middle at its end",
+            "documents have their middle at their end",
+        )
+    }
 
     reads_columns: ClassVar = True
 
@@ -118,7 +124,7 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     def exported(self, fields: Fields) -> Fields:
         return {"text": self.read(fields)}
 
-    def read_columns(self, columns: FieldColumns, /) -> list[str] | None:
+    def read_columns(self, columns: FieldColumns) -> list[str] | None:
         texts = columns.of_types(self.text_column, str)
         return texts if texts and all(texts) else None
 

@@ -1,6 +1,7 @@
 """Classification with any number of classes a record. Its labels are floats, one for each class."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, counted, suggest
 from prepkit.kernels.columns import UNLABELLED, Array
-from prepkit.recipes.annotation_tools import REJECTED, find_review_column, is_rejected
+from prepkit.recipes.annotation_tools import REJECTED, is_rejected
 from prepkit.recipes.class_lists import (
     are_names,
     as_flag,
@@ -96,20 +97,18 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
     version: ClassVar = 2
     summary: ClassVar = ""
     chosen_by: ClassVar = "multi_label"
+    reads_columns: ClassVar = False
 
     flag_columns: tuple[str, ...] = ()  # if each class has a column
     is_vector: bool = False  # if the label is a list with a flag for each class
     is_mapping: bool = False  # if the label maps classes to their flags
     name_columns: tuple[str, ...] = ()  # if several columns each name a class
     separator: str = ""  # what joins the classes in a cell, if not a comma, a semicolon or a bar
-    review_column: str = ""  # an annotation tool's, which may say that a record is rejected
 
     def learn(self, data: SlicedData) -> FittedRecipe:
         sample = data.first_records(everywhere=True)
         column = self.label_column if "label_column" in data.options else _usual_column(sample)
-        recipe = replace(self, labels=classes_from_options(data))
-        if find_review_column(sample) == "answer":
-            recipe = replace(recipe, review_column="answer")
+        recipe = replace(self, labels=classes_from_options(data)).with_review_column(sample)
         if "," in column and not any(has_column(fields, column) for fields in sample):
             return FittedRecipe(recipe._for_columns(tuple(split_commas([column])), data, sample))
         require_column("--label-column", column, sample)
@@ -276,25 +275,15 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
         texts = texts_of(fields, self.text_columns)
         if not texts:
             return None
-        if is_rejected(fields, self.review_column):
+        if is_rejected(fields, self.review_column or ""):
             return MultiLabelExample(texts, None, is_rejected=True)
         return MultiLabelExample(texts, self._classes(fields))
 
-    def read_columns(self, records: list[Fields]) -> None:
-        return None
-
-    def encode(self, examples: list[Any], encoder: Encoder) -> Encoded:
-        accepted = [index for index, example in enumerate(examples) if not example.is_rejected]
+    def encode_accepted(self, examples: Sequence[Any], encoder: Encoder) -> Encoded:
         sides = [
-            [examples[index].texts[side] for index in accepted]
-            for side in range(len(self.text_columns))
+            [example.texts[side] for example in examples] for side in range(len(self.text_columns))
         ]
         result = self.framed_rows(sides, encoder)
-        result.origins = [accepted[origin] for origin in result.origins]
-        result.dropped = {accepted[origin]: reason for origin, reason in result.dropped.items()}
-        for index, example in enumerate(examples):
-            if example.is_rejected:
-                result.dropped[index] = REJECTED
         for origin in result.origins:
             classes = examples[origin].classes
             if classes is None:

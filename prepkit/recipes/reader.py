@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 from prepkit.declarations import Option
 from prepkit.recipes.options import POLICIES
 from prepkit.recipes.unused_fields import FieldAdvice
+from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import columns_holding, optional_value, strings_in
 from prepkit.sources.fields.usage import KEPT, FieldTracker, Roles
 from prepkit.sources.parts import Part, Ties, exact_part
@@ -103,7 +104,7 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
         """Return one record's example, or None if it has no text. It may raise RecordError."""
         raise NotImplementedError
 
-    def read_columns(self, columns: Any, /) -> Sequence[Any] | None:
+    def read_columns(self, columns: FieldColumns) -> Sequence[Any] | None:
         """Return what `read` would for each record, by a quicker way, if every one has an example.
 
         None means that these records need `read`. It is called only if `reads_columns` is set.

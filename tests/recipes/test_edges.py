@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +11,7 @@ from support import LLAMA, auto_tokenizer, gpt2_documents, manifest, prose, stor
 from support.mirrors import write_split, write_squad
 
 import prepkit
-from prepkit.recipes.extractive import window_starts
+from prepkit.recipes.windows import count_windows
 
 
 def test_each_document_ends_with_one_eos(lm, corpus_output, tmp_path):
@@ -68,9 +69,8 @@ def test_a_question_that_leaves_no_room_is_shortened_and_counted(run, save_dir, 
 
 @given(length=st.integers(1, 300), step=st.integers(1, 40), stride=st.integers(0, 40))
 def test_windows_lose_nothing_and_each_adds_something(length, step, stride):
-    ends = [
-        min(start + step + stride, length) for start in window_starts(length, step + stride, stride)
-    ]
+    (count,) = count_windows(np.array([length]), np.array([step + stride]), stride)
+    ends = [min(number * step + step + stride, length) for number in range(count)]
     assert ends[-1] == length
     assert ends == sorted(set(ends))
 

@@ -157,3 +157,18 @@ def test_prodigys_rejected_records_are_dropped(build):
     output = build("classify", rows, "bert", multi_label=True, keep_columns="text")
     assert (output.columns["text"], output.columns["labels"]) == (["Sun"], [[1, 1]])
     assert output.manifest.splits["train"].dropped == {"rejected in annotation": 1}
+
+
+def test_a_label_that_prodigys_annotator_rejected_is_not_trained(build):
+    answers = [("Fog", "bad", "accept"), ("Sun", "bad", "reject"), ("Calm", "good", "accept")]
+    rows = [dict(zip(("text", "label", "answer"), row, strict=True)) for row in answers]
+    output = build("classify", rows, "bert", keep_columns="text")
+    assert (output.columns["text"], output.columns["labels"]) == (["Fog", "Calm"], [0, 1])
+    assert output.manifest.splits["train"].dropped == {"rejected in annotation": 1}
+    as_classes = build("classify", rows, "bert", label_column="answer")
+    assert as_classes.columns["labels"] == [0, 1, 0]
+
+
+def test_a_list_as_numpy_prints_it_is_not_taken_for_one_class(build):
+    rows = [{"text": "Fog", "label": "['joy' 'anger']"}, {"text": "Sun", "label": "['joy']"}]
+    assert "may be several labels" in build.refusal("classify", rows, "bert")

@@ -90,7 +90,7 @@ def test_every_form_of_an_answer_gives_its_span(outputs, form):
 
 
 def test_an_answer_that_occurs_twice_is_counted(outputs):
-    assert "1 answer(s) occur twice" in manifest(outputs["bert/twice"])["warnings"][0]
+    assert "1 answer occurs twice" in manifest(outputs["bert/twice"])["warnings"][0]
 
 
 @pytest.mark.parametrize("form", [*CHOICE_FORMS, "table"])

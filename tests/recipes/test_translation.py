@@ -10,6 +10,8 @@ import torch
 import transformers
 from support import DATA, auto_tokenizer
 
+from prepkit.recipes.seq2seq import _language_column
+
 pytestmark = pytest.mark.data
 
 TALKS = DATA / "original/vietnamese"
@@ -128,3 +130,10 @@ def test_a_prefix(build, pairs):
     long = [{"source": "fog " * 50 + "ends", "target": "a b c d e f"}]
     (row,) = build("seq2seq", long, "gpt2", prefix="Say: ", seq_len=9, target_len=4).rows
     assert auto_tokenizer("gpt2").decode(row["input_ids"]) == "Say: fog fog ends a b c d"
+
+
+@pytest.mark.parametrize(
+    ("code", "column"), [("est_Latn", "et"), ("spa_Latn", "es"), ("eng_Latn", "en"), ("fry", "")]
+)
+def test_a_three_letter_code_finds_its_own_languages_column(code, column):
+    assert _language_column(code, [{"es": "Niebla", "et": "Udu", "en": "Fog", "fr": ""}]) == column
