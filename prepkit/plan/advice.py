@@ -102,11 +102,19 @@ def _with_data_sheets(data: Data, file: File, attempt: Attempt) -> Data:
     return replace(data, records=",".join(kept)) if left_out else data
 
 
+def _is_one_record(file: File) -> bool:
+    """Return whether a JSON document has a text of its own, which its lists only annotate."""
+    document = _first_record(replace_field(file, records=WHOLE))
+    return isinstance(document.get("text"), str)
+
+
 def _with_json_place(data: Data, file: File, attempt: Attempt) -> Data:
     """Return the options with --records, if a JSON document can be read in just one way."""
     places = record_places(file, with_lists=bool(data.columns))
     if not places or (WHOLE not in places and _works(data, {}, attempt)):
         return data
+    if _is_one_record(file):
+        return replace(data, records=WHOLE) if WHOLE in places else data
     working = [place for place in places if _works(data, {"records": place}, attempt)]
     # A list of messages, say, is part of the one record that holds it.
     if len(working) == 1 or WHOLE in working:

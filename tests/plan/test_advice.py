@@ -58,6 +58,13 @@ def test_a_large_document_is_shared_among_parts_and_names_its_lines(build, tmp_p
     assert "Places: " in build.refusal("lm", tmp_path / "d.json", "gpt2", records="rows")
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_the_spans_of_a_lone_record_are_never_taken_for_records(build, tmp_path, indent):
+    spans = [{"start": 0, "end": 99, "label": "PER", "text": "Ana"}]
+    (tmp_path / "d.json").write_text(json.dumps({"text": "Ana", "spans": spans}, indent=indent))
+    assert "99" in build.refusal("ner", tmp_path / "d.json", "bert")
+
+
 def lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
