@@ -55,12 +55,17 @@ class ChatRecipe(ChatReader, frozen=True, kw_only=True):
     families: ClassVar[tuple[str, ...]] = ("causal",)  # of the tokenizers that it takes
     trains_answers: ClassVar = True
     simple_forms: ClassVar[tuple[SimpleForm, ...]] = ()  # those that `parse_simple` takes
-    counted: ClassVar = {
+    counted: ClassVar[dict[str, Any]] = {
         "rows_with_omitted_reasoning": (
             False,
-            "row(s) have reasoning in earlier turns, which the chat template leaves out",
+            "row has reasoning in earlier turns, which the chat template leaves out",
+            "rows have reasoning in earlier turns, which the chat template leaves out",
         ),
-        "rows_without_last_reasoning": (False, "row(s) are trained without their reasoning"),
+        "rows_without_last_reasoning": (
+            False,
+            "row is trained without its reasoning",
+            "rows are trained without their reasoning",
+        ),
     }
 
     def parse_simple(self, columns: list[list[Message]]) -> Any:

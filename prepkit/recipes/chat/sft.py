@@ -103,8 +103,10 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
     counted: ClassVar = ChatRecipe.counted | {
         "odd_weights": (
             False,
-            "turn(s) have a weight other than 0 or 1, which labels cannot express, and are "
-            "trained as if it were 1",
+            "turn has a weight other than 0 or 1, which labels cannot express, and is trained "
+            "as if it were 1",
+            "turns have a weight other than 0 or 1, which labels cannot express, and are trained "
+            "as if it were 1",
         )
     }
 
