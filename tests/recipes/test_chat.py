@@ -297,6 +297,7 @@ def test_named_templates_the_clock_and_omitted_reasoning(make, encoders):
         ("dpo", {"chosen": chat("a", "b"), "rejected": chat("a")}, "no prompt"),
         ("dpo", {"chosen": chat("a", "b", "c"), "rejected": chat("a", "d")}, "start and end"),
         ("dpo", {"prompt": "a", "chosen": "b", "rejected": None}, "'rejected' is null"),
+        ("dpo", {"chosen": chat("a", "b"), "rejected": {"role": [], "content": []}}, "no prompt"),
         ("dpo", {"prompt": "a", "chosen": "b"}, "no column 'rejected'"),
         ("grpo", {"messages": chat("a", "b")[1:]}, "no prompt"),
         ("grpo", {"prompt": "a", "note": "\ud83d"}, "surrogate"),

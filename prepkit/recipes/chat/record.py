@@ -143,7 +143,7 @@ class ChatRecord:
             if column not in _ALWAYS_TEXT_COLUMNS and _holds_messages(turns):
                 turns = read_messages(turns, column)
         self.used_turns.append(turns)
-        return turns
+        return turns or ""  # an object of empty lists holds no messages
 
     def _variables(self) -> str:
         """Return the record's own template variables as a JSON object, or "" if it has none."""
