@@ -39,17 +39,29 @@ __all__ = [
     "trainer",
 ]
 
-_HOMES = {"load": "loading.opening", "mix": "loading.opening", "loader": "loading.batches"}
-_HOMES["SentenceCollator"] = "loading.sentence_collator"
-_HOMES |= dict.fromkeys(("load_mix", "trainer"), "training")
-_HOMES |= dict.fromkeys(("prepare", "source", "submit"), "api")
+_MODULE_OF_NAME = {
+    "SentenceCollator": "prepkit.loading.sentence_collator",
+    "SyntheticDataset": "prepkit.compat",
+    "create_benchmark_dataloader": "prepkit.compat",
+    "load": "prepkit.loading.opening",
+    "load_mix": "prepkit.training",
+    "loader": "prepkit.loading.batches",
+    "mix": "prepkit.loading.opening",
+    "prepare": "prepkit.api",
+    "prepare_all_benchmarks": "prepkit.compat",
+    "prepare_glue_dataset": "prepkit.compat",
+    "prepare_lm_dataset": "prepkit.compat",
+    "source": "prepkit.api",
+    "submit": "prepkit.api",
+    "trainer": "prepkit.training",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that importing prepkit imports no torch, transformers or datasets.
-    if name not in __all__:
+    """Import a name on first use, so that `import prepkit` needs no large library."""
+    if name not in _MODULE_OF_NAME:
         raise AttributeError(f"module 'prepkit' has no attribute {name!r}")
-    return getattr(import_module(f"prepkit.{_HOMES.get(name, 'compat')}"), name)
+    return getattr(import_module(_MODULE_OF_NAME[name]), name)
 
 
 def __dir__() -> list[str]:

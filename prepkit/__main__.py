@@ -1,3 +1,5 @@
+"""The entry point of the `prepkit` command, which sets up the process before any large import."""
+
 import gc
 import os
 import sys

@@ -20,9 +20,10 @@ from prepkit.job.options import Job, Slurm, check_ranges, given_options
 from prepkit.launch.run import Run
 from prepkit.launch.start import plan_job
 from prepkit.launch.status.monitor import Monitor, Status
+from prepkit.plan.file_options import with_reading
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.splits import settle_splits
-from prepkit.plan.user_files import user_files, with_reading
+from prepkit.plan.user_files import user_files
 from prepkit.sources.documents import Omitted, bad_record
 from prepkit.sources.fields.parsing import fields_of
 from prepkit.sources.read import SliceReader
@@ -37,37 +38,68 @@ log = logging.getLogger("prepkit")
 
 PathLike = str | os.PathLike[str]
 
+_SLURM_OPTIONS = [field.name for field in fields(Slurm)]
+# The options that `source` takes.
+_SOURCE_OPTIONS = {
+    "data",
+    "dataset",
+    "config",
+    "revision",
+    "splits",
+    "data_root",
+    "save_dir",
+    "storage_options",
+    "input_format",
+    "records",
+    "document",
+    "encoding",
+    "delimiter",
+    "quoting",
+    "quote_char",
+    "columns",
+    "skip_lines",
+    "map",
+    "limit",
+    "skip_bad",
+    "download",
+}
 
-def _as_files(options: Mapping[str, Any], save_dir: SaveDir) -> dict[str, Any]:
-    """Options with functions and `datasets` objects replaced by names that a job can find."""
+
+def _without_objects(options: Mapping[str, Any], save_dir: SaveDir) -> dict[str, Any]:
+    """Replace the functions and `datasets` objects in some options by names that a job can find."""
     plain = dict(options)
     if callable(plain.get("map")):
         plain["map"] = name_of(plain["map"])
-    given = plain.get("data")
-    splits = dict(given) if isinstance(given, Mapping) else {"train": given}
+    data = plain.get("data")
+    splits = dict(data) if isinstance(data, Mapping) else {"train": data}
     objects = {split: value for split, value in splits.items() if hasattr(value, "features")}
     if objects:
         if plain.get("recipe") and not plain.get("name"):
             raise InputError("A datasets object has no name of its own. Give name=.")
         saved = {split: save_object(value, save_dir.downloads) for split, value in objects.items()}
-        named = {str(split): value for split, value in (splits | saved).items()}
-        plain["data"] = named if isinstance(given, Mapping) else named["train"]
+        paths = {str(split): path for split, path in (splits | saved).items()}
+        plain["data"] = paths if isinstance(data, Mapping) else paths["train"]
     if plain.get("datasets"):
-        plain["datasets"] = [_as_files(table, save_dir) for table in plain["datasets"]]
+        plain["datasets"] = [_without_objects(table, save_dir) for table in plain["datasets"]]
     return plain
 
 
 def _read_options(job_file: PathLike | None, options: Mapping[str, Any]) -> tuple[Job, Slurm]:
+    """Return the options of a call from Python, laid over those of its job file."""
     path = Path(job_file) if job_file else None
-    save_dir = SaveDir.at(options.get("save_dir") or combine(path, Job(), Slurm())[0].save_dir)
-    plain = _as_files(options, save_dir)
-    for_slurm = {f.name: plain.pop(f.name) for f in fields(Slurm) if f.name in plain}
+    save_dir = options.get("save_dir")
+    if not save_dir:
+        job_in_file, _ = combine(path, Job(), Slurm())
+        save_dir = job_in_file.save_dir
+    plain = _without_objects(options, SaveDir.at(save_dir))
+    for_slurm = {name: value for name, value in plain.items() if name in _SLURM_OPTIONS}
+    for_job = {name: value for name, value in plain.items() if name not in _SLURM_OPTIONS}
     where = "In the arguments"
-    return combine(path, from_mapping(Job, plain, where), from_mapping(Slurm, for_slurm, where))
+    return combine(path, from_mapping(Job, for_job, where), from_mapping(Slurm, for_slurm, where))
 
 
 def finished(status: Status) -> dict[str, Path]:
-    """A run's outputs by `<model>/<task>`, or the error that ended it."""
+    """Log an ended run's warnings. Return its outputs by `<model>/<task>`, or raise its error."""
     for output in status.outputs:
         for notice in (*output.warnings, *output.notices):
             log.warning("%s/%s: %s", output.model, output.task, notice)
@@ -83,10 +115,11 @@ def finished(status: Status) -> dict[str, Path]:
 def prepare(
     job_file: PathLike | None = None, *, workers: int | None = None, **options: Any
 ) -> dict[str, Path]:
-    """`prepkit run`. The options are its flags; returns the outputs by `<model>/<task>`."""
+    """Do `prepkit run`, with its flags as options, and return the outputs by `<model>/<task>`."""
     require_at_least(1, workers=workers)
     job, _ = _read_options(job_file, options)
-    if for_slurm := [f.name for f in fields(Slurm) if options.get(f.name) is not None]:
+    for_slurm = [name for name in _SLURM_OPTIONS if options.get(name) is not None]
+    if for_slurm:
         log.warning("prepare() runs here, so %s has no effect. See submit().", for_slurm[0])
     planned = plan_job(job, job_file=Path(job_file) if job_file else None)
     run = planned.run_here(workers, check=bool(job.test))
@@ -102,30 +135,33 @@ class Submitted:
         self.job_ids = [job.id for job in run.launch().jobs]
 
     def status(self) -> dict[str, Any]:
-        """What `prepkit status --json` prints."""
+        """Return what `prepkit status --json` prints."""
         return dict(msgspec.to_builtins(self._monitor.status()))
 
     def wait(self) -> dict[str, Path]:
-        """The outputs by `<model>/<task>`, once the run has ended well."""
+        """Wait for the run. Return its outputs by `<model>/<task>`, or raise its error."""
         return finished(self._monitor.wait())
 
 
 def submit(job_file: PathLike | None = None, **options: Any) -> Submitted:
-    """`prepkit submit`. It returns once the jobs are queued; without Slurm, once it is done."""
+    """Do `prepkit submit`. Return once the jobs are queued, or without Slurm, once it is done."""
     job, slurm = _read_options(job_file, options)
     planned = plan_job(job, slurm, job_file=Path(job_file) if job_file else None)
     if planned.site:
-        return Submitted(planned.queue()[0])
-    return Submitted(planned.run_here(None, check=True))
+        run, _ = planned.queue()
+    else:
+        run = planned.run_here(workers=None, check=True)
+    return Submitted(run)
 
 
-class Source:
-    """Raw records, file by file."""
+class RawRecords:
+    """A dataset's records as dicts. Each file is a shard, which can be read alone."""
 
     def __init__(
         self,
         shards: dict[str, Slice],
         secrets: remote.Secrets,
+        *,
         rewriter: Rewriter | None,
         limit: int | None,
         skip_bad: bool,
@@ -154,8 +190,8 @@ class Source:
             if record is None:
                 return
             try:
-                fields = fields_of(record)
-                results = self._rewriter(fields) if self._rewriter else [fields]
+                parsed = fields_of(record)
+                results = self._rewriter(parsed) if self._rewriter else [parsed]
                 if not isinstance(results, Omitted):
                     yield from results
             except RecordError as error:
@@ -165,44 +201,30 @@ class Source:
         return self._read(list(self._shards.values()))
 
 
-_OF_SOURCES = {
-    *(
-        "data",
-        "dataset",
-        "config",
-        "revision",
-        "splits",
-        "data_root",
-        "save_dir",
-        "storage_options",
-    ),
-    *("input_format", "records", "document", "encoding", "delimiter", "quoting", "quote_char"),
-    *("columns", "skip_lines", "map", "limit", "skip_bad", "download"),
-}
-
-
 def _shard_name(file: File) -> str:
     return f"{file.path} ({file.split.split})" if file.split else file.path
 
 
-def source(data: Any = None, split: str = "train", **options: Any) -> Source:
-    """The records of whatever `prepare` takes as `data` or `dataset`, as dicts."""
-    asked, slurm = _read_options(None, {"data": data, **options})
-    for name in sorted({*given_options(asked), *given_options(slurm)} - _OF_SOURCES):
-        raise InputError(f"source() gives records, so it takes no {name}=. Leave it out.")
-    check_ranges(asked)
-    job, _ = with_profile(asked, slurm)
+def source(data: Any = None, split: str = "train", **options: Any) -> RawRecords:
+    """Return the records of whatever `prepare` takes as `data` or `dataset`, as dicts."""
+    job, slurm = _read_options(None, {"data": data, **options})
+    if others := {*given_options(job), *given_options(slurm)} - _SOURCE_OPTIONS:
+        raise InputError(f"source() gives records, so it takes no {min(others)}=. Leave it out.")
+    check_ranges(job)
+    job, _ = with_profile(job, slurm)
     if not (job.data or job.dataset):
         raise InputError("Give source() paths, a datasets object or dataset=.")
     secrets = remote.Secrets(job.storage_options or {})
     with remote.using(secrets):
-        places = PlanContext.of(job)
-        pinned, _, data_options = user_files(job, places, download=bool(job.download))
-        files = with_reading(settle_splits(pinned, data_options, places), data_options)
+        context = PlanContext.of(job)
+        pinned, _, data_options = user_files(job, context, download=bool(job.download))
+        files = with_reading(settle_splits(pinned, data_options, context), data_options)
     if split not in files:
         raise unknown("split", split, files)
     document = data_options.document or "line"
-    shards = {_shard_name(f): Slice((Piece(f),), document=document) for f in files[split]}
+    shards = {_shard_name(file): Slice((Piece(file),), document=document) for file in files[split]}
     function = given_options(job).get("map")
     rewriter = load_mapper(find_mapper(function)) if function else None
-    return Source(shards, secrets, rewriter, job.limit, bool(job.skip_bad))
+    return RawRecords(
+        shards, secrets, rewriter=rewriter, limit=job.limit, skip_bad=bool(job.skip_bad)
+    )

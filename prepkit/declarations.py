@@ -7,10 +7,10 @@ class Option(NamedTuple):
     """An option. Its flag, job file key, Python argument and docs all come from this."""
 
     name: str
-    kind: Any
+    kind: Any  # the type of its value
     help: str
-    least: int | None = None
-    is_path: bool = False  # in a job file, it starts at that file
+    least: int | None = None  # the smallest value that it takes
+    is_path: bool = False  # in a job file, a relative path starts at that file's folder
     is_shared: bool = False  # given for a whole job, it is for the datasets and tasks that take it
     takes_table: bool = False  # its NAME=VALUE pairs may be a table in a job file
     takes_many: bool = False  # several values may follow its flag
@@ -19,4 +19,5 @@ class Option(NamedTuple):
 
 
 def flag(name: str) -> str:
+    """Return an option's flag: "--seq-len" for "seq_len"."""
     return f"--{name.replace('_', '-')}"

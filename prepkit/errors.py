@@ -10,11 +10,11 @@ from functools import cache
 from numbers import Integral
 from pathlib import Path
 
+_MAX_CHOICES = 20
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-# A Path has made one slash of a URL's two. A password may hold a slash, but a port is a number.
+# A URL that has been through Path has one slash for its two.
 _URL_START = r"(\b[a-z][a-z0-9+.-]{0,20}://|\b(?:https?|s3|gs):/)"
+# A password may hold a slash. What follows a colon is a port instead if it is a number.
 _URL_USER = re.compile(_URL_START + r"(?:[^/\s]*|[^/\s:]+:(?!\d+/)\S*)@")
 _URL_QUERY = re.compile(r"(\bhttps?:/[^\s?]*)\?[^\s'\"]*[^\s'\".,:;)]")
 _SECRET_VARIABLE = re.compile(r"\b([A-Z0-9_]*(?:TOKEN|SECRET|PASSWORD|KEY)[A-Z0-9_]*)=[^\s$]\S*")
@@ -40,12 +40,12 @@ class InputError(PrepkitError, ValueError):
 
     exit_status = 2
     cause = "bad input"  # as status names it
-    option: str | None = None  # the one at fault, so that its line in a job file can be named
+    option: str | None = None  # the option at fault, so that its line in a job file can be named
 
 
 @contextmanager
 def blaming(option: str | None) -> Iterator[None]:
-    """Put an InputError down to an option, unless it knows its own."""
+    """Blame an option for any InputError in the block that does not name one already."""
     try:
         yield
     except InputError as error:
@@ -55,7 +55,11 @@ def blaming(option: str | None) -> Iterator[None]:
 
 @cache
 def require_extra(extra: str, user: str, *packages: str) -> str:
-    """Return the version of the first of an extra's packages, or say how to install them."""
+    """Return the version of the first of an extra's packages, or say how to install them.
+
+    Args:
+        user: What needs the extra, such as a flag, for the message.
+    """
     from importlib.metadata import PackageNotFoundError, version
 
     try:
@@ -100,7 +104,7 @@ class RecordError(InputError):
 
 
 class SkippableError(RecordError):
-    """A record is unusable, and others are not."""
+    """One record is unusable, and --skip-bad would be a sound way past it."""
 
     def __init__(self, message: str) -> None:
         super().__init__(f"{message} Fix it, or add --skip-bad.")
@@ -111,24 +115,31 @@ class SyntheticDataWarning(UserWarning):
 
 
 def suggest(value: str, choices: Iterable[str]) -> str:
-    """A sentence with the nearest valid choice, and one with the others."""
+    """Return a sentence with the choice nearest to a wrong value, and one with all the choices."""
     names = list(choices)
     by_folded = {name.casefold(): name for name in names}
     nearest = difflib.get_close_matches(value.casefold(), by_folded, n=1, cutoff=0.5)
     guess = f"Did you mean {by_folded[nearest[0]]!r}? " if nearest else ""
-    more = ", ..." if len(names) > 20 else ""
-    return f"{guess}Choices: {', '.join(names[:20]) or 'none'}{more}."
+    listed = ", ".join(names[:_MAX_CHOICES]) or "none"
+    if len(names) > _MAX_CHOICES:
+        listed += ", ..."
+    return f"{guess}Choices: {listed}."
 
 
 def unknown(kind: str, value: str, choices: Iterable[str]) -> InputError:
+    """Return the error for a value that is not among the choices. `kind` is a noun for it."""
     return InputError(f"Unknown {kind} {value!r}. {suggest(value, choices)}")
 
 
 def require_at_least(least: int, **values: int | None) -> None:
+    """Refuse any of the named values that is too small or not whole. None is allowed."""
     for name, value in values.items():
-        if value is not None and not (isinstance(value, Integral) and value >= least):
-            whole = "" if isinstance(value, Integral) else " and whole"
-            raise InputError(f"{name} must be at least {least}{whole}, not {value!r}.")
+        if value is None:
+            continue
+        if not isinstance(value, Integral):
+            raise InputError(f"{name} must be at least {least} and whole, not {value!r}.")
+        if value < least:
+            raise InputError(f"{name} must be at least {least}, not {value!r}.")
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -141,18 +152,20 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError)
 
 
-def _what_is_full(error: OSError, path: str | None) -> str:
+def _full_disk_remedy(error: OSError, path: str | None) -> str:
+    """Say what to do, which depends on whether bytes, inodes or a quota ran out."""
     with suppress(OSError, StopIteration, TypeError):
         disk = os.statvfs(next(folder for folder in Path(path or "").parents if folder.exists()))
         if disk.f_files and not disk.f_favail:
             return "No inode is left, so remove some files"
-        if error.errno == errno.EDQUOT or disk.f_bavail * disk.f_frsize > 1 << 30:
+        free_bytes = disk.f_bavail * disk.f_frsize
+        if error.errno == errno.EDQUOT or free_bytes > 1 << 30:
             return "The disk has room, so a quota of bytes or of files is reached. Free some space"
     return "Free some space"
 
 
 def explain(error: BaseException) -> str:
-    """An error as one message, with no traceback."""
+    """Return any error as one message for the user, with no traceback and no secrets."""
     if isinstance(error, PrepkitError):
         return str(error)
     if is_out_of_memory(error):
@@ -166,10 +179,8 @@ def explain(error: BaseException) -> str:
         path = error.filename2 or error.filename
         message = f"{path}: {error.strerror}" if path else error.strerror
         if is_disk_full(error):
-            message += (
-                f". {_what_is_full(error, path)} (see `prepkit clean`); what was sealed before is "
-                "intact."
-            )
+            remedy = _full_disk_remedy(error, path)
+            message += f". {remedy} (see `prepkit clean`); what was sealed before is intact."
     else:
         message = f"{type(error).__name__}: {error}"
     return without_secrets(message)

@@ -11,7 +11,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-LOCAL_SPACE = "PREPKIT_LOCAL_SPACE"  # a worker's node-local folder, which outlasts its own
+LOCAL_SPACE = "PREPKIT_LOCAL_SPACE"  # the folder in which a worker made its temporary one
 OUT_OF_MEMORY_STATUS = errno.ENOMEM  # a child process exits with it to tell its parent so
 
 
@@ -31,9 +31,10 @@ def kernel_cache(local_space: str | None) -> str:
     """
     folder = Path(local_space or tempfile.gettempdir(), f"prepkit-kernels-{os.getuid()}")
     with suppress(OSError):
-        folder.mkdir(0o700, exist_ok=True)
-        status = folder.lstat()
-        if status.st_uid == os.getuid() and not status.st_mode & 0o077:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        stat = folder.lstat()
+        is_open_to_others = stat.st_mode & 0o077
+        if stat.st_uid == os.getuid() and not is_open_to_others:
             return str(folder)
     private = tempfile.mkdtemp(prefix="prepkit-kernels-")
     atexit.register(shutil.rmtree, private, ignore_errors=True)
@@ -41,6 +42,7 @@ def kernel_cache(local_space: str | None) -> str:
 
 
 def python_running(module: str) -> list[str]:
+    """Return the command that runs one of prepkit's modules in a new interpreter."""
     # -P: a file in the working folder, such as tokenize.py, must not shadow a module.
     return [sys.executable, "-P", "-u", "-m", __name__, module]
 

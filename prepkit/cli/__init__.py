@@ -13,7 +13,7 @@ from typing import Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
-from prepkit.cli.terminal import INTERRUPTED, Handler, warn
+from prepkit.cli.terminal import INTERRUPTED, StderrHandler, warn
 from prepkit.errors import PrepkitError, explain
 
 app = App(
@@ -57,9 +57,9 @@ _COMMAND_PATHS = {
     "fetch": "prepkit.cli.admin:fetch",
     "doctor": "prepkit.cli.admin:doctor",
     "clean": "prepkit.cli.admin:clean",
-    "sbatch": "prepkit.cli.admin:sbatch",
-    "plan": "prepkit.cli.admin:plan",
-    "work": "prepkit.cli.admin:work",
+    "sbatch": "prepkit.cli.plain_sbatch:sbatch",
+    "plan": "prepkit.cli.plain_sbatch:plan",
+    "work": "prepkit.cli.plain_sbatch:work",
     "completion": "prepkit.cli:completion",
 }
 for order, (name, path) in enumerate(_COMMAND_PATHS.items()):
@@ -77,16 +77,33 @@ def __getattr__(name: str) -> object:
     raise AttributeError(name)
 
 
-def _import_commands(tokens: list[str]) -> None:
+def _import_commands(command: str | None) -> None:
     """Import the command that is named, or else all of them, as the help shows their summaries."""
-    is_command = bool(tokens) and tokens[0] in _COMMAND_PATHS
-    for name in tokens[:1] if is_command else _COMMAND_PATHS:
-        app[name]
+    names = [command] if command in _COMMAND_PATHS else list(_COMMAND_PATHS)
+    for name in names:
+        app[name]  # cyclopts imports a command when it is looked up
 
 
 def _dashed(token: str) -> str:
-    """--seq_len is --seq-len."""
+    """Spell a flag with dashes, so that --seq_len means --seq-len."""
     return re.sub(r"^--[a-z0-9_-]+", lambda flag: flag[0].replace("_", "-"), token)
+
+
+def _log_to_stderr(*, debug: bool) -> None:
+    log = logging.getLogger("prepkit")
+    log.handlers = [StderrHandler()]
+    log.propagate = False
+    log.setLevel(logging.DEBUG if debug else logging.INFO)
+
+
+def _after_imports(command: str | None) -> None:
+    """In a process of prepkit's own, do what is best done between the imports and the work."""
+    gc.freeze()  # what the imports have made is never garbage
+    gc.enable()
+    if command in ("run", "retry"):
+        from prepkit.launch.pool_process import fork_spare_pool
+
+        fork_spare_pool()
 
 
 def main(argv: list[str] | None = None, *, owns_process: bool = False) -> int:
@@ -96,21 +113,15 @@ def main(argv: list[str] | None = None, *, owns_process: bool = False) -> int:
     """
     tokens = [_dashed(token) for token in (sys.argv[1:] if argv is None else argv)]
     debug = "--debug" in tokens
-    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in an ASCII locale
+    tokens = [token for token in tokens if token != "--debug"]
+    command = tokens[0] if tokens else None
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for users' text in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    log = logging.getLogger("prepkit")
-    log.handlers, log.propagate = [Handler()], False
-    log.setLevel(logging.DEBUG if debug else logging.INFO)
+    _log_to_stderr(debug=debug)
     try:
-        tokens = [token for token in tokens if token != "--debug"]
-        _import_commands(tokens)
+        _import_commands(command)
         if owns_process:
-            gc.freeze()  # what the imports have made is never garbage
-            gc.enable()
-        if owns_process and tokens[:1] in (["run"], ["retry"]):
-            from prepkit.launch.pool_process import fork_spare_pool
-
-            fork_spare_pool()
+            _after_imports(command)
         return app(tokens, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
         warn(f"Error: {error}")
@@ -118,12 +129,13 @@ def main(argv: list[str] | None = None, *, owns_process: bool = False) -> int:
     except KeyboardInterrupt:
         warn("Interrupted. Finished parts are kept, and the same command goes on from them.")
         return INTERRUPTED
-    except BrokenPipeError:
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except Exception as error:
         if debug:
             raise
         is_expected = isinstance(error, PrepkitError | OSError | MemoryError)
-        warn(f"Error: {explain(error)}{'' if is_expected else ' (--debug shows the traceback)'}")
+        hint = "" if is_expected else " (--debug shows the traceback)"
+        warn(f"Error: {explain(error)}{hint}")
         return error.exit_status if isinstance(error, PrepkitError) else 1

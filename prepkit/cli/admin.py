@@ -1,10 +1,7 @@
-"""prepkit list, fetch, clean and doctor; and sbatch, plan and work, for plain sbatch scripts."""
+"""prepkit list, fetch, clean and doctor"""
 
-import logging
-import os
 import re
 import shlex
-import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -12,36 +9,44 @@ from pathlib import Path
 from prepkit.admin.clean import Leftover, find_leftovers, last_run_number, removable, remove_all
 from prepkit.admin.exported_files import find_exported, remove_exported
 from prepkit.admin.fetch import fetch as fetch_into
-from prepkit.admin.templates import find_template, render
-from prepkit.cli.start import What, Where, show_refused
+from prepkit.cli.start import SlurmFlags
 from prepkit.cli.terminal import line, say, show, table, warn
-from prepkit.errors import InputError, unknown, without_secrets
+from prepkit.errors import InputError, counted
 from prepkit.job.choices import catalogue
-from prepkit.job.job_file import combine, naming, with_profile
+from prepkit.job.job_file import with_profile
 from prepkit.job.options import Job, Slurm
 from prepkit.job.urls import refuse_urls
-from prepkit.launch.run import EVERY_STAGE, Run
-from prepkit.launch.slurm import scheduler
-from prepkit.launch.slurm.requests import check_options, kind_of
-from prepkit.launch.start import PlannedJob, plan_job
-from prepkit.launch.steps import element_id, perform
-from prepkit.launch.worker import logging_to
 from prepkit.recipes import OFFERED
-from prepkit.store.network import make_folder
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL
 
-_DAYS = {"": 1, "d": 1, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86400}
+_DAYS_PER_UNIT = {"": 1, "d": 1, "h": 1 / 24, "m": 1 / 1440, "s": 1 / 86400}
+_LEVEL_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
+_DOCTOR_HEADINGS = {
+    "here": "On this machine",
+    "slurm": "Slurm",
+    "job": "In a job",
+    "check": "In a job in the check's partition",
+}
+
+
+def _parse_days(text: str) -> float:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([dhms]?)", text)
+    if not match:
+        raise InputError(f"--older-than takes days, or a time such as 12h, not {text!r}.")
+    number, unit = match.groups()
+    return float(number) * _DAYS_PER_UNIT[unit]
 
 
 def _show_leftovers(heading: str, leftovers: list[Leftover]) -> None:
+    """Show a table of leftovers, added up by their kinds."""
     sizes = Counter[str]()
     inodes = Counter[str]()
     for leftover in leftovers:
         sizes[leftover.kind] += leftover.size
         inodes[leftover.kind] += leftover.inodes
     counts = Counter(leftover.kind for leftover in leftovers)
-    rows = [(kind, str(n), f"{sizes[kind]:,}", f"{inodes[kind]:,}") for kind, n in counts.items()]
+    rows = [(kind, str(counts[kind]), f"{sizes[kind]:,}", f"{inodes[kind]:,}") for kind in counts]
     if rows:
         table([(heading, "count", "bytes", "inodes"), *rows])
 
@@ -66,48 +71,43 @@ def clean(
         dry_run: Report, and remove nothing.
     """
 
-    age, root = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([dhms]?)", older_than), SaveDir.at(save_dir)
-    if not age:
-        raise InputError(f"--older-than takes days, or a time such as 12h, not {older_than!r}.")
-    if not root.private.is_dir():
-        raise InputError(f"{root.root} is not a save folder of prepkit's. Give its --save-dir.")
-    last_run = last_run_number(root)
-    leftovers = find_leftovers(root, float(age[1]) * _DAYS[age[2]])
-    chosen = removable(leftovers, versions=versions)
-    done, deferred = (chosen, 0) if dry_run else remove_all(root, chosen, last_run)
-    refused = len(chosen) - len(done) - deferred
-    exported = find_exported(root)
+    days = _parse_days(older_than)
+    folder = SaveDir.at(save_dir)
+    if not folder.private.is_dir():
+        raise InputError(f"{folder.root} is not a save folder of prepkit's. Give its --save-dir.")
+    last_run = last_run_number(folder)
+    leftovers = find_leftovers(folder, days)
+    to_remove = removable(leftovers, versions=versions)
+    removed, deferred = (to_remove, 0) if dry_run else remove_all(folder, to_remove, last_run)
+    refused = len(to_remove) - len(removed) - deferred
+    exported = find_exported(folder)
     if exports:
-        done = [*done, *(exported if dry_run else remove_exported(root, exported))]
-    _show_leftovers("", done)
-    size, inodes = sum(item.size for item in done), sum(item.inodes for item in done)
-    say(f"{'Would remove' if dry_run else 'Removed'} {size:,} bytes and {inodes:,} inodes.")
-    if kept := sorted({item for item in leftovers if item.is_of_version} - set(chosen)):
-        _show_leftovers("kept", kept)
+        removed_exports = exported if dry_run else remove_exported(folder, exported)
+        removed = [*removed, *removed_exports]
+
+    _show_leftovers("", removed)
+    size = counted(sum(item.size for item in removed), "byte")
+    inodes = counted(sum(item.inodes for item in removed), "inode")
+    say(f"{'Would remove' if dry_run else 'Removed'} {size} and {inodes}.")
+    if kept_versions := sorted({item for item in leftovers if item.is_of_version} - set(to_remove)):
+        _show_leftovers("kept", kept_versions)
         say("Once no run trains on these, `clean --versions` removes those past --older-than.")
-    if left := sorted(set(exported) - set(done)):
-        _show_leftovers("can be made again", left)
+    if kept_exports := sorted(set(exported) - set(removed)):
+        _show_leftovers("can be made again", kept_exports)
         if exports:
             say("These stay, as their outputs are in use by a run, damaged, or another user's.")
         else:
             say("`clean --exports` removes these, and an output's own command makes them again.")
     if deferred:
-        say(f"{deferred:,} item(s) stay, as a run that is starting may need them. Clean again.")
+        items_stay = counted(deferred, "item stays", "items stay")
+        say(f"{items_stay}, as a run is starting. Clean again later.")
     if refused:
-        warn(f"{refused} item(s) belong to another user, and could not be removed.")
-    return int(bool(refused))
+        items_belong = counted(refused, "item belongs", "items belong")
+        warn(f"{items_belong} to another user, and could not be removed.")
+    return 1 if refused else 0
 
 
-_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
-_PLACES = {
-    "here": "On this machine",
-    "slurm": "Slurm",
-    "job": "In a job",
-    "check": "In a job in the check's partition",
-}
-
-
-def doctor(*, save_dir: str | None = None, slurm: Where = None, wait: float = 300) -> int:
+def doctor(*, save_dir: str | None = None, slurm: SlurmFlags = None, wait: float = 300) -> int:
     """Probe this machine and a short real job. The exit status is 1 if there is a problem.
 
     Example: prepkit doctor --partition gpu --save-dir /scratch/prepared
@@ -118,106 +118,20 @@ def doctor(*, save_dir: str | None = None, slurm: Where = None, wait: float = 30
     """
     from prepkit.admin.doctor import examine
 
-    settings = with_profile(Job(), slurm or Slurm())[1]
-    places, problems = set[str](), 0
-    for place, finding in examine(SaveDir.at(save_dir), settings, wait):
-        heading = [] if place in places else [line((_PLACES[place], "bold"))]
-        level = (f"  {finding.level:8}", _STYLES[finding.level])
-        remedy = [line(" " * 10, finding.remedy)] if finding.remedy else []
-        show([*heading, line(level, f"{finding.topic}: {finding.text}"), *remedy])
-        places.add(place)
-        problems += finding.level == "problem"
-    return int(problems > 0)
-
-
-def _planned(job: Job, slurm: Slurm, job_file: Path | None) -> PlannedJob:
-    """Whatever a --map function's own programs print goes to stderr: scripts read our stdout."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        return plan_job(job, slurm if scheduler.available() else None, job_file=job_file)
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)
-
-
-def sbatch(
-    job_file: Path | None = None,
-    /,
-    *,
-    template: str = "cpu-array",
-    what: What = None,
-    slurm: Where = None,
-) -> int:
-    """Print a script for plain sbatch, filled from the site profile.
-
-    Given what to prepare, it plans that run, and the script needs no argument.
-
-    Example: prepkit sbatch --all --partition cpu > prepare.sbatch
-
-    Args:
-        job_file: A TOML job file. Flags beat it.
-        template: cpu-array, gpu-array, modules, conda, cut, curate, seal, verify, gpu-check,
-            fetch, single-node or train.
-    """
-
-    job, asked = combine(job_file, what or Job(), slurm or Slurm())
-    settings, step = with_profile(job, asked)[1], find_template(template).step
-    with naming(job_file, settings):
-        check_options(settings, "")
-    for text in (*(settings.setup or []), *(settings.sbatch or [])):
-        if without_secrets(text) != text:
-            raise InputError(
-                "A --setup or --sbatch value seems to hold a secret, and this script is printed "
-                "for anyone to read. Export the secret in your shell: sbatch passes it on."
-            )
-    if replace(job, save_dir=None) == Job():
-        print(render(template, settings), end="")
-        return 0
-    if step == EVERY_STAGE or not kind_of(step).is_main:
-        raise InputError(f"The {template} script takes its work as arguments: see its first lines.")
-    planned = _planned(job, asked, job_file)
-    print(render(template, settings, planned.hand_over(), planned.site), end="")
-    return show_refused(planned.plan)
-
-
-def plan(job_file: Path | None = None, /, *, what: What = None) -> int:
-    """Plan a run for the scripts of `prepkit sbatch`, and print its folder.
-
-    Example: prepkit plan --all --save-dir /scratch/prepared
-
-    Args:
-        job_file: A TOML job file. Flags beat it.
-    """
-
-    planned = _planned(*combine(job_file, what or Job(), Slurm()), job_file)
-    print(planned.hand_over().folder)
-    return show_refused(planned.plan)
-
-
-def work(run: Path, step: str, /) -> int:
-    """Do a step of a planned run, inside a Slurm job. The scripts of `prepkit sbatch` call it.
-
-    Example: prepkit work "$RUN" tokenize
-
-    Args:
-        run: The folder that `prepkit plan` printed.
-        step: The stage to do, such as tokenize. The elements of an array share it.
-    """
-
-    found = Run(run.resolve())
-    if not found.exists():
-        raise InputError(f"{run} is not a run's folder. Get one from `prepkit plan`.")
-    if step not in found.plan.stages:
-        raise unknown("stage", step, found.plan.stages)
-    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
-    with found.ignoring_write_errors():
-        make_folder(found.logs)
-        handlers.append(logging.FileHandler(found.log(element_id())))
-    with logging_to(*handlers):
-        return perform(found, step)
+    _, settings = with_profile(Job(), slurm or Slurm())
+    sections_shown = set[str]()
+    has_problem = False
+    for section, finding in examine(SaveDir.at(save_dir), settings, wait):
+        if section not in sections_shown:
+            sections_shown.add(section)
+            show([line((_DOCTOR_HEADINGS[section], "bold"))])
+        level = (f"  {finding.level:8}", _LEVEL_STYLES[finding.level])
+        show([line(level, f"{finding.topic}: {finding.text}")])
+        if finding.remedy:
+            show([line(" " * 10, finding.remedy)])
+        if finding.level == "problem":
+            has_problem = True
+    return 1 if has_problem else 0
 
 
 def list_() -> None:
@@ -226,7 +140,9 @@ def list_() -> None:
     Example: prepkit list
     """
 
-    tasks = [(name, t.output, str(t.seq_len), t.summary) for name, t in catalogue().items()]
+    tasks = [
+        (name, task.output, str(task.seq_len), task.summary) for name, task in catalogue().items()
+    ]
     table([("task", "output", "seq-len", "what it is"), *tasks])
     say()
     models = [
@@ -261,11 +177,13 @@ def fetch(
         c4_shards: Shards of each split of C4. Default: 1.
     """
 
-    root = with_profile(Job(data_root=data_root), Slurm())[0].data_root
+    defaults, _ = with_profile(Job(data_root=data_root), Slurm())
+    root = defaults.data_root
     if not root:
         raise InputError("Say where the mirror goes: --data-root FOLDER.")
     job = Job(all=all, tasks=tasks, models=models, tokenizer=tokenizer, c4_shards=c4_shards)
     refuse_urls(replace(job, data_root=root))
     mirror = Path(root).expanduser().resolve()
-    say(f"The mirror holds {', '.join(fetch_into(job, mirror))}.")
+    fetched = fetch_into(job, mirror)
+    say(f"The mirror holds {', '.join(fetched)}.")
     say(f"Use it with --data-root {shlex.quote(str(mirror))}")

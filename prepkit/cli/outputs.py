@@ -6,25 +6,65 @@ from pathlib import Path
 import msgspec
 
 from prepkit.cli import outputs_view
-from prepkit.cli.outputs_view import inspection, show_check
-from prepkit.cli.start import What
-from prepkit.cli.steps import records_of_step
+from prepkit.cli.results_view import show_check
+from prepkit.cli.start import JobFlags
 from prepkit.cli.targets import for_job_file, outputs_of, targets_of
 from prepkit.cli.terminal import say, show
+from prepkit.cli.training_step import records_of_step
 from prepkit.errors import InputError, require_at_least, unknown
 from prepkit.job.job_file import combine
 from prepkit.job.options import Job, Slurm
 from prepkit.loading.views import open_view
 from prepkit.review.dropped import chosen_reasons, dropped_records
-from prepkit.review.facts import facts_of, main_split
+from prepkit.review.facts import Sample, facts_of, main_split
 from prepkit.review.preview import preview_job
 from prepkit.review.samples import find_tokenizer, samples_of, text_samples
 from prepkit.review.versions import versions_of
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.store.index import brief_manifest
 from prepkit.store.integrity import find_damage
-from prepkit.store.manifest import added_up, read_manifest
+from prepkit.store.manifest import Manifest, added_up, read_manifest
 from prepkit.store.paths import OutputDir
+
+_EXAMPLES_PER_REASON = 5
+
+
+def _print_json(value: object) -> None:
+    print(dumps(msgspec.to_builtins(value)))
+
+
+def _show_versions(outputs: list[OutputDir], *, json: bool) -> None:
+    for output in outputs:
+        history = versions_of(output)
+        if json:
+            _print_json({"path": str(output.root), "versions": history})
+        else:
+            show(outputs_view.versions(output, history))
+
+
+def _show_overview(outputs: list[OutputDir]) -> int:
+    """Show a line for each output, and return 1 if any is damaged."""
+    manifests = {output: brief_manifest(output) for output in outputs}
+    damage = {output: find_damage(output, manifest) for output, manifest in manifests.items()}
+    show(outputs_view.overview(manifests, damage))
+    return 1 if any(damage.values()) else 0
+
+
+def _decoded_rows(
+    output: OutputDir,
+    manifest: Manifest,
+    split: str,
+    rows: range,
+    *,
+    tokenizer: str | None,
+    seq_len: int | None,
+    pack: str | None,
+) -> list[Sample]:
+    if manifest.layout == "text":
+        return text_samples(output, manifest, split, rows)
+    view = open_view(output, manifest, split, seq_len=seq_len, pack=pack)
+    reference, _ = find_tokenizer(output, manifest, tokenizer)
+    return samples_of(view, split, rows, reference.decode)
 
 
 def inspect(
@@ -71,14 +111,21 @@ def inspect(
     require_at_least(0, **{"--rows": rows, "--start": start})
     targets = targets_of(outputs, save_dir)
     if step is not None:
-        of_job = for_job_file(targets[0], model=model, save_dir=save_dir)
-        shape = {"seq_len": seq_len, "pack": pack}
         records = records_of_step(
-            targets, step, split or "train", state, batch_size, seed, shape, of_job
+            targets,
+            step,
+            split=split or "train",
+            state_file=state,
+            batch_size=batch_size,
+            seed=seed,
+            row_shape={"seq_len": seq_len, "pack": pack},
+            job_options=for_job_file(targets[0], model=model, save_dir=save_dir),
         )
-        show([] if json else outputs_view.step(records))
-        for record in records if json else ():
-            print(dumps(record))
+        if json:
+            for record in records:
+                print(dumps(record))
+        else:
+            show(outputs_view.training_step(records))
         return 0
     if state or batch_size or model or seed is not None:
         raise InputError("--state, --batch-size, --seed and --model go with --step.")
@@ -88,41 +135,40 @@ def inspect(
     if versions:
         if rows or split:
             raise InputError("--versions takes no --rows or --split.")
-        for folder in folders:
-            history = versions_of(folder)
-            if json:
-                print(dumps({"path": str(folder.root), "versions": msgspec.to_builtins(history)}))
-            else:
-                show(outputs_view.versions(folder, history))
+        _show_versions(folders, json=json)
         return 0
-    if any(folder.root not in targets for folder in folders) and not (json or rows or split):
-        manifests = {folder: brief_manifest(folder) for folder in folders}
-        damage_of = {folder: find_damage(folder, own) for folder, own in manifests.items()}
-        show(outputs_view.overview(manifests, damage_of))
-        return int(any(damage_of.values()))
-    damaged = False
-    for at, output in enumerate(folders):
+    all_were_named = all(folder.root in targets for folder in folders)
+    if not (all_were_named or json or rows or split):
+        return _show_overview(folders)
+
+    exit_status = 0
+    for index, output in enumerate(folders):
         manifest = read_manifest(output)
-        chosen, damage = split or main_split(manifest), find_damage(output, manifest)
-        if chosen not in manifest.splits:
-            raise unknown("split", chosen, manifest.splits)
-        facts = facts_of(output, manifest, chosen, damage)
-        if rows and not damage and manifest.layout == "text":
-            found = text_samples(output, manifest, chosen, range(start, start + rows))
-            facts = msgspec.structs.replace(facts, samples=found)
-        elif rows and not damage:
-            view = open_view(output, manifest, chosen, seq_len=seq_len, pack=pack)
-            decode = find_tokenizer(output, manifest, tokenizer)[0].decode
-            found = samples_of(view, chosen, range(start, start + rows), decode)
-            facts = msgspec.structs.replace(facts, samples=found)
+        split_name = split or main_split(manifest)
+        if split_name not in manifest.splits:
+            raise unknown("split", split_name, manifest.splits)
+        damage = find_damage(output, manifest)
+        facts = facts_of(output, manifest, split_name, damage)
+        if damage:
+            exit_status = 1
+        elif rows:
+            samples = _decoded_rows(
+                output,
+                manifest,
+                split_name,
+                range(start, start + rows),
+                tokenizer=tokenizer,
+                seq_len=seq_len,
+                pack=pack,
+            )
+            facts = msgspec.structs.replace(facts, samples=samples)
         if json:
-            print(dumps(msgspec.to_builtins(facts)))
+            _print_json(facts)
         else:
-            if at:
+            if index > 0:
                 say()
-            show(inspection(facts, chosen))
-        damaged |= bool(damage)
-    return int(damaged)
+            show(outputs_view.inspection(facts, split_name))
+    return exit_status
 
 
 def dropped(
@@ -147,24 +193,26 @@ def dropped(
     """
 
     require_at_least(1, **{"--limit": limit})
-    manifest = read_manifest(folder := OutputDir(output.resolve()))
+    folder = OutputDir(output.resolve())
+    manifest = read_manifest(folder)
     if split and split not in manifest.splits:
         raise unknown("split", split, manifest.splits)
     splits = [split] if split else list(manifest.splits)
     counts = added_up(manifest.splits[name].dropped for name in splits)
-    chosen = chosen_reasons(split_commas(reason), counts)
+    reasons = chosen_reasons(split_commas(reason), counts)
     if json:
-        for record in dropped_records(folder, manifest, splits, set(chosen), limit):
-            print(dumps(msgspec.to_builtins(record)))
+        for record in dropped_records(folder, manifest, splits, set(reasons), limit):
+            _print_json(record)
         return
-    if not chosen:
-        say(f"No record was dropped{' for that reason' * bool(reason)}.")
-    for name in chosen:
-        found = dropped_records(folder, manifest, splits, {name}, min(limit or 5, counts[name]))
-        show(outputs_view.dropped(name, counts[name], list(found)))
+    if not reasons:
+        say("No record was dropped for that reason." if reason else "No record was dropped.")
+    for name in reasons:
+        example_count = min(limit or _EXAMPLES_PER_REASON, counts[name])
+        examples = dropped_records(folder, manifest, splits, {name}, example_count)
+        show(outputs_view.dropped(name, counts[name], list(examples)))
 
 
-def preview(job_file: Path | None = None, /, *, what: What = None, rows: int = 3) -> None:
+def preview(job_file: Path | None = None, /, *, what: JobFlags = None, rows: int = 3) -> None:
     """Run the real pipeline on the first 200 records, or --limit, and show what is trained.
 
     It queues no job and writes no output.
@@ -178,8 +226,8 @@ def preview(job_file: Path | None = None, /, *, what: What = None, rows: int = 3
 
     require_at_least(0, **{"--rows": rows})
     job, _ = combine(job_file, what or Job(), Slurm())
-    for at, facts in enumerate(preview_job(job, rows, job_file)):
-        if at:
+    for index, facts in enumerate(preview_job(job, rows, job_file)):
+        if index > 0:
             say()
         show(outputs_view.preview(facts))
 
@@ -204,7 +252,7 @@ def check(
     """
 
     require_at_least(1, **{"--batch-size": batch_size})
-    for path in outputs:  # a wrong path is told before the seconds that importing torch takes
+    for path in outputs:  # a wrong path is refused before the seconds that importing torch takes
         read_manifest(OutputDir(path))
 
     from prepkit.loading.check import check_outputs

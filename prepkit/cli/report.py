@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from prepkit.cli.targets import outputs_of, targets_of
-from prepkit.cli.terminal import say
+from prepkit.cli.terminal import first_few, say
 from prepkit.errors import InputError, require_at_least
 from prepkit.review.report import is_report, write_report
 from prepkit.review.report.mixtures import outlook_of
@@ -38,17 +38,17 @@ def report(
     if to.suffix.lower() not in (".html", ".htm") or to.is_dir():
         raise InputError("--to takes the name of an HTML file, such as report.html.")
     if to.exists() and not is_report(to):
-        raise InputError(f"{to} is there, and is no prepkit report. Choose another --to.")
+        raise InputError(f"{to} exists, and is not a prepkit report. Choose another --to.")
     targets = targets_of(outputs, save_dir)
     folders = outputs_of(targets, save_dir)
-    mixtures = [
-        outlook_of(table, model, steps, batch_size)
-        for path in targets
-        if path.is_file() and (table := mix_table(path)).names
-        for model in model_folders(path, save_dir)
-    ]
+    mixtures = []
+    for job_file in filter(Path.is_file, targets):
+        table = mix_table(job_file)
+        if table.names:
+            for model_folder in model_folders(job_file, save_dir):
+                mixtures.append(outlook_of(table, model_folder, steps, batch_size))
     if (steps or batch_size) and not mixtures:
         raise InputError("--steps and --batch-size go with a job file that has a [mix] table.")
-    title = targets[0].name + f" and {len(targets) - 1} more" * (len(targets) > 1)
+    title = first_few([target.name for target in targets], 1)
     write_report(to, title, folders, mixtures)
     say(f"Wrote the report, to open in a browser: {to}")

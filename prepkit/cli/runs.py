@@ -13,44 +13,51 @@ from rich.live import Live
 from rich.text import Text
 
 from prepkit.cli import status_view as view
-from prepkit.cli.outputs_view import made
+from prepkit.cli.results_view import ready_outputs
 from prepkit.cli.terminal import INTERRUPTED, say, show, table
 from prepkit.errors import DamagedError
 from prepkit.launch.lookup import find_run
 from prepkit.launch.run import Run
 from prepkit.launch.status.monitor import Monitor, Status
-from prepkit.launch.survey import Queue, cancel_run
+from prepkit.launch.survey import QueueCache, cancel_run
 from prepkit.store.paths import SaveDir
 
-Details = Callable[[Status], list[Text]]
 
-
-def _watch_live(monitor: Monitor, console: Console, details: Details) -> Status:
+def _watch_live(
+    monitor: Monitor, console: Console, details: Callable[[Status], list[Text]]
+) -> Status:
+    """Redraw a run's status on a terminal until it ends. `details` gives further lines."""
     with Live(console=console, auto_refresh=False, transient=True) as live:
 
-        def redraw(found: Status) -> None:
-            amiss = [*view.failures(found, wrap=True), *view.alarms(found)]
-            rest = [*view.jobs(found), *details(found)]
-            body = [*view.grid(found), *rest, *amiss]
+        def redraw(current: Status) -> None:
+            trouble = [*view.failures(current, wrap=True), *view.alarms(current)]
+            jobs = [*view.jobs(current), *details(current)]
+            body = [*view.grid(current), *jobs, *trouble]
             if len(console.render_lines(Group(*body))) >= console.height:
                 # On a short screen it is the finished outputs that run off the end.
-                body = [*amiss, *rest, *view.grid(view.urgent_first(found))]
-            live.update(Group(view.headline(found), *body), refresh=True)
+                body = [*trouble, *jobs, *view.grid(view.urgent_first(current))]
+            live.update(Group(view.headline(current), *body), refresh=True)
 
         return monitor.wait(redraw)
 
 
 def _watch_piped(monitor: Monitor) -> Status:
-    shown: set[str] = set()
+    """Print each line of a run's status when it changes, until the run ends."""
+    previous: set[str] = set()
 
-    def print_changes(found: Status) -> None:
-        lines = [view.headline(found, with_pace=False), *view.jobs(found, with_pace=False)]
-        lines += [*view.failures(found), *view.alarms(found, with_pace=False)]
-        plain = [text.plain for text in lines]
-        lines[0] = view.headline(found)
-        show(text for text, words in zip(lines, plain, strict=True) if words not in shown)
-        shown.clear()
-        shown.update(plain)
+    def print_changes(current: Status) -> None:
+        nonlocal previous
+        # Times change at every look, so they are no reason to print a line again.
+        headline = view.headline(current, with_times=False).plain
+        if headline not in previous:
+            show([view.headline(current)])
+        lines = [
+            *view.jobs(current, with_times=False),
+            *view.failures(current),
+            *view.alarms(current, with_times=False),
+        ]
+        show(text for text in lines if text.plain not in previous)
+        previous = {headline, *(text.plain for text in lines)}
 
     return monitor.wait(print_changes)
 
@@ -76,30 +83,50 @@ def status(
         json: Print JSON, for scripts; with --watch, once it has ended.
     """
 
-    def details(found: Status) -> list[Text]:
-        return view.elements([e for e in found.elements if elements or e.id == run])
+    def details(current: Status) -> list[Text]:
+        """Return a table of every element, or else of the one whose id was given."""
+        return view.element_table([each for each in current.elements if elements or each.id == run])
 
-    monitor, console = Monitor(find_run(save_dir, run)), Console()
+    monitor = Monitor(find_run(save_dir, run))
+    console = Console()
     if not (json or save_dir) and monitor.run.save_dir != SaveDir.at(None):
         say(f"In {monitor.run.save_dir.root}")
     try:
-        if not watch or json:
-            found = monitor.wait() if watch else monitor.status()
+        if not watch:
+            result = monitor.status()
+        elif json:
+            result = monitor.wait()
+        elif console.is_terminal:
+            result = _watch_live(monitor, console, details)
         else:
-            found = (
-                _watch_live(monitor, console, details)
-                if console.is_terminal
-                else _watch_piped(monitor)
-            )
+            result = _watch_piped(monitor)
     except KeyboardInterrupt:  # it ends the watch, not the run
         return INTERRUPTED
     if json:
-        print(dumps(msgspec.to_builtins(found), indent=2))
-    else:
-        ready = made(found, monitor.run.plan.root) if watch else []
-        show([*view.overview(found), *view.usage(found), *details(found), *ready])
-        show(view.failures(found))
-    return found.exit_status
+        print(dumps(msgspec.to_builtins(result), indent=2))
+        return result.exit_status
+    show([*view.overview(result), *view.usage(result), *details(result)])
+    if watch:
+        show(ready_outputs(result, monitor.run.plan.root))
+    show(view.failures(result))
+    return result.exit_status
+
+
+def _row_of_run(run: Run, queue: QueueCache) -> tuple[str, ...]:
+    try:
+        current = Monitor(run, queue, explains=False).status()
+        launch = run.launch()
+    except DamagedError:
+        return run.name, "", "damaged", "", "`prepkit clean` removes it", ""
+    done = sum(output.state == "done" for output in current.outputs)
+    return (
+        run.name,
+        f"{datetime.fromtimestamp(launch.created):%Y-%m-%d %H:%M}",
+        current.state,
+        f"{done}/{len(current.outputs)}",
+        " ".join(job.id for job in current.jobs) or launch.kind,
+        run.plan.command,
+    )
 
 
 def runs(*, save_dir: str | None = None) -> None:
@@ -111,20 +138,10 @@ def runs(*, save_dir: str | None = None) -> None:
         save_dir: The save folder. Default: ./prepared_benchmark_data.
     """
 
-    root, queue = SaveDir.at(save_dir), Queue()
-    find_run(save_dir, None)
-    rows = []
-    for run in (run for run in Run.all(root) if not run.is_being_written()):
-        try:
-            status, launch = Monitor(run, queue, explains=False).status(), run.launch()
-        except DamagedError:
-            rows.append((run.name, "", "damaged", "", "`prepkit clean` removes it", ""))
-            continue
-        done = sum(output.state == "done" for output in status.outputs)
-        started = f"{datetime.fromtimestamp(launch.created):%Y-%m-%d %H:%M}"
-        where = " ".join(job.id for job in status.jobs) or launch.kind
-        outputs = f"{done}/{len(status.outputs)}"
-        rows.append((run.name, started, status.state, outputs, where, run.plan.command))
+    find_run(save_dir, None)  # it raises if there is no run
+    queue = QueueCache()
+    all_runs = Run.all(SaveDir.at(save_dir))
+    rows = [_row_of_run(run, queue) for run in all_runs if not run.is_being_written()]
     table([("run", "started", "state", "outputs", "jobs", "command"), *rows])
 
 
@@ -139,21 +156,21 @@ def logs(run: str | None = None, /, *, save_dir: str | None = None, lines: int =
         lines: Lines to show of each log. Default: 20.
     """
 
-    found = find_run(save_dir, run)
+    chosen_run = find_run(save_dir, run)
     causes: dict[Path, str] = {}
     with suppress(DamagedError):  # its logs may still tell something
-        causes = {Path(f.log): f.cause for f in Monitor(found).status().failures if f.log}
-    paths = [
-        path
-        for path in dict.fromkeys([*causes, *sorted(found.logs.glob("*.out"))])
-        if path.exists()
-    ]
+        failures = Monitor(chosen_run).status().failures
+        causes = {Path(failure.log): failure.cause for failure in failures if failure.log}
+    failed_first = dict.fromkeys([*causes, *sorted(chosen_run.logs.glob("*.out"))])
+    paths = [path for path in failed_first if path.exists()]
     if not paths:
-        say(f"{found.name} has no logs yet.")
+        say(f"{chosen_run.name} has no logs yet.")
     for path in paths:
-        say(f"==> {path}{f' (failed: {causes[path]})' if path in causes else ''}")
+        note = f" (failed: {causes[path]})" if path in causes else ""
+        say(f"==> {path}{note}")
         with path.open(errors="replace") as file:
-            say("".join(deque(file, max(lines, 0))).expandtabs())
+            last_lines = deque(file, maxlen=max(lines, 0))
+        say("".join(last_lines).expandtabs())
 
 
 def cancel(run: str | None = None, /, *, save_dir: str | None = None) -> None:
@@ -166,10 +183,13 @@ def cancel(run: str | None = None, /, *, save_dir: str | None = None) -> None:
         save_dir: The run's save folder. Default: ./prepared_benchmark_data.
     """
 
-    found = find_run(save_dir, run)
-    jobs = cancel_run(found)
-    if jobs is None:
-        say(f"{found.name} has already ended.")
-    else:
-        named = f" (jobs {', '.join(sorted(jobs))})" if jobs else ""
-        say(f"Cancelled {found.name}{named}. To go on: {found.command('retry')}")
+    chosen_run = find_run(save_dir, run)
+    job_ids = cancel_run(chosen_run)
+    if job_ids is None:
+        say(f"{chosen_run.name} has already ended.")
+        return
+    cancelled = chosen_run.name
+    if job_ids:
+        noun = "job" if len(job_ids) == 1 else "jobs"
+        cancelled += f" ({noun} {', '.join(sorted(job_ids))})"
+    say(f"Cancelled {cancelled}. To go on: {chosen_run.command('retry')}")

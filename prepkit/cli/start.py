@@ -9,10 +9,10 @@ from cyclopts import Group, Parameter
 from rich.filesize import decimal
 
 from prepkit.cli import status_view as view
-from prepkit.cli.outputs_view import made, show_check
-from prepkit.cli.status_view import progress
+from prepkit.cli.live_progress import showing_progress
+from prepkit.cli.results_view import ready_outputs, show_check
 from prepkit.cli.terminal import INTERRUPTED, say, show, table, warn
-from prepkit.errors import require_at_least
+from prepkit.errors import InputError, counted, require_at_least
 from prepkit.job.job_file import combine
 from prepkit.job.options import JSON_OBJECT, Job, Slurm
 from prepkit.launch.lookup import find_run
@@ -24,28 +24,37 @@ from prepkit.plan.plan import Plan
 from prepkit.store.paths import SaveDir
 from prepkit.store.scratch import scratch_caches
 
-What = Annotated[Job | None, Parameter(name="*")]
-Where = Annotated[Slurm | None, Parameter(name="*")]
+# Each field of these becomes a flag.
+JobFlags = Annotated[Job | None, Parameter(name="*")]
+SlurmFlags = Annotated[Slurm | None, Parameter(name="*")]
 _RUNNING = Parameter(group=Group("Running", sort_key=0.5))  # after the most needed options
-
-
 _INODES_PER_RUN = 40
 
 
 def _show_plan(plan: Plan, *, in_full: bool) -> None:
-    rows = [
-        (o.path, o.reason or "cached", f"{o.missing_count} of {o.part_count}") for o in plan.outputs
-    ]
     if in_full:
+        rows = [
+            (
+                output.path,
+                output.reason or "cached",
+                f"{output.missing_count} of {output.part_count}",
+            )
+            for output in plan.outputs
+        ]
         table([("output", "why", "parts to build"), *rows])
-    for path, reason, parts in [] if in_full else rows:
-        if reason not in ("new", "cached"):
-            say(f"{path}: {reason}; {parts} parts to build")
-    for task, reading in {o.description.task: o.reading for o in plan.outputs}.items():
-        if reading and str(reading):
-            say(f"{task}: fields used: {reading}")
-    cached, missing = len(plan.outputs) - len(plan.stale), sum(1 for _ in plan.missing_parts())
-    say(f"In {plan.root}: {len(plan.stale)} outputs to build ({missing} parts), {cached} cached.")
+    else:
+        for output in plan.stale:
+            if output.reason != "new":
+                parts = f"{output.missing_count:,} of {counted(output.part_count, 'part')}"
+                say(f"{output.path}: {output.reason}; {parts} to build")
+    fields_by_task = {output.description.task: output.reading for output in plan.outputs}
+    for task, fields_used in fields_by_task.items():
+        if fields_used and str(fields_used):
+            say(f"{task}: fields used: {fields_used}")
+    outputs = counted(len(plan.stale), "output")
+    parts = counted(sum(1 for _ in plan.missing_parts()), "part")
+    cached = len(plan.outputs) - len(plan.stale)
+    say(f"In {plan.root}: {outputs} to build ({parts}), {cached} cached.")
     if any(output.description.synthetic for output in plan.outputs):
         warn("Warning: SYNTHETIC rows are made up. They test a pipeline, and train nothing.")
 
@@ -54,17 +63,20 @@ def _show_costs(planned: PlannedJob) -> None:
     downloaded, written, inodes = costs_of(planned.draft)
     marks = sum(len(stage.items) for stage in planned.stages)
     hours = sum(item.seconds for stage in planned.stages for item in stage.items) / 3600
+    shown_hours = f"{max(hours, 0.01):.2f}" if hours < 10 else f"{hours:,.0f}"
     say(
         f"To download: {decimal(downloaded)}. To write: about {decimal(written)} in "
         f"{inodes + _INODES_PER_RUN:,} inodes, and {marks:,} more meanwhile. To compute: up to "
-        f"{max(hours, 0.01):,.{2 * (hours < 10)}f} CPU hours."
+        f"{shown_hours} CPU hours."
     )
 
 
 def show_refused(plan: Plan) -> int:
-    for task, message in {r.task: r.failure.message for r in plan.refused}.items():
+    """Show the datasets that planning refused, and return the exit status that they call for."""
+    messages = {refused.task: refused.failure.message for refused in plan.refused}
+    for task, message in messages.items():
         warn(f"Failed: {task}: {message}")
-    return 2 if plan.refused else 0
+    return InputError.exit_status if plan.refused else 0
 
 
 def _show_scripts(planned: PlannedJob) -> None:
@@ -72,16 +84,21 @@ def _show_scripts(planned: PlannedJob) -> None:
 
     assert planned.site
     submission = Submission(planned.stages, planned.slurm, planned.site)
-    for place, request in enumerate(submission.requests):
-        say(f"\n# The {request.step} job{', after the one above' * bool(place)}")
+    for index, request in enumerate(submission.requests):
+        order = ", after the one above" if index > 0 else ""
+        say(f"\n# The {request.step} job{order}")
         say(submission.shown_script(request))
 
 
-def _finish(run: Run, plan: Plan, test: bool) -> int:
+def _wait_and_report(run: Run, plan: Plan, *, test: bool) -> int:
+    """Wait for a run, show how it ended, and return the exit status.
 
-    with progress() as show_progress:
+    With `test`, every output is checked, here if the run's own check did not cover them all.
+    """
+    with showing_progress() as show_progress:
         status = Monitor(run).wait(show_progress)
-    show([*view.overview(status, with_check=run.launch().checks), *made(status, plan.root)])
+    show(view.overview(status, with_check=run.launch().checks))
+    show(ready_outputs(status, plan.root))
     show(view.failures(status), stderr=True)
     if not test or status.state == "cancelled":
         return status.exit_status
@@ -92,12 +109,11 @@ def _finish(run: Run, plan: Plan, test: bool) -> int:
         done = [Path(output.path) for output in status.outputs if output.state == "done"]
         report = check_outputs(done, plan.batch_size)
     show_check(report)
-    return status.exit_status or int(not report.passed)
+    return status.exit_status or (0 if report.passed else 1)
 
 
-def _run_here(planned: PlannedJob, workers: int | None, check: bool) -> Run:
-
-    with progress() as show_progress:
+def _run_here(planned: PlannedJob, workers: int | None, *, check: bool) -> Run:
+    with showing_progress() as show_progress:
         return planned.run_here(
             workers, check=check, on_tick=lambda run: show_progress(Monitor(run).status())
         )
@@ -105,17 +121,21 @@ def _run_here(planned: PlannedJob, workers: int | None, check: bool) -> Run:
 
 def _queue(planned: PlannedJob) -> Run:
     run, is_new = planned.queue()
-    if not is_new:
-        say(f"Nothing to queue{f': {run.name} is doing this work' * bool(planned.plan.stale)}.")
-    for job in run.launch().jobs if is_new else []:
-        size = f", an array of {job.elements}" if job.elements > 1 else ""
-        say(f"Queued job {job.id} ({job.step}{size})")
+    if is_new:
+        for job in run.launch().jobs:
+            size = f", an array of {job.elements}" if job.elements > 1 else ""
+            say(f"Queued job {job.id} ({job.step}{size})")
+    elif planned.plan.stale:
+        say(f"Nothing to queue: {run.name} is doing this work.")
+    else:
+        say("Nothing to queue.")
     return run
 
 
 def _start(planned: PlannedJob, workers: int | None, *, dry_run: bool, wait: bool) -> int:
-
-    plan, test = planned.plan, bool(planned.asked.job.get("test"))
+    """Show a plan, carry it out here or on Slurm, and return the exit status."""
+    plan = planned.plan
+    test = bool(planned.options.job.get("test"))
     _show_plan(plan, in_full=dry_run)
     if dry_run:
         _show_costs(planned)
@@ -123,15 +143,16 @@ def _start(planned: PlannedJob, workers: int | None, *, dry_run: bool, wait: boo
             _show_scripts(planned)
         return show_refused(plan)
     if planned.site is None:
-        was_for_slurm = planned.asked.slurm is not None
-        return _finish(_run_here(planned, workers, check=test or was_for_slurm), plan, test)
+        was_for_slurm = planned.options.slurm is not None
+        run = _run_here(planned, workers, check=test or was_for_slurm)
+        return _wait_and_report(run, plan, test=test)
     run = _queue(planned)
     follow = f"{run.command('status')} --watch"
     if not (wait or test):
         say(f"Next: {follow}")
         return show_refused(plan)
     try:
-        return _finish(run, plan, test)
+        return _wait_and_report(run, plan, test=test)
     except KeyboardInterrupt:
         warn(f"The jobs go on. To follow them: {follow}")
         return INTERRUPTED
@@ -147,16 +168,11 @@ def _planning(save_dir: str | Path | None, *, dry_run: bool) -> Iterator[dict[st
         yield {}
 
 
-def _checked(workers: int | None) -> int | None:
-    require_at_least(1, **{"--workers": workers})
-    return workers
-
-
 def run(
     job_file: Path | None = None,
     /,
     *,
-    what: What = None,
+    what: JobFlags = None,
     workers: Annotated[int | None, _RUNNING] = None,
     dry_run: Annotated[bool, _RUNNING] = False,
 ) -> int:
@@ -170,7 +186,8 @@ def run(
         dry_run: Show what is cached and what would be built.
     """
 
-    workers, (job, _) = _checked(workers), combine(job_file, what or Job(), Slurm())
+    require_at_least(1, **{"--workers": workers})
+    job, _ = combine(job_file, what or Job(), Slurm())
     with _planning(job.save_dir, dry_run=dry_run) as options:
         planned = plan_job(job, job_file=job_file, **options)
         return _start(planned, workers, dry_run=dry_run, wait=True)
@@ -180,8 +197,8 @@ def submit(
     job_file: Path | None = None,
     /,
     *,
-    what: What = None,
-    slurm: Where = None,
+    what: JobFlags = None,
+    slurm: SlurmFlags = None,
     dry_run: Annotated[bool, _RUNNING] = False,
     wait: Annotated[bool, _RUNNING] = False,
 ) -> int:
@@ -198,7 +215,7 @@ def submit(
     job, settings = combine(job_file, what or Job(), slurm or Slurm())
     with _planning(job.save_dir, dry_run=dry_run) as options:
         planned = plan_job(job, settings, job_file=job_file, **options)
-        return _start(planned, None, dry_run=dry_run, wait=wait)
+        return _start(planned, workers=None, dry_run=dry_run, wait=wait)
 
 
 def retry(
@@ -206,7 +223,7 @@ def retry(
     /,
     *,
     save_dir: str | None = None,
-    slurm: Where = None,
+    slurm: SlurmFlags = None,
     skip_bad: bool | None = None,
     overwrite: bool | None = None,
     storage_options: Annotated[dict[str, Any] | None, JSON_OBJECT] = None,
@@ -229,7 +246,7 @@ def retry(
         wait: Wait for the jobs, and exit as they ended.
     """
 
-    workers = _checked(workers)
+    require_at_least(1, **{"--workers": workers})
     changes = Job(skip_bad=skip_bad, overwrite=overwrite, storage_options=storage_options)
     earlier = find_run(save_dir, run)
     with _planning(earlier.save_dir.root, dry_run=dry_run) as options:

@@ -21,9 +21,20 @@ def warn(text: str) -> None:
     print(printable(without_secrets(text)), file=sys.stderr, flush=True)
 
 
-class Handler(logging.Handler):
+class StderrHandler(logging.Handler):
+    """Prints log records for the user, with no time stamp and no secrets."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        warn(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record))
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        warn(prefix + self.format(record))
+
+
+def first_few(names: Sequence[str], count: int) -> str:
+    """Return the start of a list as text, such as "a, b and 5 more"."""
+    text = ", ".join(names[:count])
+    if len(names) > count:
+        text += f" and {len(names) - count} more"
+    return text
 
 
 def line(*cells: Cell) -> Text:
@@ -32,7 +43,7 @@ def line(*cells: Cell) -> Text:
 
 
 def columns(rows: Sequence[Sequence[Cell]]) -> list[Text]:
-    """Aligned columns under a header."""
+    """Return rows as lines with aligned columns. The first row is the header."""
     cells = [list(map(line, row)) for row in rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -46,7 +57,7 @@ def columns(rows: Sequence[Sequence[Cell]]) -> list[Text]:
 
 
 def show(lines: Iterable[Text], *, stderr: bool = False) -> None:
-    """Nothing is wrapped or cut, so that it can be piped and commands can be copied."""
+    """Print lines whole and unwrapped, so that they can be piped and commands can be copied."""
     console = Console(soft_wrap=True, stderr=stderr)
     for text in lines:
         console.print(text)

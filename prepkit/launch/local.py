@@ -22,7 +22,7 @@ DEFAULT_MAX_WORKERS = 16  # a head node has many cores, and many users
 _TICK_SECONDS = 0.5
 
 
-def default_workers() -> int:
+def _default_workers() -> int:
     if allotted := os.environ.get("SLURM_CPUS_PER_TASK"):
         return int(allotted)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -31,14 +31,14 @@ def default_workers() -> int:
 
 @contextmanager
 def heartbeat(run: Run, on_tick: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Show progress, and let a status on another host see that this process lives."""
-    last = time.monotonic()
+    """Call `on_tick` twice a second, and let a status on any host see that this process lives."""
+    last_beat = time.monotonic()
 
     def beat() -> None:
-        nonlocal last
+        nonlocal last_beat
         with suppress(OSError, InputError):
-            if time.monotonic() - last >= HEARTBEAT_SECONDS:
-                last = time.monotonic()
+            if time.monotonic() - last_beat >= HEARTBEAT_SECONDS:
+                last_beat = time.monotonic()
                 run.heartbeat.touch()
             on_tick()
 
@@ -50,19 +50,21 @@ def heartbeat(run: Run, on_tick: Callable[[], object] = lambda: None) -> Iterato
 
 
 def _wait_for(others: list[Run], run: Run) -> None:
+    """Wait until some other runs have stopped building, or until `run` is cancelled."""
     for other in others:
         log.warning(
             "Waiting for %s, which is building the same outputs. To stop it: %s",
             other.name,
             other.command("cancel"),
         )
-        surveyor = JobWatcher(other)
+        watcher = JobWatcher(other)
         with suppress(InputError):  # it has been removed
-            while surveyor.survey().is_surely_building and not run.cancel_mark.exists():
+            while watcher.snapshot().is_surely_building and not run.cancel_mark.exists():
                 time.sleep(_TICK_SECONDS)
 
 
 def _run_pool(run: Run, stages: list[Stage], workers: int, secrets: dict[str, str]) -> None:
+    """Do some stages in a pool of processes, and return when it ends or the run is cancelled."""
     arguments = [str(run.folder), str(workers), *(stage.name for stage in stages)]
     environment = os.environ | secrets | {"OPENBLAS_NUM_THREADS": "1"}
     with start_pool(arguments, environment, run.log()) as wait:
@@ -78,11 +80,16 @@ def _run_pool(run: Run, stages: list[Stage], workers: int, secrets: dict[str, st
 
 def run_here(
     run: Run,
-    after: list[Run],
+    awaited: list[Run],
     workers: int | None,
     secrets: dict[str, str],
     on_tick: Callable[[], object],
 ) -> None:
+    """Carry out a run on this machine, once the awaited runs have stopped building.
+
+    Args:
+        secrets: The environment variables that give the workers the data's credentials.
+    """
     checks = run.launch().checks
     stages = [stage for stage in run.stages if stage.items and (checks or not stage.is_check)]
     with (
@@ -91,12 +98,13 @@ def run_here(
         logging_to(file, name="prepkit.work"),
     ):
         try:
-            _wait_for(after, run)
-            for is_array, some in groupby(stages, lambda stage: stage.is_array):
+            _wait_for(awaited, run)
+            for is_array, neighbours in groupby(stages, lambda stage: stage.is_array):
                 if is_array:
-                    _run_pool(run, list(some), workers or default_workers(), secrets)
-                for stage in () if is_array else some:
-                    Worker(run).do(stage)
+                    _run_pool(run, list(neighbours), workers or _default_workers(), secrets)
+                else:
+                    for stage in neighbours:
+                        Worker(run).do(stage)
         except KeyboardInterrupt:
             run.leave_mark(run.cancel_mark)
             raise

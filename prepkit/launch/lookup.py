@@ -10,86 +10,108 @@ from prepkit.job.job_file import with_profile
 from prepkit.job.options import Job, Slurm
 from prepkit.launch.run import Run
 from prepkit.launch.slurm import scheduler
-from prepkit.launch.slurm.requests import cluster_of
+from prepkit.launch.slurm.options import cluster_of
+from prepkit.launch.slurm.scheduler import Element
 from prepkit.store.paths import SaveDir
 
 # Such as 4319, 4319_0, 4319_[2-7%2] and the step 4319_0.1. squeue cuts long ranges short.
 _JOB_ID = re.compile(r"([0-9]+)([_.+].*)?")
-_RUN_END = re.compile(r"\brun-[0-9]+(?=[/ ]|$)")
+_RUN_NAME = re.compile(r"\brun-[0-9]+(?=[/ ]|$)")
 
 
 @cache
-def run_named_in(text: str, workdir: str) -> Run | None:
-    """The run whose folder is in a job's command. Slurm joins its words with spaces, unquoted."""
-    starts = [0, *(space.end() for space in re.finditer(" ", text))]
-    for end in _RUN_END.finditer(text):
-        for start in (start for start in starts if start <= end.start()):
+def _run_named_in(command: str, workdir: str) -> Run | None:
+    """Return the run whose folder is an argument of a job's command.
+
+    Slurm joins the words with spaces and no quotes, so a path may start after any space.
+    """
+    word_starts = [0, *(space.end() for space in re.finditer(" ", command))]
+    for name in _RUN_NAME.finditer(command):
+        paths = [command[start : name.end()] for start in word_starts if start <= name.start()]
+        for path in paths:
             with suppress(OSError):
-                if (run := Run(Path(workdir, text[start : end.end()]).resolve())).exists():
+                run = Run(Path(workdir, path).resolve())
+                if run.exists():
                     return run
     return None
 
 
-def run_of(element: scheduler.Element) -> Run | None:
-    return run_named_in(f"{element.command} {element.comment}", element.workdir)
+def _run_of(element: Element) -> Run | None:
+    return _run_named_in(f"{element.command} {element.comment}", element.workdir)
 
 
-class RunsOfJobs:
-    """Tells whose a listed job is.
+class JobOwners:
+    """Tells which run a listed job works on.
 
     A current Slurm's squeue leaves a script's arguments out, and only accounting has them.
     """
 
     def __init__(self) -> None:
-        self._accounted: dict[str, Run | None] = {}
-        self._last_asked = 0.0
+        self._from_accounting: dict[str, Run | None] = {}
+        self._last_listed_at = 0.0
 
     def elements_of(
-        self, run: Run, listed: list[scheduler.Element], asked: float, cluster: str | None
-    ) -> list[scheduler.Element]:
-        unknown_jobs = {e.job for e in listed if not run_of(e)} - self._accounted.keys()
-        # Without accounting they stay unknown, and Slurm must not be asked at every tick.
-        if unknown_jobs and asked != self._last_asked:
-            self._last_asked = asked
+        self, run: Run, listed: list[Element], listed_at: float, cluster: str | None
+    ) -> list[Element]:
+        """Return those of some listed elements that work on a run."""
+        unknown_jobs = {element.job for element in listed if not _run_of(element)}
+        unknown_jobs -= self._from_accounting.keys()
+        # Without accounting they stay unknown, so it is asked only once for each listing.
+        if unknown_jobs and listed_at != self._last_listed_at:
+            self._last_listed_at = listed_at
             for element in scheduler.as_submitted(sorted(unknown_jobs), cluster):
-                self._accounted[element.job] = run_of(element)
-        return [e for e in listed if (run_of(e) or self._accounted.get(e.job)) == run]
+                self._from_accounting[element.job] = _run_of(element)
+        return [
+            element
+            for element in listed
+            if run == (_run_of(element) or self._from_accounting.get(element.job))
+        ]
 
 
-def _has_job(run: Run, job: str) -> bool:
-    with suppress(InputError):
+def _has_job(run: Run, job_id: str) -> bool:
+    try:
         jobs = run.launch().jobs or [attempt.job for attempt in run.attempts({}).values()]
-        return any(found.id == job for found in jobs)
-    return False
+    except InputError:  # it is damaged
+        return False
+    return any(job.id == job_id for job in jobs)
 
 
-def _from_slurm(job: str) -> Run | None:
-    cluster = cluster_of(with_profile(Job(), Slurm())[1])
-    found = next(filter(None, map(run_of, scheduler.elements_of(job, cluster) or [])), None)
-    return found or next(filter(None, map(run_of, scheduler.as_submitted([job], cluster))), None)
+def _first_run_of(elements: list[Element]) -> Run | None:
+    return next(filter(None, map(_run_of, elements)), None)
+
+
+def _ask_slurm_for_run(job_id: str) -> Run | None:
+    _, slurm = with_profile(Job(), Slurm())
+    cluster = cluster_of(slurm)
+    run = _first_run_of(scheduler.elements_of(job_id, cluster) or [])
+    return run or _first_run_of(scheduler.as_submitted([job_id], cluster))
 
 
 def find_run(save_dir: str | None, name: str | None) -> Run:
-    """By default the latest."""
-    folder = Path(name or "").resolve()
-    if name and "/" in name and _RUN_END.fullmatch(folder.name) and folder.is_dir():
-        return Run(folder)
-    root, job = SaveDir.at(save_dir), _JOB_ID.fullmatch(name or "")
-    runs = [run for run in reversed(Run.all(root)) if not run.is_being_written()]
+    """Return the run with a name, a folder or a job's id; or with no `name`, the latest."""
+    if name and "/" in name:
+        folder = Path(name).resolve()
+        if _RUN_NAME.fullmatch(folder.name) and folder.is_dir():
+            return Run(folder)
+    searched = SaveDir.at(save_dir)
+    job_match = _JOB_ID.fullmatch(name or "")
+    runs = [run for run in reversed(Run.all(searched)) if not run.is_being_written()]
     for run in runs:
-        if name in (None, run.name) or (job and _has_job(run, job[1])):
+        if name in (None, run.name) or (job_match and _has_job(run, job_match[1])):
             return run
-    if job and (found := _from_slurm(job[1])):
-        if save_dir is None or found.save_dir == root:
-            return found
-        raise InputError(
-            f"Job {name} belongs to a run in {found.save_dir.root}, not in {root.root}."
-        )
-    if job:
-        raise InputError(
-            f"No run in {root.root} has the job {name}, and Slurm does not say whose it is. "
-            "Give the run's --save-dir."
-        )
+
+    if job_match:
+        owner = _ask_slurm_for_run(job_match[1])
+        if owner is None:
+            raise InputError(
+                f"No run in {searched.root} has the job {name}, and Slurm does not say whose it "
+                "is. Give the run's --save-dir."
+            )
+        if save_dir is not None and owner.save_dir != searched:
+            raise InputError(
+                f"Job {name} belongs to a run in {owner.save_dir.root}, not in {searched.root}."
+            )
+        return owner
     if not runs:
-        raise InputError(f"There is no run in {root.root}. Give its --save-dir.")
+        raise InputError(f"There is no run in {searched.root}. Give its --save-dir.")
     raise unknown("run", str(name), [run.name for run in runs])

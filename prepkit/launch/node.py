@@ -1,8 +1,9 @@
-"""Setting up a node: a private folder on its own disk, for every cache and temporary file."""
+"""This node: its name, processes and GPUs, and a private folder on its own disk for all caches."""
 
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -21,15 +22,41 @@ ROOMY_BYTES = 2 << 30
 _IDLE_SECONDS = 3 * 86400
 
 
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def is_running(pid: int) -> bool:
+    with suppress(OSError):  # /proc comes first, as a zombie would answer a signal
+        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+        return after_name.split()[0] != b"Z"
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
 def filesystem_type(path: Path) -> str:
+    """Return the type of the file system that holds a path, such as "ext4", or "" if unknown."""
     table = Path("/proc/self/mounts")
     lines = table.read_text(errors="replace").splitlines() if table.exists() else []
-    mounts = {point.replace("\\040", " "): kind for _, point, kind, *_ in map(str.split, lines)}
-    return next((mounts[str(at)] for at in (path, *path.parents) if str(at) in mounts), "")
+    types = {point.replace("\\040", " "): kind for _, point, kind, *_ in map(str.split, lines)}
+    for folder in (path, *path.parents):
+        if str(folder) in types:
+            return types[str(folder)]
+    return ""
 
 
 def choose_local_space(chosen: str | None, slurm_tmp: str | None) -> Path:
-    """Sites differ, and Slurm passes on the submitter's TMPDIR, so this is decided on the node."""
+    """Return the folder under which this node should keep temporary files.
+
+    Sites differ, and Slurm passes on the submitter's TMPDIR, so this is decided on the node.
+
+    Args:
+        chosen: The user's --local-dir, which may name variables.
+        slurm_tmp: The cluster's TmpFS setting.
+    """
     env = os.environ
     if chosen:
         expanded = os.path.expandvars(chosen)
@@ -47,17 +74,20 @@ def choose_local_space(chosen: str | None, slurm_tmp: str | None) -> Path:
         "/var/tmp",
     ]
     usable = [
-        Path(c).resolve() for c in candidates if c and Path(c).is_dir() and os.access(c, os.W_OK)
+        Path(folder).resolve()
+        for folder in candidates
+        if folder and Path(folder).is_dir() and os.access(folder, os.W_OK)
     ]
     if not usable:
         raise PrepkitError("This node has no temporary folder. Name one with --local-dir.")
 
     def drawbacks(path: Path) -> tuple[bool, ...]:
-        kind = filesystem_type(path)  # a folder in memory counts against --mem
+        """Return what speaks against a folder, the worst first."""
+        kind = filesystem_type(path)
         return (
             kind.startswith(NETWORK),
             shutil.disk_usage(path).free < ROOMY_BYTES,
-            kind in MEMORY,
+            kind in MEMORY,  # it would count against --mem
         )
 
     return min(usable, key=drawbacks)
@@ -71,20 +101,19 @@ def visible_gpus() -> list[str]:
     return [gpu for gpu in (listed or "").split(",") if gpu not in ("", "-1", "NoDevFiles")]
 
 
-def _sweep(space: Path, own_prefix: str) -> None:
+def _remove_abandoned_folders(space: Path, own_prefix: str) -> None:
     """Remove this user's folders that a kill left: an earlier attempt's, and long-idle ones."""
     for folder in space.glob("prepkit-job-*"):
         with suppress(OSError):
-            found = folder.lstat()
-            is_dead = (
-                folder.name.startswith(own_prefix) or time.time() - found.st_mtime > _IDLE_SECONDS
-            )
-            if is_dead and found.st_uid == os.getuid():
+            stat = folder.lstat()
+            is_earlier_attempts = folder.name.startswith(own_prefix)
+            is_idle = time.time() - stat.st_mtime > _IDLE_SECONDS
+            if (is_earlier_attempts or is_idle) and stat.st_uid == os.getuid():
                 shutil.rmtree(folder)
 
 
 def _token_path() -> str:
-    """Where `hf auth login` has left the user's token, as the caches are about to move."""
+    """Return where `hf auth login` has left the user's token, before the caches move."""
     env = os.environ
     home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     return env.get("HF_TOKEN_PATH") or str(Path(home, "token"))
@@ -94,14 +123,27 @@ def _token_path() -> str:
 def node_setup(
     chosen: str | None, slurm_tmp: str | None, owner: str, *, offline: bool = True
 ) -> Iterator[Path]:
-    """For a process of prepkit's own, before it imports any Hugging Face library."""
+    """Move every cache and temporary file to a new folder on this node's disk, and yield that.
+
+    It changes the environment for good, so it is for a process of prepkit's own, before that
+    imports any Hugging Face library.
+
+    Args:
+        chosen: The user's --local-dir.
+        slurm_tmp: The cluster's TmpFS setting.
+        owner: A name for this element, by which a later attempt finds what a kill left.
+    """
     # submitit ignores SIGTERM, so scancel would end in SIGKILL and leave the folder behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    space, prefix = choose_local_space(chosen, slurm_tmp), f"prepkit-job-{owner}-"
-    _sweep(space, prefix)
+    space = choose_local_space(chosen, slurm_tmp)
+    prefix = f"prepkit-job-{owner}-"
+    _remove_abandoned_folders(space, prefix)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=space, ignore_cleanup_errors=True) as name:
         home = Path(name, "huggingface")
-        os.environ.update({"HF_HUB_OFFLINE": "1"} if offline else {"HF_TOKEN_PATH": _token_path()})
+        if offline:
+            os.environ["HF_HUB_OFFLINE"] = "1"
+        else:
+            os.environ["HF_TOKEN_PATH"] = _token_path()
         os.environ.update(private_caches(home), HF_HOME=str(home), TMPDIR=name)
         os.environ.update(ENVIRONMENT, TRANSFORMERS_VERBOSITY="error")
         os.environ[LOCAL_SPACE] = str(space)

@@ -6,72 +6,102 @@ from contextlib import suppress
 
 from prepkit.errors import InputError
 from prepkit.launch.run import Run
-from prepkit.launch.survey import JobWatcher, Queue, Survey
+from prepkit.launch.survey import JobsSnapshot, JobWatcher, QueueCache
 from prepkit.plan.plan import Plan
 from prepkit.plan.replacement import loss_by, loss_error
 
 _RECENT_RUNS = 200
+_HEALTHY_STATES = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETED"}
 
-Overlapping = list[tuple[Run, Survey]]
+RunSnapshots = list[tuple[Run, JobsSnapshot]]
 
 
-def surveyed(runs: Iterable[Run]) -> Iterator[tuple[Run, Survey]]:
-    """Those that can be read, with one question to Slurm for each user."""
-    queue = Queue()
+def surveyed(runs: Iterable[Run]) -> Iterator[tuple[Run, JobsSnapshot]]:
+    """Yield each readable run with the state of its jobs. Slurm is asked once for each user."""
+    queue = QueueCache()
     for run in runs:
         with suppress(FileNotFoundError, InputError):
-            yield run, JobWatcher(run, queue).survey()
+            yield run, JobWatcher(run, queue).snapshot()
 
 
-def others_building(run: Run, *, or_unqueued: bool = False, later: bool = False) -> Overlapping:
-    others = [o for o in Run.all(run.save_dir) if o.number < run.number or (later and o != run)]
-    found = []
-    for other, survey in surveyed(others[-_RECENT_RUNS:]):
-        is_waiting = or_unqueued and survey.is_unqueued and not other.cancel_mark.exists()
-        with suppress(InputError):
-            if (survey.is_building or is_waiting) and other.plan.stale:
-                found.append((other, survey))
-    return found
+def others_building(run: Run, *, or_unqueued: bool = False, or_later: bool = False) -> RunSnapshots:
+    """Return the earlier runs in a run's save folder that are building something.
+
+    Args:
+        or_unqueued: Include those that wait for their owner to call sbatch.
+        or_later: Include those that were created after this one.
+    """
+    others = [
+        other
+        for other in Run.all(run.save_dir)
+        if other.number < run.number or (or_later and other != run)
+    ]
+    building = []
+    for other, snapshot in surveyed(others[-_RECENT_RUNS:]):
+        is_waiting = or_unqueued and snapshot.is_unqueued and not other.cancel_mark.exists()
+        with suppress(InputError):  # its plan is damaged
+            if (snapshot.is_building or is_waiting) and other.plan.stale:
+                building.append((other, snapshot))
+    return building
 
 
-def same_work(one: Plan, other: Plan) -> bool:
-    def wanted(plan: Plan) -> set[tuple[str, str, frozenset[str]]]:
-        return {(o.path, o.description.fingerprint, o.formats) for o in plan.outputs}
+def is_same_work(first: Plan, second: Plan) -> bool:
+    """Return whether two plans lead to the same versions and formats of the same outputs."""
 
-    return wanted(one) == wanted(other) and one.refused == other.refused
+    def results(plan: Plan) -> set[tuple[str, str, frozenset[str]]]:
+        return {
+            (output.path, output.description.fingerprint, output.formats) for output in plan.outputs
+        }
+
+    return results(first) == results(second) and first.refused == second.refused
 
 
 def _is_being_queued(run: Run) -> bool:
-    with suppress(InputError):  # it joined another run and withdrew, or is damaged
-        return run.is_being_written() or (
-            (launch := run.launch()).kind == "slurm" and run.starter_lives(launch)
-        )
-    return False
+    try:
+        if run.is_being_written():
+            return True
+        launch = run.launch()
+        return launch.kind == "slurm" and run.starter_lives(launch)
+    except InputError:  # it joined another run and withdrew, or is damaged
+        return False
 
 
-def earlier_overlapping(run: Run) -> Overlapping:
-    """Runs that are building the same outputs. Joining or awaiting one only saves work."""
-    if not (paths := {output.path for output in run.plan.stale}):
+def earlier_overlapping(run: Run) -> RunSnapshots:
+    """Return the earlier runs that are building some of a run's outputs.
+
+    Joining or awaiting one only saves work. Both would be correct side by side.
+    """
+    paths = {output.path for output in run.plan.stale}
+    if not paths:
         return []
     for other in Run.all(run.save_dir)[-_RECENT_RUNS:]:
         while other.number < run.number and _is_being_queued(other):
             time.sleep(0.1)
-    return [(o, s) for o, s in others_building(run) if paths & {out.path for out in o.plan.stale}]
+    return [
+        (other, snapshot)
+        for other, snapshot in others_building(run)
+        if any(output.path in paths for output in other.plan.stale)
+    ]
 
 
-def refuse_loss_to_come(plan: Plan, others: Overlapping) -> None:
+def refuse_loss_to_come(plan: Plan, earlier: RunSnapshots) -> None:
     """Refuse now what the seal would refuse once an earlier run has sealed."""
-    ours = {} if plan.overwrite else {output.path: output for output in plan.stale}
-    for other in (run for run, survey in others if survey.is_surely_building):
-        for theirs in (output for output in other.plan.stale if output.path in ours):
-            if loss := loss_by(theirs.description, ours[theirs.path]):
-                folder = plan.output_dir(theirs)
-                raise loss_error(folder, f"{loss}, once {other.name} has built that")
+    if plan.overwrite:
+        return
+    new_outputs = {output.path: output for output in plan.stale}
+    for run, snapshot in earlier:
+        if not snapshot.is_surely_building:
+            continue
+        for output in run.plan.stale:
+            if output.path not in new_outputs:
+                continue
+            if loss := loss_by(output.description, new_outputs[output.path]):
+                raise loss_error(plan.output_dir(output), f"{loss}, once {run.name} has built that")
 
 
-def is_sound(run: Run, survey: Survey) -> bool:
-    """Whether a run on Slurm is on course to finish all its work."""
-    states = set(survey.states().values())
-    healthy = states <= {"PENDING", "CONFIGURING", "RUNNING", "COMPLETED"}
-    failed = any(run.failure(output.path) for output in run.plan.stale)
-    return survey.launch.kind == "slurm" and bool(states) and healthy and not failed
+def is_on_course(run: Run, snapshot: JobsSnapshot) -> bool:
+    """Return whether a run is on Slurm, and nothing of it has failed or been stopped."""
+    states = set(snapshot.states().values())
+    if snapshot.launch.kind != "slurm" or not states or not states <= _HEALTHY_STATES:
+        return False
+    return not any(run.failure(output.path) for output in run.plan.stale)

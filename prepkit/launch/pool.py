@@ -7,21 +7,33 @@ import multiprocessing
 import os
 import signal
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import cast
 
-Settings = dict[str, str]
+Environment = dict[str, str]
+
+
+@dataclass
+class _BusyWorker:
+    process: BaseProcess
+    environment: Environment
+    item: int
 
 
 def _serve(
-    work: Callable[[int], None], pipe: Connection, inherited: list[Connection], settings: Settings
+    work: Callable[[int], None],
+    pipe: Connection,
+    parents_pipes: list[Connection],
+    environment: Environment,
 ) -> None:
-    os.environ.update(settings)
-    for other in inherited:  # or a worker would outlive a parent that was killed
-        other.close()
+    """In a worker: do each item that comes through the pipe, until the pipe is closed."""
+    os.environ.update(environment)
+    for inherited in parents_pipes:  # or a worker would outlive a parent that was killed
+        inherited.close()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for number in (signal.SIGINT, signal.SIGUSR2, signal.SIGCONT):  # the parent deals with these
         signal.signal(number, signal.SIG_IGN)
@@ -31,51 +43,58 @@ def _serve(
             pipe.send(None)
 
 
+def _fork_worker(
+    work: Callable[[int], None], environment: Environment, other_pipes: Iterable[Connection]
+) -> tuple[Connection, BaseProcess]:
+    context = multiprocessing.get_context("fork")
+    pipe, workers_end = context.Pipe()
+    arguments = work, workers_end, [pipe, *other_pipes], environment
+    process = context.Process(target=_serve, args=arguments)
+    process.start()
+    workers_end.close()
+    return pipe, process
+
+
 def run_pool(
     items: list[int],
-    workers: list[Settings],
+    environments: list[Environment],
     work: Callable[[int], None],
-    died: Callable[[int, int], None],
+    on_death: Callable[[int, int], None],
     watch: Callable[[list[int]], None],
 ) -> None:
-    """Call `work(i)` for each item, and `died(i, exit code)` if that ends its worker.
+    """Call `work(item)` for each item, and `on_death(item, exit_code)` if that ends its worker.
 
-    Each worker has its own environment variables, such as its GPU.
-    `watch` gets the items in hand, when they change and at least once a second.
+    Args:
+        environments: For each worker, the variables to set in it, such as its GPU.
+        watch: It gets the items in hand, when they change and at least once a second.
     """
-    context = multiprocessing.get_context("fork")
     waiting = deque(items)
-    busy: dict[Connection, tuple[BaseProcess, int]] = {}
-    free = list(workers)
-    settings: dict[Connection, Settings] = {}
+    unused = deque(environments)
+    busy: dict[Connection, _BusyWorker] = {}
     try:
         while waiting or busy:
-            while waiting and free:
-                ours, theirs = context.Pipe()
-                settings[ours] = free.pop(0)
-                arguments = work, theirs, [ours, *busy], settings[ours]
-                process = context.Process(target=_serve, args=arguments)
-                process.start()
-                theirs.close()
-                busy[ours] = process, waiting.popleft()
-                ours.send(busy[ours][1])
-            watch([item for _, item in busy.values()])
-            for pipe in cast(list[Connection], wait(list(busy), 1)):
-                worker, item = busy[pipe]
+            while waiting and unused:
+                environment = unused.popleft()
+                pipe, process = _fork_worker(work, environment, busy)
+                busy[pipe] = _BusyWorker(process, environment, waiting.popleft())
+                pipe.send(busy[pipe].item)
+            watch([worker.item for worker in busy.values()])
+            for pipe in cast(list[Connection], wait(list(busy), timeout=1)):
+                worker = busy[pipe]
                 try:
                     pipe.recv()
                     if waiting:
-                        busy[pipe] = worker, (item := waiting.popleft())
-                        pipe.send(item)
+                        worker.item = waiting.popleft()
+                        pipe.send(worker.item)
                         continue
                 except (EOFError, ConnectionError):
-                    worker.join()
-                    died(item, worker.exitcode or 0)
+                    worker.process.join()
+                    on_death(worker.item, worker.process.exitcode or 0)
                 pipe.close()
-                worker.join()
+                worker.process.join()
                 del busy[pipe]
-                free.append(settings.pop(pipe))
+                unused.append(worker.environment)
     finally:
-        for worker, _ in busy.values():
-            worker.kill()
-            worker.join()
+        for worker in busy.values():
+            worker.process.kill()
+            worker.process.join()

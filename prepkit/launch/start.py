@@ -20,16 +20,19 @@ from prepkit.job.urls import with_public_urls
 from prepkit.launch.command_line import command_of, flags_of
 from prepkit.launch.local import heartbeat, run_here
 from prepkit.launch.overlap import (
-    Overlapping,
+    RunSnapshots,
     earlier_overlapping,
-    is_sound,
+    is_on_course,
+    is_same_work,
     refuse_loss_to_come,
-    same_work,
     surveyed,
 )
-from prepkit.launch.run import Launch, Run, RunOptions, store_draft
+from prepkit.launch.records import Launch, RunOptions
+from prepkit.launch.run import Run, store_draft
+from prepkit.launch.run_options import read_options
 from prepkit.launch.slurm import scheduler
-from prepkit.launch.slurm.requests import Site, check_options
+from prepkit.launch.slurm.options import check_options
+from prepkit.launch.slurm.requests import Site
 from prepkit.plan.costs import fetch_inputs, slices_to_read
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.plan import Plan
@@ -46,24 +49,26 @@ from prepkit.tokenize.staging import with_engines
 log = logging.getLogger("prepkit")
 
 
-def _given(options: Data | Slurm) -> dict[str, Any]:
+def _options_to_store(options: Data | Slurm) -> dict[str, Any]:
     """Return the options that were given, less the storage options, which may be secret."""
-    given = given_options(options)
-    given.pop("storage_options", None)
-
-    if "datasets" in given:
-        given["datasets"] = list(map(_given, given["datasets"]))
-    return given
+    stored = given_options(options)
+    stored.pop("storage_options", None)
+    if "datasets" in stored:
+        stored["datasets"] = list(map(_options_to_store, stored["datasets"]))
+    return stored
 
 
 @dataclass(frozen=True)
 class PlannedJob:
+    """A job that has its plan, and can now be carried out in one of several ways."""
+
     draft: Draft
-    asked: RunOptions
+    options: RunOptions
     credentials: remote.Secrets = field(repr=False)
     slurm: Slurm
-    site: Site | None  # None: on this machine
-    end_planning: Callable[[], object] = lambda: None  # after which `clean` goes by the run
+    site: Site | None  # None if it runs on this machine
+    # Until this is called, `clean` spares the caches, as no run says yet which ones are needed.
+    end_planning: Callable[[], object] = lambda: None
 
     @property
     def plan(self) -> Plan:
@@ -71,112 +76,128 @@ class PlannedJob:
 
     @property
     def secrets(self) -> dict[str, str]:
+        """The environment variables that carry the data's credentials to the workers."""
         return self.credentials.environment()
 
     @cached_property
     def stages(self) -> list[Stage]:
         return stages_of(self.draft.stored_plan, Run.next(self.plan.save_dir).folder)
 
-    def build_in_process(self) -> None:
-        """Carry out the stages up to the seal here, with no run and no worker."""
-        with (
-            tempfile.TemporaryDirectory(prefix="prepkit-") as local,
-            remote.using(self.credentials),
-        ):
-            (folder := Path(local, "run-0")).mkdir()
-            store_draft(self.draft, folder)
-            for stage in stages_of(self.draft.stored_plan, folder):
-                for item in () if stage.is_check else stage.items:
-                    stage.run(item)
-        self.end_planning()
-
-    def _create(self, **launch: Any) -> Run:
-        require_writable(self.plan.save_dir.runs)
-        fetch_inputs(self.draft)
-        launch["offline"] = not self.asked.job.get("stream")
-        if self.site:
-            launch |= {"slurm_tmp": self.site.tmp, "cluster": self.site.cluster}
-        run = Run.create(self.draft, self.asked, Launch(local_dir=self.slurm.local_dir, **launch))
-        self.end_planning()
-        return run
-
-    def _admit(self, run: Run) -> Overlapping:
-        """The earlier runs that overlap a new one, which is withdrawn if it would undo theirs."""
-        others = earlier_overlapping(run)
-        try:
-            refuse_loss_to_come(self.plan, others)
-        except InputError:
-            discard(run.folder)
-            raise
-        for output in self.plan.stale if self.asked.job.get("rebuild") else []:
-            salt = output.description.options["rebuild"]  # so that it can be resumed
-            write_json(self.plan.output_dir(output).rebuild_mark, salt)
-        return others
-
     @property
     def has_work(self) -> bool:
         return any(stage.items for stage in self.stages if not stage.is_check)
 
-    def latest_run(self, *, or_live: bool = False) -> Run | None:
-        """With nothing to build, the latest run stays the latest if it made just these outputs."""
-        for run, survey in surveyed([] if self.has_work else Run.all(self.plan.save_dir)[-1:]):
+    def build_in_process(self) -> None:
+        """Carry out the stages up to the seal here, with no run and no worker."""
+        with (
+            tempfile.TemporaryDirectory(prefix="prepkit-") as temporary,
+            remote.using(self.credentials),
+        ):
+            folder = Path(temporary, "run-0")
+            folder.mkdir()
+            store_draft(self.draft, folder)
+            for stage in stages_of(self.draft.stored_plan, folder):
+                if not stage.is_check:
+                    for item in stage.items:
+                        stage.run(item)
+        self.end_planning()
+
+    def _create_run(self, **launch_fields: Any) -> Run:
+        require_writable(self.plan.save_dir.runs)
+        fetch_inputs(self.draft)
+        launch = Launch(
+            local_dir=self.slurm.local_dir,
+            offline=not self.options.job.get("stream"),
+            slurm_tmp=self.site.tmp if self.site else None,
+            cluster=self.site.cluster if self.site else None,
+            **launch_fields,
+        )
+        run = Run.create(self.draft, self.options, launch)
+        self.end_planning()
+        return run
+
+    def _admit(self, run: Run) -> RunSnapshots:
+        """Return the earlier runs that are building the same outputs as a new one.
+
+        If the new run would replace their data with less, it is removed, and InputError is raised.
+        """
+        earlier = earlier_overlapping(run)
+        try:
+            refuse_loss_to_come(self.plan, earlier)
+        except InputError:
+            discard(run.folder)
+            raise
+        if self.options.job.get("rebuild"):
+            for output in self.plan.stale:
+                salt = output.description.options["rebuild"]  # so that it can be resumed
+                write_json(self.plan.output_dir(output).rebuild_mark, salt)
+        return earlier
+
+    def _reusable_run(self, *, or_live: bool = False) -> Run | None:
+        """Return the latest run, if there is nothing to build and it made just these outputs."""
+        if self.has_work:
+            return None
+        for run, snapshot in surveyed(Run.all(self.plan.save_dir)[-1:]):
             with suppress(InputError):  # it is damaged
-                is_usable = or_live if survey.is_live else not (run.needed() or run.plan.refused)
-                if is_usable and same_work(run.plan, self.plan):
+                if snapshot.is_live:
+                    is_usable = or_live
+                else:
+                    is_usable = not run.outputs_with_work() and not run.plan.refused
+                if is_usable and is_same_work(run.plan, self.plan):
                     return run
         return None
 
     def run_here(
         self, workers: int | None, *, check: bool, on_tick: Callable[[Run], object] = lambda _: None
     ) -> Run:
-        if done := self.latest_run():
+        """Do the work on this machine, and return its run. `on_tick` is called twice a second."""
+        if finished_run := self._reusable_run():
             self.end_planning()
-            return done
-        run = self._create(kind="local", checks=check and self.has_work)
-        after = [other for other, survey in self._admit(run) if survey.is_surely_building]
-        run_here(
-            run,
-            after,
-            workers,
-            self.secrets,
-            lambda: on_tick(run),
-        )
+            return finished_run
+        run = self._create_run(kind="local", checks=check and self.has_work)
+        awaited = [other for other, snapshot in self._admit(run) if snapshot.is_surely_building]
+        run_here(run, awaited, workers, self.secrets, on_tick=lambda: on_tick(run))
         return run
 
+    def _run_to_join(self, earlier: RunSnapshots) -> Run | None:
+        for run, snapshot in earlier:
+            if is_same_work(run.plan, self.plan) and is_on_course(run, snapshot):
+                return run
+        return None
+
     def queue(self) -> tuple[Run, bool]:
-        """The run that does this work, and whether it is a new one."""
+        """Queue the work on Slurm. Return the run that does it, and whether that is a new one."""
         from prepkit.launch.slurm.submit import Submission
 
         assert self.site
-        if not self.has_work:  # its check may still be waiting for a GPU
-            return self.latest_run(or_live=True) or self.run_here(None, check=False), False
+        if not self.has_work:  # the latest run may be live, as its check may wait for a GPU
+            return self._reusable_run(or_live=True) or self.run_here(None, check=False), False
         submission = Submission(self.stages, self.slurm, self.site)
-        run = self._create(kind="slurm", checks=True, no_gpu=submission.no_gpu)
+        run = self._create_run(kind="slurm", checks=True, no_gpu=submission.no_gpu)
         with heartbeat(run):
-            others = self._admit(run)
-            joined = next(
-                (o for o, s in others if same_work(o.plan, self.plan) and is_sound(o, s)), None
-            )
+            earlier = self._admit(run)
+            joined = self._run_to_join(earlier)
             if joined is None:
-                for other, _ in others:
+                for other, _ in earlier:
                     log.warning(
                         "%s is building some of the same outputs, and goes first.", other.name
                     )
-                after = [job.id for _, survey in others for job in survey.building_jobs]
-                submission.queue(run, after, self.secrets)
-        if joined:
-            discard(run.folder)
-        return joined or run, joined is None
+                awaited = [job.id for _, snapshot in earlier for job in snapshot.building_jobs]
+                submission.queue(run, awaited, self.secrets)
+                return run, True
+        discard(run.folder)
+        return joined, False
 
     def hand_over(self) -> Run:
-        """A run for someone's own sbatch scripts."""
-        files = (piece.file for slice_ in slices_to_read(self.draft) for piece in slice_.pieces)
+        """Store a run for the user's own sbatch scripts to carry out."""
+        pieces = (piece for slice_ in slices_to_read(self.draft) for piece in slice_.pieces)
+        files = (file for piece in pieces for file in piece.file.with_companions())
         if self.secrets and any(file.is_remote and not (file.copy or file.hub) for file in files):
             raise InputError(
                 "A script cannot hold --storage-options or a signed URL. Add --download, or give "
                 "the job its credentials through the environment."
             )
-        run = self._create(kind="manual")
+        run = self._create_run(kind="manual")
         self._admit(run)
         run.heartbeat.unlink()
         return run
@@ -203,6 +224,16 @@ def _with_needed_engines(draft: Draft, save_dir: SaveDir, *, is_preview: bool) -
     )
 
 
+def _find_site(slurm: Slurm, job: Job, job_file: Path | None) -> Site | None:
+    """Check Slurm's options against this cluster. Return None if there is no Slurm here."""
+    if not scheduler.available():
+        log.warning("Slurm was not found (no sbatch and srun), so this runs on this machine.")
+        return None
+    with naming(job_file, slurm):
+        check_options(slurm, job.save_dir or "")
+    return Site(slurm)
+
+
 def plan_job(
     job: Job,
     slurm: Slurm | None = None,
@@ -216,65 +247,67 @@ def plan_job(
     """Plan a job. With `slurm`, a bad partition or option is refused before any download.
 
     Args:
+        model_folders: Whether each tokenizer's outputs get a folder of their own.
         scratch: Throwaway caches, from `scratch_caches`, in place of the save folder's.
         is_dry_run: The plan will only be shown, so nothing is written under the save folder.
-        command: For the records, if it is other than these options say.
+        command: The command to record, if it is other than these options say.
     """
-    as_given = job
-    job, settings = with_profile(job, slurm or Slurm())
+    job_as_typed = job
+    job, slurm_settings = with_profile(job, slurm or Slurm())
     job = replace(job, save_dir=str(SaveDir.at(job.save_dir).root))
-    site = None
-    if slurm is not None and scheduler.available():
-        with naming(job_file, settings):
-            check_options(settings, job.save_dir or "")
-        site = Site(settings)
-    elif slurm is not None:
-        log.warning("Slurm was not found (no sbatch and srun), so this runs on this machine.")
-    if site is None:  # a site's node-local folder may exist only in its jobs
-        settings = replace(settings, local_dir=slurm.local_dir if slurm else None)
-    secrets = remote.Secrets(job.storage_options or {})
-    mark = None if is_dry_run else mark_planning(SaveDir.at(job.save_dir))
+    site = None if slurm is None else _find_site(slurm_settings, job, job_file)
+    if site is None:  # the profile's node-local folder may exist only in the site's jobs
+        slurm_settings = replace(slurm_settings, local_dir=slurm.local_dir if slurm else None)
+    credentials = remote.Secrets(job.storage_options or {})
+    planning_mark = None if is_dry_run else mark_planning(SaveDir.at(job.save_dir))
 
-    def remove_mark() -> None:
-        with suppress(OSError):
-            if mark:
-                mark.unlink()
+    def end_planning() -> None:
+        if planning_mark:
+            with suppress(OSError):
+                planning_mark.unlink()
 
     try:
-        with remote.using(secrets):
+        with remote.using(credentials):
             job = with_public_urls(job)
             verb = "run" if slurm is None else "submit"
-            command = command or command_of(verb, with_public_urls(as_given), job_file)
-            places = PlanContext.of(job, scratch, is_dry_run=is_dry_run)
+            command = command or command_of(verb, with_public_urls(job_as_typed), job_file)
+            context = PlanContext.of(job, scratch, is_dry_run=is_dry_run)
             draft = make_plan(
-                job, places, tuple(STAGES), job_file, model_folders=model_folders, command=command
+                job, context, tuple(STAGES), job_file, model_folders=model_folders, command=command
             )
         is_preview = scratch is not None and not is_dry_run
-        draft = _with_needed_engines(draft, places.save_dir, is_preview=is_preview)
+        draft = _with_needed_engines(draft, context.save_dir, is_preview=is_preview)
     except BaseException:
-        remove_mark()
+        end_planning()
         raise
-    asked_of_slurm = None if slurm is None else _given(slurm)
-    asked = RunOptions(_given(job), asked_of_slurm, str(Path.cwd()), model_folders)
-    planned = PlannedJob(draft, asked, secrets, settings, site, remove_mark)
-    weakref.finalize(planned, remove_mark)  # it may never become a run
+    options = RunOptions(
+        job=_options_to_store(job),
+        slurm=None if slurm is None else _options_to_store(slurm),
+        cwd=str(Path.cwd()),
+        model_folders=model_folders,
+    )
+    planned = PlannedJob(draft, options, credentials, slurm_settings, site, end_planning)
+    weakref.finalize(planned, end_planning)  # it may never become a run
     return planned
 
 
-def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **options: Any) -> PlannedJob:
-    """Plan a run's job anew, so that a file fixed since then is read as it is now."""
-    asked = run.asked()
-    job = from_mapping(Job, asked.job, run.name)
-    datasets = [overlay(data, changes) for data in job.datasets or []] or None
-    job = overlay(
-        replace(job, datasets=datasets, save_dir=str(run.save_dir.root), rebuild=None), changes
-    )
+def plan_again(run: Run, changes: Job, slurm_changes: Slurm, **arguments: Any) -> PlannedJob:
+    """Plan a run's job anew, so that a file fixed since then is read as it is now.
+
+    Args:
+        arguments: More for `plan_job`.
+    """
+    options = read_options(run.folder)
+    job = from_mapping(Job, options.job, run.name)
+    datasets = [overlay(data, changes) for data in job.datasets or []]
+    job = replace(job, datasets=datasets or None, save_dir=str(run.save_dir.root), rebuild=None)
+    job = overlay(job, changes)
     slurm = None
-    if asked.slurm is not None or slurm_changes != Slurm():
-        slurm = overlay(from_mapping(Slurm, asked.slurm or {}, run.name), slurm_changes)
+    if options.slurm is not None or slurm_changes != Slurm():
+        slurm = overlay(from_mapping(Slurm, options.slurm or {}, run.name), slurm_changes)
     with suppress(InputError), remote.using(remote.Secrets({})):  # its plan may be damaged
         if run.plan.command.startswith("prepkit "):
             flags = shlex.join(flags_of(with_public_urls(changes)))
-            options["command"] = f"{run.plan.command} {flags}".strip()
-    with chdir(asked.cwd if Path(asked.cwd).is_dir() else "."):
-        return plan_job(job, slurm, model_folders=asked.model_folders, **options)
+            arguments["command"] = f"{run.plan.command} {flags}".strip()
+    with chdir(options.cwd if Path(options.cwd).is_dir() else "."):
+        return plan_job(job, slurm, model_folders=options.model_folders, **arguments)

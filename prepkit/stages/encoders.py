@@ -19,14 +19,16 @@ T = TypeVar("T")
 MAX_LOADED = 1  # a large vocabulary takes hundreds of megabytes
 # For less text than this, the reference is done before the engine would have loaded.
 MIN_ENGINE_BYTES = 1 << 15
-_LARGE_VOCABULARY = 1 << 16  # it takes 32 times as long to load
+_LARGE_VOCABULARY = 1 << 16
+_LARGE_VOCABULARY_FACTOR = 32  # its engine takes so many times as long to load
+_GARBAGE_THRESHOLD = 100_000  # or Python would visit a batch's objects many times
 MAX_THREADS = 4  # for the reference, in a job that is too small for engines
 
 _loaded: dict[str, Encoder] = {}
 
 
 class _NoEncoder:
-    """For a recipe that needs no tokenizer. It only holds the part's counts."""
+    """Stands in for an encoder where a recipe needs no tokenizer. It only holds the counts."""
 
     name = "none"
     tally = PartCounts()
@@ -39,10 +41,11 @@ class _NoEncoder:
 
 
 def _encoder(plan: Plan, tokenizer: str) -> Encoder:
+    """Return this process's encoder for one of a plan's tokenizers, and load it if need be."""
     staged = plan.tokenizers[tokenizer]
     if multiprocessing.parent_process():  # only a worker can do without torch for good
         hide_torch()
-    key = f"{staged.folder} {tokenizer}"
+    key = f"{staged.folder} {staged.engine_folder} {tokenizer}"
     if key not in _loaded:
         if len(_loaded) >= MAX_LOADED:
             _loaded.clear()
@@ -56,9 +59,12 @@ def is_worth_an_engine(plan: Plan, tokenizer: str) -> bool:
 
     Finished parts count too, so that a resumed run chooses as the first one did.
     """
-    weight = sum(output.weight for output in plan.outputs if output.tokenizer in (tokenizer, ""))
-    is_large = plan.tokenizers[tokenizer].info.vocab_size > _LARGE_VOCABULARY
-    return weight >= MIN_ENGINE_BYTES * (32 if is_large else 1)
+    # A text output names no tokenizer, but one of its steps may count tokens.
+    outputs = [output for output in plan.outputs if output.tokenizer in (tokenizer, "")]
+    min_bytes = MIN_ENGINE_BYTES
+    if plan.tokenizers[tokenizer].info.vocab_size > _LARGE_VOCABULARY:
+        min_bytes *= _LARGE_VOCABULARY_FACTOR
+    return sum(output.weight for output in outputs) >= min_bytes
 
 
 def is_too_small_for_engines(plan: Plan) -> bool:
@@ -71,7 +77,14 @@ def is_too_small_for_engines(plan: Plan) -> bool:
 def with_encoder(
     work: Callable[[Encoder, list[str]], T], plan: Plan, tokenizer: str, recipe: Recipe, seed: str
 ) -> T:
-    """Call `work` with an encoder and the warnings so far. `seed` chooses its spot checks."""
+    """Call `work` with an encoder and a list of warnings, and return its result.
+
+    If the engine fails, `work` is called again on the reference, with a warning that says so.
+
+    Args:
+        tokenizer: A key of the plan's tokenizers, or "" for a recipe that needs none.
+        seed: It chooses the texts on which the engine is checked against the reference.
+    """
     encoder: Any = _encoder(plan, tokenizer) if tokenizer else _NoEncoder()
     start = partial(
         encoder.start_part,
@@ -79,8 +92,8 @@ def with_encoder(
         as_text=recipe.splits_special_tokens,
         live_tokens=recipe.live_tokens or (),
     )
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)  # or it would visit a batch's thousands of objects many times
+    usual_thresholds = gc.get_threshold()
+    gc.set_threshold(_GARBAGE_THRESHOLD)
     try:
         start(PartCounts(), use_engine=bool(tokenizer) and is_worth_an_engine(plan, tokenizer))
         return work(encoder, [])
@@ -89,4 +102,4 @@ def with_encoder(
         start(PartCounts(), use_engine=False)
         return work(encoder, [why])
     finally:
-        gc.set_threshold(*usual)
+        gc.set_threshold(*usual_thresholds)

@@ -16,6 +16,8 @@ from prepkit.tokenize.staged import StagedTokenizer
 
 
 class Alias(NamedTuple):
+    """A tokenizer with a short name. In its templates, A and B stand for the texts."""
+
     repo: str
     family: Family
     vocab_size: int
@@ -26,20 +28,60 @@ class Alias(NamedTuple):
     pair_types: tuple[int, ...] | None = None
 
 
-_BERT = ("encoder", 30522, 0, 102, (101, A, 102), (101, A, 102, B, 102), (0, 0, 0, 1, 1))
+_BERT = Alias(
+    "google-bert/bert-base-uncased",
+    family="encoder",
+    vocab_size=30522,
+    pad_id=0,
+    end_id=102,
+    single=(101, A, 102),
+    pair=(101, A, 102, B, 102),
+    pair_types=(0, 0, 0, 1, 1),
+)
 ALIASES = {
-    "bert": Alias("google-bert/bert-base-uncased", *_BERT),  # type: ignore[arg-type]
-    "distilbert": Alias("distilbert/distilbert-base-uncased", *_BERT),  # type: ignore[arg-type]
+    "bert": _BERT,
+    "distilbert": _BERT._replace(repo="distilbert/distilbert-base-uncased"),
     "roberta": Alias(
-        "FacebookAI/roberta-base", "encoder", 50265, 1, 2, (0, A, 2), (0, A, 2, 2, B, 2)
+        "FacebookAI/roberta-base",
+        family="encoder",
+        vocab_size=50265,
+        pad_id=1,
+        end_id=2,
+        single=(0, A, 2),
+        pair=(0, A, 2, 2, B, 2),
     ),
-    "t5": Alias("google-t5/t5-small", "seq2seq", 32100, 0, 1, (A, 1), (A, 1, B, 1)),
-    "gpt2": Alias("openai-community/gpt2", "causal", 50257, 50256, 50256, (A,), (A, B)),
+    "t5": Alias(
+        "google-t5/t5-small",
+        family="seq2seq",
+        vocab_size=32100,
+        pad_id=0,
+        end_id=1,
+        single=(A, 1),
+        pair=(A, 1, B, 1),
+    ),
+    "gpt2": Alias(
+        "openai-community/gpt2",
+        family="causal",
+        vocab_size=50257,
+        pad_id=50256,
+        end_id=50256,
+        single=(A,),
+        pair=(A, B),
+    ),
     "llama": Alias(
-        "TinyLlama/TinyLlama-1.1B-Chat-v1.0", "causal", 32000, 2, 2, (1, A), (1, A, 1, B)
+        "TinyLlama/TinyLlama-1.1B-Chat-v1.0",
+        family="causal",
+        vocab_size=32000,
+        pad_id=2,
+        end_id=2,
+        single=(1, A),
+        pair=(1, A, 1, B),
     ),
 }
-_MASK_IDS = {30522: 103, 50265: 50264}  # by vocabulary size
+# These are not fields of Alias, whose values make a stand-in's digest.
+_MASK_ID_BY_VOCAB_SIZE = {30522: 103, 50265: 50264}
+_T5_SENTINEL_IDS = range(32099, 31999, -1)
+
 DEFAULT_FOR_ALL = ("bert", "roberta", "t5", "gpt2")
 
 # The Hub also serves these repositories without their organisation, as in "bert-base-uncased".
@@ -62,14 +104,15 @@ class Changes(Struct, frozen=True, omit_defaults=True):
 
 
 class Model(Struct, frozen=True):
-    """A chosen tokenizer: its folder under the save folder, and a Hub name or absolute path."""
+    """A tokenizer that the user has chosen."""
 
-    label: str
-    name: str
+    label: str  # the folder of its outputs, under the save folder
+    name: str  # a Hub name, or the absolute path of a folder
     changes: Changes = Changes()
 
     @property
     def key(self) -> str:
+        """What tells it from the other tokenizers of a job, whatever their labels."""
         return self.name if self.changes == Changes() else digest(self.name, self.changes)
 
     @property
@@ -81,9 +124,11 @@ def parse_model(choice: str) -> Model:
     """Read `alias`, `org/name`, `PATH` or `label=` before any of them."""
     label, equals, name = choice.partition("=")
     if not equals or "/" in label:
-        label, name = "", choice
+        label = ""
+        name = choice
     path = Path(name).expanduser()
-    label = label or (path.name if path.name not in ("", "..") else path.resolve().name)
+    if not label:
+        label = path.resolve().name if path.name in ("", "..") else path.name
     # An alias beats a folder of its name, which may well be an earlier output; "./bert" is one.
     if name not in ALIASES and name and path.is_dir():
         name = str(path.resolve())
@@ -97,7 +142,7 @@ def parse_model(choice: str) -> Model:
 
 
 def stand_in(model: Model) -> StagedTokenizer | None:
-    """An alias's frames and vocabulary size around a made-up vocabulary."""
+    """Return a made-up tokenizer with an alias's special tokens and size, or None for no alias."""
     alias = next((alias for alias in ALIASES.values() if alias.repo == model.name), None)
     if alias is None or model.changes.alters_tokens:
         return None
@@ -110,15 +155,17 @@ def stand_in(model: Model) -> StagedTokenizer | None:
         end_id=alias.end_id,
         token_types=alias.pair_types is not None,
     )
-    mask_id = _MASK_IDS.get(alias.vocab_size)
-    sentinels = list(range(32099, 31999, -1)) if alias.family == "seq2seq" else []
-    framing = {token for token in (*alias.pair, alias.pad_id, mask_id) if token is not None}
+    mask_id = _MASK_ID_BY_VOCAB_SIZE.get(alias.vocab_size)
+    sentinels = list(_T5_SENTINEL_IDS) if alias.family == "seq2seq" else []
+    control_ids = {*alias.pair, alias.pad_id, *sentinels} - {A, B}
+    if mask_id is not None:
+        control_ids.add(mask_id)
     return StagedTokenizer(
         info=info,
         single=SpecialTokenTemplate(alias.single, (0,) * len(alias.single)),
         pair=SpecialTokenTemplate(alias.pair, alias.pair_types or (0,) * len(alias.pair)),
         cls_id=alias.single[0] if alias.family == "encoder" else None,
-        control_ids=sorted((framing - {A, B}) | set(sentinels)),
+        control_ids=sorted(control_ids),
         reference="stand-in",
         mask_id=mask_id,
         sentinel_ids=sentinels,

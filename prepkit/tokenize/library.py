@@ -11,7 +11,7 @@ import numpy as np
 from prepkit.kernels.columns import Array
 from prepkit.kernels.ragged import Ragged
 
-Spec = dict[str, Any]
+Spec = dict[str, Any]  # a pipeline or one of its steps, as the library writes it in JSON
 
 # An Encoding costs some 100 bytes a character, so few are alive at once.
 _TEXTS_PER_CALL = 16
@@ -27,15 +27,19 @@ def threads_environment(threads: int) -> dict[str, str]:
     return {"TOKENIZERS_PARALLELISM": "true", "RAYON_NUM_THREADS": str(threads)}
 
 
-def located(ids: list[int], offsets: list[tuple[int, int]]) -> tuple[Array, Array]:
+def as_arrays(ids: list[int], offsets: list[tuple[int, int]]) -> tuple[Array, Array]:
     return np.array(ids, np.uint32), np.array(offsets, np.int32).reshape(-1, 2)
 
 
 def _parse(serialized: str) -> Any:
+    """Load a pipeline from its JSON, with every score of a Unigram model exactly as written."""
     from tokenizers import Tokenizer, models
 
-    spec = json.loads(serialized) if '"unk_id"' in serialized else {"model": {}}
-    if not isinstance((model := spec["model"]).get("vocab"), list):  # only a Unigram's is
+    if '"unk_id"' not in serialized:  # a quick sign that it is no Unigram model
+        return Tokenizer.from_str(serialized)
+    spec = json.loads(serialized)
+    model = spec["model"]
+    if not isinstance(model.get("vocab"), list):  # only a Unigram's is
         return Tokenizer.from_str(serialized)
     # The Rust parser moves the last bit of some scores, which changes 6% of T5's documents.
     # Python's gives back exactly what was written. A stand-in model holds the added tokens' ids
@@ -67,11 +71,13 @@ class Pipeline:
         return Ragged.of(self.encode(texts))
 
     def locate(self, text: str) -> tuple[Array, Array]:
+        """Return a text's ids, and the start and end character of each."""
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
-        return located(encoding.ids, encoding.offsets)
+        return as_arrays(encoding.ids, encoding.offsets)
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
+        """Take special tokens for ordinary text, for as long as the block runs."""
         self._tokenizer.encode_special_tokens = True
         try:
             yield
@@ -82,7 +88,8 @@ class Pipeline:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
 
-def _steps_of(spec: Spec) -> Any:
+def _without_vocabulary(spec: Spec) -> Any:
+    """Load a pipeline's normalizer and pre-tokenizer alone, which is quick."""
     from tokenizers import Tokenizer
 
     empty = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
@@ -90,11 +97,15 @@ def _steps_of(spec: Spec) -> Any:
 
 
 def normalizer(spec: Spec) -> Callable[[str], str]:
-    return _steps_of(spec).normalizer.normalize_str if spec["normalizer"] else str
+    """Return a pipeline's normalizer as a function."""
+    if not spec["normalizer"]:
+        return lambda text: text
+    normalize: Callable[[str], str] = _without_vocabulary(spec).normalizer.normalize_str
+    return normalize
 
 
 def character_map(step: Spec) -> Callable[[str], str]:
-    """SentencePiece's precompiled normalizer."""
+    """Return SentencePiece's precompiled normalizer as a function."""
     from tokenizers.normalizers import Precompiled
 
     normalize: Callable[[str], str]
@@ -103,13 +114,13 @@ def character_map(step: Spec) -> Callable[[str], str]:
 
 
 def word_starts(spec: Spec) -> Callable[[str], list[int]]:
-    """Where the pre-tokenizer starts its words."""
-    split = _steps_of(spec).pre_tokenizer.pre_tokenize_str
+    """Return a function that gives the positions at which the pre-tokenizer starts words."""
+    split = _without_vocabulary(spec).pre_tokenizer.pre_tokenize_str
     return lambda text: [start for _, (start, _) in split(text)]
 
 
 def word_bpe(symbols: list[str], merges: list[list[str]], unknown: str) -> Callable[[str], Any]:
-    """A word's tokens, each with its symbol's position as its `id`."""
+    """Return a function that splits a word into tokens, whose `id` is an index into `symbols`."""
     from tokenizers.models import BPE
 
     tokenize: Callable[[str], Any] = BPE(
@@ -129,7 +140,7 @@ def has_suspect_pattern(tokenizer: Any) -> bool:
 
 
 def whole_pipeline(tokenizer: Any) -> str:
-    """That of a fast transformers tokenizer, which from now on neither cuts nor pads."""
+    """Turn off a fast transformers tokenizer's truncation and padding, and return its JSON."""
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()

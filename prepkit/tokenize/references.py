@@ -11,18 +11,22 @@ from typing import Any, Protocol
 import numpy as np
 
 from prepkit.kernels.columns import Array
-from prepkit.tokenize.library import Pipeline, located
+from prepkit.tokenize.library import Pipeline, as_arrays
 from prepkit.tokenize.staged import BACKEND_FILE, StagedTokenizer
+
+_MAX_CACHED_WORDS = 500_000
 
 
 class Reference(Protocol):
+    """A tokenizer whose ids are the truth. It adds no special tokens to a text."""
+
     def encode(self, texts: list[str]) -> list[Array]: ...
 
     def locate(self, text: str) -> tuple[Array, Array]:
-        """A text's ids, and the start and end character of each."""
+        """Return a text's ids, and the start and end character of each."""
 
     def splitting(self) -> AbstractContextManager[None]:
-        """Meanwhile, special tokens are taken for ordinary text."""
+        """Take special tokens for ordinary text, for as long as the block runs."""
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -38,6 +42,8 @@ def _switched_on(tokenizer: Any, setting: str) -> Iterator[None]:
 
 
 class Transformers:
+    """AutoTokenizer itself as the reference, where its Rust pipeline alone would not do."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
 
@@ -48,16 +54,16 @@ class Transformers:
         rows = [np.array(self._call(text)["input_ids"], np.uint32) for text in texts]
         # Python BPE tokenizers keep every word that they have seen.
         cache = getattr(self.tokenizer, "cache", None)
-        if isinstance(cache, dict) and len(cache) > 500_000:
+        if isinstance(cache, dict) and len(cache) > _MAX_CACHED_WORDS:
             cache.clear()
         return rows
 
     def locate(self, text: str) -> tuple[Array, Array]:
-        if not self.tokenizer.is_fast:  # it has none, and recipes that need them refuse it
+        if not self.tokenizer.is_fast:  # it has no offsets, and recipes that need them refuse it
             (ids,) = self.encode([text])
             return ids, np.zeros((len(ids), 2), np.int32)
         encoding = self._call(text, return_offsets_mapping=True)
-        return located(encoding["input_ids"], encoding["offset_mapping"])
+        return as_arrays(encoding["input_ids"], encoding["offset_mapping"])
 
     def splitting(self) -> AbstractContextManager[None]:
         return _switched_on(self.tokenizer, "split_special_tokens")
@@ -72,21 +78,21 @@ class Transformers:
 
 
 class StandIn:
-    """For synthetic rows with no network: each word is one ordinary id of the real vocabulary."""
+    """A reference for synthetic rows with no network. It hashes each word to an ordinary id."""
 
     _words = re.compile(r"\w+|\S").finditer
     _MARGIN = 1000  # every alias keeps its special tokens within this many ids of either end
 
     def __init__(self, vocab_size: int) -> None:
-        self._span = vocab_size - 2 * self._MARGIN
+        self._ordinary_ids = vocab_size - 2 * self._MARGIN
 
     def encode(self, texts: list[str]) -> list[Array]:
         return [self.locate(text)[0] for text in texts]
 
     def locate(self, text: str) -> tuple[Array, Array]:
         words = list(self._words(text))
-        ids = [self._MARGIN + zlib.crc32(word[0].encode()) % self._span for word in words]
-        return located(ids, [word.span() for word in words])
+        ids = [self._MARGIN + zlib.crc32(word[0].encode()) % self._ordinary_ids for word in words]
+        return as_arrays(ids, [word.span() for word in words])
 
     def splitting(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -98,7 +104,7 @@ class StandIn:
 def hide_torch() -> None:
     """Keep transformers from importing torch: 2 s and 300 MB that a tokenizer does not need.
 
-    Only for a process of prepkit's own.
+    It cannot be undone, so call it only in a process of prepkit's own.
     """
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"

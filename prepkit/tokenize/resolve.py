@@ -24,9 +24,9 @@ from prepkit.store.digest import sizes_in
 from prepkit.store.hub import HubFault, hub_commit
 from prepkit.tokenize import derive
 from prepkit.tokenize.aliases import ALIASES, Changes
-from prepkit.tokenize.changes import apply_changes, languages_of
+from prepkit.tokenize.changes import apply_changes, lacks_target_language
 from prepkit.tokenize.engines import EngineError
-from prepkit.tokenize.facts import Facts, read_facts
+from prepkit.tokenize.facts import ModelConfig, read_facts
 from prepkit.tokenize.library import Pipeline, has_suspect_pattern, whole_pipeline
 from prepkit.tokenize.references import Transformers, hide_torch, load_reference
 from prepkit.tokenize.staged import (
@@ -47,21 +47,19 @@ _LOADING = {"trust_remote_code": False, "mistral_format": False}
 _MISTRAL_MODELS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 
-def _load(name: str, origin: str, scratch: Path, fault: HubFault | None) -> tuple[Any, Facts]:
-    """The tokenizer, and the options that find its other files."""
+def _load(name: str, origin: str, hub_options: dict[str, Any], fault: HubFault | None) -> Any:
+    """Load a tokenizer through AutoTokenizer. `fault` is why the Hub gave no commit, if so."""
     from transformers import AutoTokenizer
 
-    # The Hub's client locks its cache with flock, which can hang on a home folder. So downloads
-    # go to local disk, and the user's cache is only read, when the Hub is out of reach.
-    options: dict[str, Any] = {"local_files_only": True} if fault else {"cache_dir": scratch}
     try:
-        return AutoTokenizer.from_pretrained(origin, **_LOADING, **options), options
+        return AutoTokenizer.from_pretrained(origin, **_LOADING, **hub_options)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         if fault is None:
             raise InputError(f"Cannot load the tokenizer {name}: {error}") from error
-        if fault.answered or ("/" not in name and "-" not in name):
+        looks_like_hub_name = "/" in name or "-" in name
+        if fault.answered or not looks_like_hub_name:
             raise InputError(
                 f"Unknown tokenizer {name!r}: it is no alias or folder, and {fault.reason}. "
                 f"{suggest(name, ALIASES)} A folder goes as --models NAME=FOLDER."
@@ -72,16 +70,22 @@ def _load(name: str, origin: str, scratch: Path, fault: HubFault | None) -> tupl
         ) from error
 
 
-def _companion(origin: str, file: str, options: dict[str, Any]) -> str | None:
+def _model_config(origin: str, hub_options: dict[str, Any]) -> ModelConfig:
+    """Return the config.json beside a tokenizer, or an empty dict if there is none."""
     from transformers.utils import cached_file
 
     try:
-        return Path(cached_file(origin, file, **options) or "").read_text(encoding="utf-8")
+        path = Path(cached_file(origin, "config.json", **hub_options) or "")
+        text = path.read_text(encoding="utf-8")
     except OSError:
-        return None
+        return {}
+    config: ModelConfig = json.loads(text or "{}")
+    return config
 
 
-def _with_true_mistral_ids(tokenizer: Any, origin: str, config: Facts, options: Facts) -> Any:
+def _with_true_mistral_ids(
+    tokenizer: Any, origin: str, config: ModelConfig, hub_options: dict[str, Any]
+) -> Any:
     """Load a Mistral tokenizer again with the pattern that its model was trained with.
 
     Many were published with a wrong one, which transformers notices and only warns of. It also
@@ -91,7 +95,7 @@ def _with_true_mistral_ids(tokenizer: Any, origin: str, config: Facts, options: 
 
     if not (has_suspect_pattern(tokenizer) and config.get("model_type") in _MISTRAL_MODELS):
         return tokenizer
-    return AutoTokenizer.from_pretrained(origin, fix_mistral_regex=True, **_LOADING, **options)
+    return AutoTokenizer.from_pretrained(origin, fix_mistral_regex=True, **_LOADING, **hub_options)
 
 
 @contextmanager
@@ -129,6 +133,7 @@ class _Shortcuts(NamedTuple):
 
 
 def _try_shortcuts(tokenizer: Any, backend: str | None, cases: TrialCases) -> _Shortcuts:
+    """Try a tokenizer's pipeline and split points. `backend` is the pipeline's JSON, if any."""
     if backend and cases.first_difference(Pipeline(backend).encode):
         return _Shortcuts(False, [], f"{type(tokenizer).__name__} changes text in Python")
     pipeline_is_exact = backend is not None
@@ -158,21 +163,35 @@ def _save_as_reference(staged: StagedTokenizer, tokenizer: Any, cases: TrialCase
         )
 
 
-def resolve(
-    name: str, origin: str, folder: Path, scratch: Path, changes: Changes
-) -> StagedTokenizer:
+def _added_ids(tokenizer: Any, changes: Changes) -> list[int]:
+    """Return the ids of the tokens that flags name."""
+    tokens = filter(None, (*changes.add_tokens, changes.eos_token, changes.pad_token))
+    return sorted(set(tokenizer.convert_tokens_to_ids(list(tokens))))
+
+
+def _resolve(request: StagingRequest, folder: Path, downloads: Path) -> StagedTokenizer:
+    """Load a tokenizer, write what jobs need of it into `folder`, and return its facts."""
+    name = request.name
+    origin = request.origin
     commit = None if Path(origin).is_absolute() else hub_commit(origin, "model")
-    fault, revision = (commit, None) if isinstance(commit, HubFault) else (None, commit)
-    tokenizer, options = _load(name, origin, scratch, fault)
+    fault = commit if isinstance(commit, HubFault) else None
+    # The Hub's client locks its cache with flock, which can hang on a home folder. So downloads
+    # go to local disk, and the user's cache is only read, when the Hub is out of reach.
+    hub_options: dict[str, Any] = {"local_files_only": True} if fault else {"cache_dir": downloads}
+    tokenizer = _load(name, origin, hub_options, fault)
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise InputError(
             f"The tokenizer {name} has no vocabulary: {origin} lacks its tokenizer.json, vocab "
             "or tokenizer.model file. Save it there with save_pretrained."
         )
-    config = json.loads(_companion(origin, "config.json", options) or "{}")
-    tokenizer = _with_true_mistral_ids(tokenizer, origin, config, options)
-    saved_languages = languages_of(tokenizer)
-    apply_changes(tokenizer, name, changes)
+    config = _model_config(origin, hub_options)
+    tokenizer = _with_true_mistral_ids(tokenizer, origin, config, hub_options)
+    # One that was saved with no target language has the library's default as its source's.
+    has_default_source_language = (
+        lacks_target_language(tokenizer) and not request.changes.source_lang
+    )
+    apply_changes(tokenizer, name, request.changes)
+
     backend = whole_pipeline(tokenizer) if tokenizer.is_fast else None
     cases = TrialCases(Transformers(tokenizer), tokenizer.get_added_vocab())
     # Both halves take about a second for a large vocabulary, so they run side by side.
@@ -185,13 +204,14 @@ def resolve(
         staged = replace(staged, reference="tokenizers")
     else:
         _save_as_reference(staged, tokenizer, cases)
-    staged = replace(staged, cuts=shortcuts.split_points, why_engine=shortcuts.why_no_engine)
-    named = filter(None, (*changes.add_tokens, changes.eos_token, changes.pad_token))
-    added_ids = sorted(set(tokenizer.convert_tokens_to_ids(list(named))))
-    staged = replace(staged, info=replace(staged.info, added_ids=added_ids))
-    # One that was saved with no target language has the library's default as its source's.
-    is_default = bool(saved_languages and not saved_languages[1] and not changes.source_lang)
-    return replace(staged, revision=revision, has_default_source_language=is_default)
+    return replace(
+        staged,
+        info=replace(staged.info, added_ids=_added_ids(tokenizer, request.changes)),
+        cuts=shortcuts.split_points,
+        why_engine=shortcuts.why_no_engine,
+        revision=commit if isinstance(commit, str) else None,
+        has_default_source_language=has_default_source_language,
+    )
 
 
 def _stage(request: StagingRequest) -> None:
@@ -199,8 +219,7 @@ def _stage(request: StagingRequest) -> None:
         with tempfile.TemporaryDirectory(prefix="prepkit-") as scratch:
             folder = Path(scratch, "staged")
             folder.mkdir()
-            downloads = Path(scratch, "hub")
-            staged = resolve(request.name, request.origin, folder, downloads, request.changes)
+            staged = _resolve(request, folder, downloads=Path(scratch, "hub"))
             staged = replace(staged, folder="", sizes=sizes_in(folder))
             (folder / FACTS_FILE).write_bytes(msgspec.json.encode(staged))
             commit_complete(folder, Path(request.target), read_staged)

@@ -26,6 +26,7 @@ TRIAL_FILE = "trial.json"
 ENGINE_FILE = "engine.json"
 SPELLING_FILE = "spelling.npy"
 _IN_DIGEST = ("single", "pair", "truncation", "cls_id", "unk_id", "control_ids", "has_offsets")
+_IN_DIGEST_IF_SET = ("target", "has_target_vocabulary")
 
 ReferenceKind = Literal["tokenizers", "transformers", "stand-in"]
 
@@ -44,8 +45,8 @@ class StagedTokenizer(Struct, frozen=True, kw_only=True):
     """The facts of a tokenizer, and the folders that hold its files."""
 
     info: TokenizerInfo
-    single: SpecialTokenTemplate
-    pair: SpecialTokenTemplate | None
+    single: SpecialTokenTemplate  # for one text
+    pair: SpecialTokenTemplate | None  # for two, if prepkit can copy what the tokenizer does
     truncation: Truncation = Truncation()
     cls_id: int | None = None
     unk_id: int | None = None
@@ -66,8 +67,8 @@ class StagedTokenizer(Struct, frozen=True, kw_only=True):
     has_default_source_language: bool = False  # neither a flag nor its own files chose one
     target: SpecialTokenTemplate | None = None  # if a target is framed otherwise than a source
     has_target_vocabulary: bool = False
-    cuts: list[str] = []  # where a text may be divided with no change to its ids
-    spelling: OffsetRules | None = None
+    cuts: list[str] = []  # patterns for where a text may be split with no change to its ids
+    spelling: OffsetRules | None = None  # if offsets can be calculated from an engine's ids
     why_engine: str = ""  # why it has this engine, or none; empty until that is known
     engine_folder: str = ""
     revision: str | None = None  # the commit of a Hub tokenizer
@@ -94,18 +95,20 @@ class StagedTokenizer(Struct, frozen=True, kw_only=True):
         facts = msgspec.to_builtins(self)
         info = facts["info"] | {"name": ""}
         del info["vocabulary"], info["model_type"], info["added_ids"]
-        targets = [name for name in ("target", "has_target_vocabulary") if facts[name]]
-        identity = {name: facts[name] for name in (*_IN_DIGEST, *targets)}
+        names = [*_IN_DIGEST, *(name for name in _IN_DIGEST_IF_SET if facts[name])]
+        identity = {name: facts[name] for name in names}
         return identity | {"info": info} | older.TOKENIZER_DIGEST_CONSTANTS
 
     def special_tokens(self) -> SpecialTokens:
-        ids, slot = list(self.single.ids), self.single.ids.index(FIRST)
+        """Return the ids that an output records, so that it can be loaded with no tokenizer."""
+        ids = list(self.single.ids)
+        text_position = ids.index(FIRST)
         return SpecialTokens(
             mask_id=self.mask_id,
             sentinel_ids=self.sentinel_ids,
             control_ids=self.control_ids,
-            prefix=ids[:slot],
-            suffix=ids[slot + 1 :],
+            prefix=ids[:text_position],
+            suffix=ids[text_position + 1 :],
             fim_ids=self.fim_ids,
         )
 
@@ -115,7 +118,7 @@ class StagedTokenizer(Struct, frozen=True, kw_only=True):
         return Path(self.folder, name)
 
     def is_whole(self) -> bool:
-        """A vocabulary that is cut short may still load, and give other ids."""
+        """Return whether each file has its size. One cut short may load, and give other ids."""
         if self.folder and not self.sizes:
             return False
         return all(has_size(self.file(name), size) for name, size in self.sizes.items())

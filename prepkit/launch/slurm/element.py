@@ -18,6 +18,7 @@ _WAIT_SECONDS = 60  # a pickle is named by its job's id, so it is written after 
 
 
 def _load(path: Path) -> DelayedSubmission:
+    """Wait for an element's pickle, and load it if nobody untrusted could have written it."""
     deadline = time.monotonic() + _WAIT_SECONDS
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(0.2)

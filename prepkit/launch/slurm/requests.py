@@ -3,13 +3,27 @@
 import logging
 import os
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from math import ceil
 
-from prepkit.errors import InputError, unknown
-from prepkit.job.options import Slurm, check_ranges, given_options
+from prepkit.errors import unknown
+from prepkit.job.options import Slurm
 from prepkit.launch.slurm import scheduler
-from prepkit.sources.fields.lookup import split_commas
+from prepkit.launch.slurm.options import Directives as Directives
+from prepkit.launch.slurm.options import check_options as check_options
+from prepkit.launch.slurm.options import (
+    cluster_of,
+    format_megabytes,
+    gpu_count,
+    omitted_options,
+    other_gres,
+    parse_megabytes,
+    passed_through,
+    requested_gpus,
+)
+from prepkit.launch.slurm.options import gpu_gres as gpu_gres
+from prepkit.launch.slurm.options import joined_gres as joined_gres
+from prepkit.launch.slurm.scheduler import Partition
 from prepkit.stages import STAGES
 from prepkit.stages.base import Stage
 
@@ -19,29 +33,22 @@ DEFAULT_CPUS = 4
 DEFAULT_MAX_JOBS = 64
 _MIN_SECONDS_PER_CPU = 10  # below this, another element costs more to start than it saves
 _MIN_MINUTES = 15
-_SAFETY = 3
-_SLOWER_WITHOUT_GPU = 50
+_TIME_SAFETY_FACTOR = 3
+_SLOWDOWN_WITHOUT_GPU = 50
+_BASE_MEGABYTES = 1024  # for the process that holds the workers
 _TORCH_MEGABYTES = 4096
-_UNPLANNED_ELEMENTS, _UNPLANNED_MINUTES = 8, 120
-_OWN_OPTIONS = {
-    **{name: name for name in ("partition", "account", "qos", "constraint", "gres", "mem", "time")},
-    **dict.fromkeys(("output", "error", "signal", "job-name", "wrap", "wait", "test-only"), ""),
-    **dict.fromkeys(("nodes", "ntasks-per-node"), ""),
-    "cpus-per-task": "cpus",
-    "array": "max-jobs",
-}
+_UNLIMITED_MEGABYTES = 1 << 30
+# For a script that is written before there is a plan.
+_UNPLANNED_ELEMENTS = 8
+_UNPLANNED_MINUTES = 120
+_UNPLANNED_MEGABYTES_PER_CPU = 1024
 _USUAL_ARRAY_LIMIT = 1001  # Slurm's default
-# What prepkit asks for unasked, with the option by which a user does ask for it.
-_OMITTABLE = {
-    **{"mem": "mem", "time": "time", "cpus-per-task": "cpus", "gres": "gres"},
-    **dict.fromkeys(("nodes", "ntasks-per-node", "requeue", "signal", "open-mode"), ""),
-}
-
-Directives = dict[str, str | int]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What one job asks Slurm for. The CPUs, memory and time are those of each element."""
+
     step: str
     elements: int = 1
     partition: str | None
@@ -50,7 +57,7 @@ class Request:
     cpus: int = 1
     megabytes: int
     minutes: int
-    omitted: frozenset[str] = frozenset()  # by sbatch's names
+    omitted: frozenset[str] = frozenset()  # the options of sbatch that its script leaves out
     uses_gpus: bool = False  # so it cannot do without those that it asks for
 
     @property
@@ -60,66 +67,19 @@ class Request:
 
 
 def kind_of(step: str) -> type[Stage]:
-    """A job that does every stage asks for what the main one does."""
-    main = next(kind for kind in STAGES.values() if kind.is_main)
-    return STAGES.get(step.partition("-")[0], main)  # a kind's further jobs have a number
-
-
-def _megabytes(mem: str) -> int:
-    match = re.fullmatch(r"([0-9]+)(?:([KMGT])B?)?", mem.upper())
-    if not match:
-        raise InputError(f"--mem {mem!r} is not a size. Give one such as 8G or 1500M.")
-    return -(-(int(match[1]) << 10 * "KMGT".index(match[2] or "M")) // 1024)
-
-
-def _passed_through(slurm: Slurm) -> Directives:
-    options: Directives = {}
-    for written in slurm.sbatch or []:
-        match = re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:[= ]([^\x00-\x1f\x7f\\]*))?", written)
-        if not match:
-            raise InputError(
-                f"--sbatch takes a long option on one line, as NAME=VALUE, not {written!r}."
-            )
-        # sbatch takes any unambiguous start of an option's name.
-        if owned := next((name for name in _OWN_OPTIONS if name.startswith(match[1])), None):
-            flag = _OWN_OPTIONS[owned]
-            raise InputError(
-                f"prepkit sets sbatch's --{owned} itself." + f" Use --{flag}." * bool(flag)
-            )
-        name = "clusters" if match[1] == "cluster" else match[1]
-        options[name] = True if match[2] is None else match[2]
-    return options
-
-
-def _is_one_cluster(name: str | int) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"[\w.-]+", name)) and name != "all"
-
-
-def cluster_of(slurm: Slurm) -> str | None:
-    """The cluster that every call names; None for the one that this machine belongs to."""
-    env = os.environ
-    chosen = _passed_through(slurm).get("clusters")
-    chosen = chosen or env.get("SBATCH_CLUSTERS") or env.get("SLURM_CLUSTERS")
-    return str(chosen) if chosen and _is_one_cluster(chosen) else None
-
-
-def omitted(slurm: Slurm) -> frozenset[str]:
-    """What --omit names, but for what the user does ask for."""
-    names = {"cpus-per-task" if n == "cpus" else n.lstrip("-") for n in split_commas(slurm.omit)}
-    for name in names - _OMITTABLE.keys():
-        raise unknown("request to --omit:", name, _OMITTABLE)
-    asked = given_options(slurm).keys() | ({"gres"} if slurm.gpus else set())
-    return frozenset(name for name in names if _OMITTABLE[name] not in asked)
+    """Return the class of the stage that a job is for, or the main one's if it does them all."""
+    main_kind = next(kind for kind in STAGES.values() if kind.is_main)
+    name = step.partition("-")[0]  # a stage's further jobs have a number, as in "curate-2"
+    return STAGES.get(name, main_kind)
 
 
 def directives(request: Request, slurm: Slurm) -> Directives:
-    """A job's sbatch options, by their long names."""
-    size = request.megabytes
-    passed = _passed_through(slurm)
+    """Return a job's sbatch options, by their long names."""
+    passed = passed_through(slurm)
     has_gpus = gpu_gres(request.gres) or any(name.startswith("gpus") for name in passed)
     if not has_gpus:  # sbatch would refuse such options as --mem-per-gpu
         passed = {name: value for name, value in passed.items() if "gpu" not in name}
-    has_own_memory = any(name.startswith("mem-per-") for name in passed)
+    user_sets_memory = any(name.startswith("mem-per-") for name in passed)
     options = {
         "clusters": cluster_of(slurm),
         "partition": request.partition,
@@ -128,61 +88,11 @@ def directives(request: Request, slurm: Slurm) -> Directives:
         "constraint": request.constraint,
         "gres": request.gres,
         "cpus-per-task": request.cpus,
-        "mem": None if has_own_memory else f"{size}M" if size % 1024 else f"{size // 1024}G",
+        "mem": None if user_sets_memory else format_megabytes(request.megabytes),
         "time": request.minutes,
         "requeue": None if "no-requeue" in passed else True,
     }
     return {name: value for name, value in options.items() if value is not None} | passed
-
-
-def check_options(slurm: Slurm, save_dir: str) -> None:
-    """Refuse what could not stay text in an #SBATCH line."""
-    check_ranges(slurm)
-    for field in fields(slurm):
-        value = getattr(slurm, field.name)
-        if isinstance(value, str) and re.search(r"[\x00-\x1f\x7f\\]", value):
-            flag = field.name.replace("_", "-")
-            raise InputError(
-                f"--{flag} {value!r} holds a line break, control character or backslash."
-            )
-    if re.search(r"[\x00-\x1f\x7f\\%]", save_dir):
-        raise InputError(
-            f"Slurm cannot write logs under {save_dir!r}. Choose a --save-dir with no %, "
-            "backslash or control character."
-        )
-    if slurm.time:
-        scheduler.parse_minutes(slurm.time)
-    if slurm.mem:
-        _megabytes(slurm.mem)
-    omitted(slurm)
-    if not _is_one_cluster(_passed_through(slurm).get("clusters", "any")):
-        raise InputError("A run's jobs wait for one another, so --sbatch clusters= takes one name.")
-    if slurm.gpus and gpu_gres(slurm.gres):
-        raise InputError("Ask for GPUs with --gpus or with --gres, not both.")
-
-
-def gpu_gres(gres: str | None) -> str | None:
-    """One GPU of the kind that a --gres names, if it names any."""
-    match = re.search(
-        r"(?:^|,)(?:gres[:/])?(gpu(?::(?![0-9]+(?:,|$))[^:,]+)?)(?:[:,]|$)", gres or ""
-    )
-    return f"{match[1]}:1" if match else None
-
-
-def other_gres(gres: str | None) -> str | None:
-    """What a --gres names besides GPUs, such as scratch space, which every job needs."""
-    return ",".join(item for item in (gres or "").split(",") if not gpu_gres(item)) or None
-
-
-def asked_gpus(slurm: Slurm) -> str | None:
-    """Return the GPUs that --gpus or --gres asks for, as generic resources."""
-    if slurm.gpus:
-        return f"gpu:{slurm.gpus}"
-    return ",".join(item for item in (slurm.gres or "").split(",") if gpu_gres(item)) or None
-
-
-def joined_gres(*gres: str | None) -> str | None:
-    return ",".join(filter(None, gres)) or None
 
 
 class Site:
@@ -190,11 +100,11 @@ class Site:
 
     def __init__(self, slurm: Slurm) -> None:
         self.cluster = cluster_of(slurm)
-        if not self.cluster and (several := os.environ.get("SLURM_CLUSTERS")):
+        if not self.cluster and os.environ.get("SLURM_CLUSTERS"):
             log.warning(
                 "SLURM_CLUSTERS is %s, but a run needs one cluster, so it goes to this machine's. "
                 "Name another with --sbatch clusters=NAME.",
-                several,
+                os.environ["SLURM_CLUSTERS"],
             )
         config = scheduler.config(self.cluster)
         self.tmp = config.get("TmpFS")
@@ -203,58 +113,66 @@ class Site:
         if tasks := re.search(r"max_array_tasks=(\d+)", config.get("SchedulerParameters", "")):
             self.array_limit = min(self.array_limit, int(tasks[1]))
         self._partitions = scheduler.partitions(self.cluster)
-        for choice in filter(None, (slurm.partition, slurm.check_partition)):
-            for name in choice.split(","):
-                if self._partitions and name not in self._partitions and self._lacks(name):
-                    raise unknown("partition", name, self._partitions)
+        for names in filter(None, (slurm.partition, slurm.check_partition)):
+            for name in names.split(","):
+                self._require_partition(name)
 
-    def _lacks(self, partition: str) -> bool:
-        """A site may keep from sinfo the partitions that are closed to a user."""
-        trial = ("--test-only", f"--partition={partition}", "--wrap=true")
+    def _require_partition(self, name: str) -> None:
+        if not self._partitions or name in self._partitions:
+            return
+        # A site may keep from sinfo the partitions that are closed to a user, so ask sbatch too.
+        trial = ("--test-only", f"--partition={name}", "--wrap=true")
         answer = scheduler.call("sbatch", *trial, cluster=self.cluster)
-        return "invalid partition" in answer.stderr.lower()
+        if "invalid partition" in answer.stderr.lower():
+            raise unknown("partition", name, self._partitions)
 
-    def limits(self, choice: str | None) -> scheduler.Partition:
-        chosen = [
-            partition
-            for name, partition in self._partitions.items()
-            if (name in choice.split(",") if choice else partition.is_default)
-        ]
-        return scheduler.Partition(
-            is_default=not choice,
-            minutes=min((p.minutes for p in chosen if p.minutes), default=None),
-            cpus=min((p.cpus for p in chosen), default=DEFAULT_CPUS),
-            megabytes=min((p.megabytes for p in chosen), default=1 << 30),
+    def limits(self, names: str | None) -> Partition:
+        """Return the tightest limits of some partitions, given as A,B, or of the default one."""
+        if names:
+            chosen = [self._partitions[name] for name in self._partitions.keys() & names.split(",")]
+        else:
+            chosen = [partition for partition in self._partitions.values() if partition.is_default]
+        return Partition(
+            is_default=not names,
+            minutes=min((each.minutes for each in chosen if each.minutes), default=None),
+            cpus=min((each.cpus for each in chosen), default=DEFAULT_CPUS),
+            megabytes=min((each.megabytes for each in chosen), default=_UNLIMITED_MEGABYTES),
         )
 
 
 def usual_request(step: str, slurm: Slurm) -> Request:
-    """A step's request from the options alone."""
+    """Return a step's request from the options alone, with no plan to size it by."""
     kind = kind_of(step)
-    partition = (kind.needs_gpu and slurm.check_partition) or slurm.partition
-    is_usual = partition == slurm.partition
-    cpus = (slurm.cpus or DEFAULT_CPUS) if kind.is_array else 1
+    partition = slurm.partition
+    if kind.needs_gpu and slurm.check_partition:
+        partition = slurm.check_partition
+    # --constraint and the GPU type in --gres describe the nodes of --partition.
+    is_main_partition = partition == slurm.partition
+
     gres = other_gres(slurm.gres)
     if kind.is_main:
-        gres = joined_gres(gres, asked_gpus(slurm))
+        gres = joined_gres(gres, requested_gpus(slurm))
     if kind.needs_gpu:
-        gres = joined_gres(gres, (is_usual and gpu_gres(slurm.gres)) or "gpu:1")
+        gpu = gpu_gres(slurm.gres) if is_main_partition else None
+        gres = joined_gres(gres, gpu or "gpu:1")
+
+    cpus = (slurm.cpus or DEFAULT_CPUS) if kind.is_array else 1
+    default_megabytes = max(_BASE_MEGABYTES + _UNPLANNED_MEGABYTES_PER_CPU * cpus, _TORCH_MEGABYTES)
     return Request(
         step=step,
         elements=(slurm.max_jobs or _UNPLANNED_ELEMENTS) if kind.is_array else 1,
         partition=partition,
-        constraint=slurm.constraint if is_usual else None,
+        constraint=slurm.constraint if is_main_partition else None,
         gres=gres,
         cpus=cpus,
-        megabytes=_megabytes(slurm.mem) if slurm.mem else max(1024 * (cpus + 1), _TORCH_MEGABYTES),
+        megabytes=parse_megabytes(slurm.mem) if slurm.mem else default_megabytes,
         minutes=scheduler.parse_minutes(slurm.time) if slurm.time else _UNPLANNED_MINUTES,
-        omitted=omitted(slurm),
+        omitted=omitted_options(slurm),
     )
 
 
-def _minutes(work_seconds: float, limit: scheduler.Partition) -> int:
-    estimate = _MIN_MINUTES + int(_SAFETY * work_seconds / 60)
-    return min(estimate, limit.minutes or estimate)
+def _minutes_for(work_seconds: float, limits: Partition) -> int:
+    return limits.capped_minutes(_MIN_MINUTES + int(_TIME_SAFETY_FACTOR * work_seconds / 60))
 
 
 def _gpus_of(stages: list[Stage], slurm: Slurm) -> str | None:
@@ -262,56 +180,69 @@ def _gpus_of(stages: list[Stage], slurm: Slurm) -> str | None:
     if slurm.gpus == 0 or not any(stage.uses_gpus for stage in stages):
         return None
     needed = max(stage.resources().gpus for stage in stages)
-    return asked_gpus(slurm) or (f"gpu:{needed}" if needed else None)
+    return requested_gpus(slurm) or (f"gpu:{needed}" if needed else None)
 
 
-def _array(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
-    stage = max(stages, key=lambda stage: len(stage.items))
-    costs = [item.seconds for item in stage.items]
-    seconds = sum(item.seconds for other in stages for item in other.items)
-    longest = sum(max(item.seconds for item in other.items) for other in stages)
-    each_mb = max(other.resources().megabytes for other in stages)
-    usual = usual_request(stage.job, slurm)
+def _array_request(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
+    """Return the request of an array whose elements share the items of some stages."""
+    widest = max(stages, key=lambda stage: len(stage.items))
+    item_count = len(widest.items)
+    total_seconds = sum(item.seconds for stage in stages for item in stage.items)
+    longest_seconds = sum(max(item.seconds for item in stage.items) for stage in stages)
+    worker_megabytes = max(stage.resources().megabytes for stage in stages)
+
     gpus = _gpus_of(stages, slurm)
-    usual = replace(usual, gres=joined_gres(other_gres(slurm.gres), gpus), uses_gpus=bool(gpus))
+    request = usual_request(widest.job, slurm)
+    request = replace(request, gres=joined_gres(other_gres(slurm.gres), gpus), uses_gpus=bool(gpus))
     if gpus and slurm.check_partition not in (None, slurm.partition):
-        usual = replace(usual, partition=slurm.check_partition, constraint=None)
-    limit = site.limits(usual.partition)
-    cpus = slurm.cpus or min(DEFAULT_CPUS, limit.cpus)
-    needs_gpus = stage.resources().gpus > 0
-    if needs_gpus and gpus:  # it has a worker for each, and counts them as it would CPUs
-        cpus = sum(int(count or 1) for count in re.findall(r"gpu[^,]*?(?::(\d+))?(?:,|$)", gpus))
-    elif needs_gpus:
-        seconds, longest = seconds * _SLOWER_WITHOUT_GPU, longest * _SLOWER_WITHOUT_GPU
-    worthwhile = max(ceil(seconds / (cpus * _MIN_SECONDS_PER_CPU)), 2)
-    wanted = slurm.max_jobs or min(worthwhile, ceil(len(costs) / cpus), DEFAULT_MAX_JOBS)
-    elements = min(wanted, len(costs), site.array_limit)
-    if not (needs_gpus and gpus) and (not slurm.cpus or not stage.is_main):
-        cpus = min(cpus, ceil(len(costs) / elements))
-    work = seconds / (elements * cpus) + longest
-    return replace(
-        usual,
-        elements=elements,
-        cpus=max(cpus, slurm.cpus or 0) if needs_gpus and gpus else cpus,
-        megabytes=usual.megabytes if slurm.mem else min(1024 + each_mb * cpus, limit.megabytes),
-        minutes=usual.minutes if slurm.time else _minutes(work, limit),
-    )
+        request = replace(request, partition=slurm.check_partition, constraint=None)
+    limits = site.limits(request.partition)
+
+    # An element has a worker for each CPU, or for each GPU if its stage runs on those.
+    is_gpu_work = widest.resources().gpus > 0
+    has_gpu_workers = is_gpu_work and bool(gpus)
+    workers = slurm.cpus or min(DEFAULT_CPUS, limits.cpus)
+    if is_gpu_work and gpus:
+        workers = gpu_count(gpus)
+    elif is_gpu_work:
+        total_seconds *= _SLOWDOWN_WITHOUT_GPU
+        longest_seconds *= _SLOWDOWN_WITHOUT_GPU
+
+    worthwhile = max(ceil(total_seconds / (workers * _MIN_SECONDS_PER_CPU)), 2)
+    elements = slurm.max_jobs or min(worthwhile, ceil(item_count / workers), DEFAULT_MAX_JOBS)
+    elements = min(elements, item_count, site.array_limit)
+    # The main stage can divide an item between CPUs, so it keeps all that the user asks for.
+    keeps_spare_cpus = bool(slurm.cpus) and widest.is_main
+    if not has_gpu_workers and not keeps_spare_cpus:
+        workers = min(workers, ceil(item_count / elements))
+
+    cpus = max(workers, slurm.cpus or 0) if has_gpu_workers else workers
+    request = replace(request, elements=elements, cpus=cpus)
+    if not slurm.mem:
+        megabytes = _BASE_MEGABYTES + worker_megabytes * workers
+        request = replace(request, megabytes=min(megabytes, limits.megabytes))
+    if not slurm.time:
+        seconds = total_seconds / (elements * workers) + longest_seconds
+        request = replace(request, minutes=_minutes_for(seconds, limits))
+    return request
 
 
-def _single(stage: Stage, slurm: Slurm, site: Site) -> Request:
+def _single_request(stage: Stage, slurm: Slurm, site: Site) -> Request:
     """Return the request of a stage in one process. --mem and --time only raise the estimates."""
-    usual, work = usual_request(stage.name, slurm), sum(item.seconds for item in stage.items)
-    limit = site.limits(usual.partition)
-    minutes = max(_minutes(work, limit), usual.minutes if slurm.time else 0)
-    megabytes = min(
-        max(usual.megabytes, _TORCH_MEGABYTES, stage.resources().megabytes), limit.megabytes
-    )
-    return replace(usual, megabytes=megabytes, minutes=min(minutes, limit.minutes or minutes))
+    request = usual_request(stage.name, slurm)
+    limits = site.limits(request.partition)
+    minutes = _minutes_for(sum(item.seconds for item in stage.items), limits)
+    if slurm.time:
+        minutes = limits.capped_minutes(max(minutes, request.minutes))
+    megabytes = max(request.megabytes, _TORCH_MEGABYTES, stage.resources().megabytes)
+    return replace(request, megabytes=min(megabytes, limits.megabytes), minutes=minutes)
 
 
 def request_for(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
     """Return the request of the job that some stages share."""
-    return _array(stages, slurm, site) if stages[0].is_array else _single(stages[0], slurm, site)
+    if stages[0].is_array:
+        return _array_request(stages, slurm, site)
+    return _single_request(stages[0], slurm, site)
 
 
 def requests_for(jobs: dict[str, list[Stage]], slurm: Slurm, site: Site) -> list[Request]:

@@ -1,5 +1,6 @@
 """Questions to Slurm. Progress is on disk; Slurm is asked only to explain it."""
 
+import math
 import os
 import re
 import shutil
@@ -8,11 +9,12 @@ import time
 from typing import NamedTuple
 
 from prepkit.errors import InputError, PrepkitError
+from prepkit.launch.records import job_id_of
 
 _TIMEOUT_SECONDS = 60
 _LOOKUP_DELAYS = (1, 4, 10)
-_TRIAL = "prepkit-trial"
-_ENDED = (
+_TRIAL_JOB_NAME = "prepkit-trial"
+_ENDED_STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "TIMEOUT",
 )  # fmt: skip
@@ -20,7 +22,11 @@ _NO_ANSWER = re.compile(
     r"TimeoutExpired|timed out|Unable to contact|temporarily unable|Zero Bytes", re.IGNORECASE
 )
 # Users' names, comments and paths may hold a bar or a line break, but not these.
-_FIELD, _RECORD = "\x1f", "\x1e"
+_FIELD = "\x1f"
+_RECORD = "\x1e"
+# Such variables as SQUEUE_PARTITION would silently filter an answer, or ask another cluster.
+_HIDDEN_VARIABLES = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
+# Both of these are in the order of Element's fields.
 _SQUEUE_FIELDS = (
     "JobArrayID", "State", "Reason", "Name", "NodeList", "TimeUsed", "TimeLimit", "PreemptTime",
     "Comment", "WorkDir", "Command",
@@ -33,10 +39,15 @@ class UnansweredError(PrepkitError):
 
 
 class Partition(NamedTuple):
+    """A partition's time limit, if it has one, and the size of its nodes."""
+
     is_default: bool
     minutes: int | None
     cpus: int
     megabytes: int
+
+    def capped_minutes(self, minutes: int) -> int:
+        return min(minutes, self.minutes) if self.minutes else minutes
 
 
 class Element(NamedTuple):
@@ -49,18 +60,22 @@ class Element(NamedTuple):
     nodes: str = ""
     elapsed: str = ""
     limit: str = ""
-    preempted: str = ""  # when
+    preempt_time: str = ""  # a date, or a word such as "N/A"
     comment: str = ""
     workdir: str = ""
     command: str = ""  # the script; in an older Slurm, with its arguments
 
     @property
     def job(self) -> str:
-        return self.id.partition("_")[0]
+        return job_id_of(self.id)
+
+    @property
+    def was_preempted(self) -> bool:
+        return self.preempt_time[:1].isdigit()
 
     @property
     def ended(self) -> bool:
-        return self.state in _ENDED or self.reason == "DependencyNeverSatisfied"
+        return self.state in _ENDED_STATES or self.reason == "DependencyNeverSatisfied"
 
 
 def available() -> bool:
@@ -70,10 +85,12 @@ def available() -> bool:
 def call(
     tool: str, *arguments: str, script: str | None = None, cluster: str | None = None
 ) -> subprocess.CompletedProcess[str]:
-    # SQUEUE_PARTITION and its kin would silently filter the answer, or ask another cluster.
-    hidden = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_", "SLURM_CLUSTERS")
-    command = [tool, *[f"--clusters={cluster}"] * bool(cluster), *arguments]
-    env = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    """Run one of Slurm's commands. One that hangs or is missing gives a failed result."""
+    cluster_option = [f"--clusters={cluster}"] if cluster else []
+    command = [tool, *cluster_option, *arguments]
+    env = {
+        name: value for name, value in os.environ.items() if not name.startswith(_HIDDEN_VARIABLES)
+    }
     try:
         return subprocess.run(
             command,
@@ -90,75 +107,82 @@ def call(
 
 
 def parse_seconds(text: str) -> int | None:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Read a time as M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. Return None for any other text."""
     match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", text.strip())
     if not match:
         return None
-    parts = list(map(int, match[2].split(":")))
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + int(sum(map(int.__mul__, parts, units)))
+    days, clock = match.groups()
+    numbers = list(map(int, clock.split(":")))
+    starts_with_hours = days is not None or len(numbers) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
+    seconds = sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return int(days or 0) * 86400 + seconds
 
 
 def parse_minutes(text: str) -> int:
+    """Read a time limit, and round it up to whole minutes as Slurm does."""
     if seconds := parse_seconds(text):
-        return -(-seconds // 60)
+        return math.ceil(seconds / 60)
     raise InputError(f"--time {text!r} is not a time limit. Give minutes, or [D-]HH:MM:SS.")
 
 
 def config(cluster: str | None) -> dict[str, str]:
-    """Empty if Slurm does not say."""
+    """Return the cluster's settings, or an empty dict if Slurm does not say."""
     shown = call("scontrol", "show", "config", cluster=cluster).stdout
     return dict(re.findall(r"^(\w+) += (.*)$", shown, re.MULTILINE))
 
 
 def partitions(cluster: str | None) -> dict[str, Partition]:
-    """Each partition, with the size of its largest nodes."""
-    found: dict[str, Partition] = {}
+    """Return each partition by its name, with the size of its largest nodes."""
+    largest: dict[str, Partition] = {}
     options = ("--all", "--noheader", "--exact", "--format=%P|%l|%c|%m")
     for line in call("sinfo", *options, cluster=cluster).stdout.splitlines():
         if match := re.fullmatch(r"([^|*]+)(\*?)\|([^|]+)\|(\d+)\+?\|(\d+)\+?", line):
-            minutes = parse_minutes(match[3]) if match[3][0].isdigit() else None
-            partition = Partition(bool(match[2]), minutes, int(match[4]), int(match[5]))
-            found[match[1]] = max(partition, found.get(match[1], partition))
-    return found
+            name, default_mark, limit, cpus, megabytes = match.groups()
+            minutes = parse_minutes(limit) if limit[0].isdigit() else None  # or "infinite"
+            partition = Partition(bool(default_mark), minutes, int(cpus), int(megabytes))
+            largest[name] = max(partition, largest.get(name, partition))
+    return largest
 
 
 def _reason(result: subprocess.CompletedProcess[str]) -> str:
+    """Return a command's error output on one line, without such prefixes as "sbatch: error: "."""
     lines = (re.sub(r"^(s\w+: )?(error: )?", "", line) for line in result.stderr.splitlines())
     return "; ".join(filter(None, lines)) or "no reason given"
 
 
 def _job_id(result: subprocess.CompletedProcess[str]) -> str | None:
-    """A site's wrapper may print a banner around it."""
+    """Return the id that sbatch printed, around which a site's wrapper may print a banner."""
     ids = re.findall(r"(?m)^(?:Submitted batch job )?([0-9]+)(?:;\S+)?\s*$", result.stdout)
     return ids[-1] if ids and not result.returncode else None
 
 
 def refusal(script: str, cluster: str | None) -> str | None:
-    """Why sbatch would refuse a script. No answer is no refusal."""
-    asked = re.findall(r"(?m)^#SBATCH (?!--hold$).*", script)  # a held job is hardly checked
-    script = "\n".join(["#!/bin/sh", *asked, "true", ""])
+    """Return why sbatch would refuse a script, or None if it would take it or does not answer."""
+    directives = re.findall(r"(?m)^#SBATCH (?!--hold$).*", script)  # a held job is hardly checked
+    script = "\n".join(["#!/bin/sh", *directives, "true", ""])
     result = call("sbatch", "--test-only", script=script)
     if result.returncode and "node configuration is not available" in result.stderr:
         # It says so of drained nodes too, for which a real job waits. Only a real one can tell.
         trial = (
             "--begin=now+1day",
-            f"--job-name={_TRIAL}",
+            f"--job-name={_TRIAL_JOB_NAME}",
             "--output=/dev/null",
             "--mail-type=NONE",
         )
         result = call("sbatch", "--parsable", *trial, script=script)
         if job := _job_id(result):
-            cancel({job: _TRIAL}, cluster)
+            cancel({job: _TRIAL_JOB_NAME}, cluster)
     is_refused = result.returncode and not _NO_ANSWER.search(result.stderr)
     return _reason(result) if is_refused else None
 
 
 def _queued_as(name: str, cluster: str | None) -> str | None:
-    """Return the job that has a name of its own. Raises PrepkitError if Slurm does not answer."""
+    """Return the id of the job with a unique name, if there is one, or raise UnansweredError."""
     for delay in _LOOKUP_DELAYS:
         time.sleep(delay)
-        if (listed := _listed(f"--name={name}", cluster)) is not None:
+        listed = _squeue(f"--name={name}", cluster)
+        if listed is not None:
             return listed[0].job if listed else None
     raise UnansweredError(
         f"Slurm does not answer, so a job may have been queued. If `squeue --name={name}` lists "
@@ -169,7 +193,10 @@ def _queued_as(name: str, cluster: str | None) -> str | None:
 def submit(
     *arguments: str, script: str | None = None, name: str = "", cluster: str | None = None
 ) -> str:
-    """Slurm may queue a job though its answer is lost. With a `name`, such a job is looked up."""
+    """Queue a job, and return its id.
+
+    Slurm may queue a job though its answer is lost. With a `name`, such a job is looked up.
+    """
     result = call("sbatch", "--parsable", *arguments, script=script)
     job = _job_id(result)
     if not job and name and _NO_ANSWER.search(result.stderr):
@@ -179,42 +206,51 @@ def submit(
     return job
 
 
-def _listed(selection: str, cluster: str | None) -> list[Element] | None:
+def _squeue(selection: str, cluster: str | None) -> list[Element] | None:
+    """Return the elements that an option of squeue selects, or None if Slurm does not answer."""
     # Without --all, jobs in a hidden partition are listed only for root.
     fields = ",".join(f"{name}:0{_FIELD}" for name in _SQUEUE_FIELDS) + _RECORD
     options = ("--all", "--noheader", "--array", "--states=all", selection, f"--Format={fields}")
     result = call("squeue", *options, cluster=cluster)
-    rows = (record.split(_FIELD)[:-1] for record in result.stdout.split(_RECORD))
-    found = [Element(row[0].split()[-1], *row[1:]) for row in rows if len(row) == 11]
-    return None if result.returncode else found
+    if result.returncode:
+        return None
+    elements = []
+    for record in result.stdout.split(_RECORD):
+        row = record.split(_FIELD)[:-1]
+        if len(row) == len(_SQUEUE_FIELDS):
+            element_id = row[0].split()[-1]  # a line break or a cluster's heading may come first
+            elements.append(Element(element_id, *row[1:]))
+    return elements
 
 
 def queue(uid: int, cluster: str | None) -> list[Element] | None:
-    """A user's elements that Slurm still remembers, in one call; None if it does not answer."""
-    return _listed(f"--user={uid}", cluster)  # --jobs fails once a job has been purged
+    """Return a user's elements that Slurm still remembers, or None if it does not answer."""
+    return _squeue(f"--user={uid}", cluster)  # --jobs fails once a job has been purged
 
 
 def elements_of(job: str, cluster: str | None = None) -> list[Element] | None:
-    return _listed(f"--jobs={job}", cluster)
+    return _squeue(f"--jobs={job}", cluster)
 
 
-def _accounted(jobs: list[str], fields: tuple[str, ...], cluster: str | None) -> list[list[str]]:
+def _sacct(jobs: list[str], fields: tuple[str, ...], cluster: str | None) -> list[list[str]]:
+    """Return a row of these fields for each element of some jobs that accounting knows."""
     options = ("--noheader", "--allocations", "--parsable2", f"--delimiter={_FIELD}")
-    chosen = (f"--format={','.join(fields)}", f"--jobs={','.join(jobs)}")
-    lines = call("sacct", *options, *chosen, cluster=cluster).stdout.split("\n")
-    return [row for line in lines if len(row := line.split(_FIELD)) == len(fields)]
+    selection = (f"--format={','.join(fields)}", f"--jobs={','.join(jobs)}")
+    lines = call("sacct", *options, *selection, cluster=cluster).stdout.split("\n")
+    rows = [line.split(_FIELD) for line in lines]
+    return [row for row in rows if len(row) == len(fields)]
 
 
 def history(jobs: list[str], cluster: str | None) -> list[Element]:
-    """How purged jobs ended. Nothing, at a site without accounting."""
-    rows = _accounted(jobs, _SACCT_FIELDS, cluster)
+    """Return how purged jobs ended. A site without accounting gives nothing."""
+    rows = _sacct(jobs, _SACCT_FIELDS, cluster)
     # sacct says "CANCELLED by 0".
     return [Element(id_, state.partition(" ")[0], *rest) for id_, state, *rest in rows]
 
 
 def as_submitted(jobs: list[str], cluster: str | None) -> list[Element]:
-    """How jobs were submitted, where accounting keeps that."""
-    rows = _accounted(jobs, ("JobID", "Comment", "WorkDir", "SubmitLine"), cluster)
+    """Return how jobs were submitted, where accounting keeps that."""
+    rows = _sacct(jobs, ("JobID", "Comment", "WorkDir", "SubmitLine"), cluster)
     return [
         Element(job, "", "", "", comment=comment, workdir=workdir, command=line)
         for job, comment, workdir, line in rows
@@ -222,12 +258,14 @@ def as_submitted(jobs: list[str], cluster: str | None) -> list[Element]:
 
 
 def log_of(element: str, cluster: str | None) -> str | None:
+    """Return the file to which Slurm sends an element's errors, if it remembers the element."""
     shown = call("scontrol", "show", "job", element, cluster=cluster).stdout
-    return next(iter(re.findall(r"(?m)^ *StdErr=(.+)$", shown)), None)
+    match = re.search(r"(?m)^ *StdErr=(.+)$", shown)
+    return match[1] if match else None
 
 
 def cancel(jobs: dict[str, str], cluster: str | None) -> str | None:
-    """Cancel jobs by id, if the name agrees too. Gives the reason if scancel refused."""
+    """Cancel jobs, given as names by id. Return the reason if scancel refused any."""
     results = [
         call("scancel", f"--name={name}", job, cluster=cluster) for job, name in jobs.items()
     ]
@@ -235,4 +273,5 @@ def cancel(jobs: dict[str, str], cluster: str | None) -> str | None:
 
 
 def requeue(element: str) -> bool:
-    return not call("scontrol", "requeue", element).returncode
+    """Put an element back into the queue, and return whether Slurm allowed that."""
+    return call("scontrol", "requeue", element).returncode == 0

@@ -8,28 +8,32 @@ from collections.abc import Iterable, Iterator
 
 from prepkit.errors import InputError
 from prepkit.job.options import Slurm
-from prepkit.launch.slurm.requests import Directives, Request, directives
+from prepkit.launch.slurm.options import Directives
+from prepkit.launch.slurm.requests import Request, directives
 
 _SETUP_STATUSES = "PREPKIT_SETUP"
 
 
 def _is_complete(text: str) -> bool:
-    """Whether shell text ends where a command does. bash -n runs none of it."""
+    """Return whether shell text ends where a command does. bash -n runs none of it."""
     parsed = subprocess.run(["bash", "-n"], input=f"{text}\n".encode(), capture_output=True)
     return not (parsed.returncode or b"here-document" in parsed.stderr or text.endswith("\\"))
 
 
-def _watched(setup: list[str]) -> Iterator[str]:
-    """The user's lines. The status of each is passed on, but not its text: it may be secret."""
+def _with_status_records(setup: list[str]) -> Iterator[str]:
+    """Yield the user's setup lines, each command followed by a line that exports its status.
+
+    The status goes by the line's number and not its text, which may be secret.
+    """
     if setup and not _is_complete("\n".join(setup)):  # bash would quote it in the job's log
         raise InputError("The --setup lines are not valid shell. Check their quotes and brackets.")
-    start = 0
+    command_start = 0
     for number, text in enumerate(setup, 1):
         yield text
-        if _is_complete("\n".join(setup[start:number])):
-            earlier = f"${_SETUP_STATUSES} " if start else ""
+        if _is_complete("\n".join(setup[command_start:number])):
+            earlier = f"${_SETUP_STATUSES} " if command_start else ""
             yield f'export {_SETUP_STATUSES}="{earlier}{number}:$?"'
-            start = number
+            command_start = number
 
 
 def python_of(slurm: Slurm) -> list[str]:
@@ -41,9 +45,19 @@ def python_of(slurm: Slurm) -> list[str]:
 
 
 def setup_failures() -> list[str]:
-    """In a job: which of the --setup lines that ran before it failed."""
-    statuses = (entry.partition(":") for entry in os.environ.get(_SETUP_STATUSES, "").split())
-    return [f"--setup line {n} failed with status {code}" for n, _, code in statuses if code != "0"]
+    """In a job, return a message for each of its --setup lines that failed."""
+    failures = []
+    for entry in os.environ.get(_SETUP_STATUSES, "").split():
+        number, _, status = entry.partition(":")
+        if status != "0":
+            failures.append(f"--setup line {number} failed with status {status}")
+    return failures
+
+
+def _directive_line(name: str, value: str | int) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    return f"#SBATCH --{name}={shlex.quote(str(value))}"
 
 
 def render(
@@ -56,19 +70,32 @@ def render(
     about: Iterable[str] = (),
     first: Iterable[str] = (),
 ) -> str:
-    """`first` runs before the user's setup lines. `options` are laid over the request's."""
-    chosen: Directives = {"job-name": name, **directives(request, slurm), **options}
-    flags = (
-        f"#SBATCH --{flag}" + ("" if value is True else f"={shlex.quote(str(value))}")
-        for flag, value in chosen.items()
-        if flag not in request.omitted
-    )
-    head = ["#!/bin/bash", *(f"# {line}" for line in about), *flags]
-    return "\n".join([*head, *first, *_watched(slurm.setup or []), command, ""])
+    """Return the text of the script for a job of this name, which ends with `command`.
+
+    Args:
+        options: More of sbatch's options, which win over the request's.
+        about: Lines for the comment at its top.
+        first: Lines that run before the user's setup lines.
+    """
+    all_options: Directives = {"job-name": name, **directives(request, slurm), **options}
+    lines = ["#!/bin/bash", *(f"# {line}" for line in about)]
+    lines += [
+        _directive_line(option, value)
+        for option, value in all_options.items()
+        if option not in request.omitted
+    ]
+    lines += [*first, *_with_status_records(slurm.setup or []), command]
+    return "\n".join(lines) + "\n"
 
 
 def step_options(request: Request, slurm: Slurm, *, is_array: bool, to: str = "") -> Directives:
-    """Near the time limit, the signal makes an element requeue itself. `to` is B: without srun."""
-    throttle = f"%{slurm.throttle}" if slurm.throttle else ""
-    array: Directives = {"array": f"0-{request.elements - 1}{throttle}"} if is_array else {}
-    return array | {"signal": f"{to}USR2@{request.warning_seconds}", "open-mode": "append"}
+    """Return the options for an array, and for the signal on which an element requeues itself.
+
+    Args:
+        to: "B:" sends the signal to the batch shell, for a script that does not use srun.
+    """
+    options: Directives = {}
+    if is_array:
+        throttle = f"%{slurm.throttle}" if slurm.throttle else ""
+        options["array"] = f"0-{request.elements - 1}{throttle}"
+    return options | {"signal": f"{to}USR2@{request.warning_seconds}", "open-mode": "append"}
