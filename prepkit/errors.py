@@ -117,10 +117,12 @@ class SyntheticDataWarning(UserWarning):
 def suggest(value: str, choices: Iterable[str]) -> str:
     """Return a sentence with the choice nearest to a wrong value, and one with all the choices."""
     names = list(choices)
+    if not names:
+        return "There is nothing to choose from."
     by_folded = {name.casefold(): name for name in names}
     nearest = difflib.get_close_matches(value.casefold(), by_folded, n=1, cutoff=0.5)
     guess = f"Did you mean {by_folded[nearest[0]]!r}? " if nearest else ""
-    listed = ", ".join(names[:_MAX_CHOICES]) or "none"
+    listed = ", ".join(names[:_MAX_CHOICES])
     if len(names) > _MAX_CHOICES:
         listed += ", ..."
     return f"{guess}Choices: {listed}."

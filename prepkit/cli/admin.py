@@ -151,7 +151,10 @@ def list_() -> None:
     ]
     table([("model", "tokenizer", "family", "in --all"), *models])
     say()
-    recipes = [(name, str(kind.default_seq_len), kind.summary) for name, kind in OFFERED.items()]
+    recipes = [
+        (name, str(kind.default_seq_len) if kind.needs_tokenizer else "", kind.summary)
+        for name, kind in OFFERED.items()
+    ]
     table([("recipe", "seq-len", "what it trains"), *recipes])
 
 

@@ -17,7 +17,7 @@ from prepkit.recipes.base import LENGTH_REASONS
 from prepkit.review.dropped import Dropped
 from prepkit.review.facts import PADDINGS, Facts, Lengths, Sample, SplitFacts, cut_off_effect
 from prepkit.review.versions import Version, shown
-from prepkit.store.manifest import Manifest
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, Manifest
 from prepkit.store.paths import OutputDir
 
 _BAR_WIDTH = 40
@@ -286,15 +286,19 @@ def dropped(reason: str, count: int, examples: list[Dropped]) -> list[Text]:
     return lines
 
 
-def _preview_summary(name: str, split: SplitFacts, lengths: Lengths, seq_len: int) -> Text:
+def _preview_summary(name: str, split: SplitFacts, lengths: Lengths, facts: Facts) -> Text:
+    records = f"{name}, {counted(split.records, 'record')}"
+    unknown = f"{split.unknown_share:.2%} unknown tokens"
+    if facts.layout in DOCUMENT_LAYOUTS:  # documents are stored whole, and have no labels
+        return line(f"{records}: {unknown}")
     # Rows that were shortened or dropped are no longer among those that are measured as too long.
     too_long = split.counts.get("shortened_rows", 0)
     too_long += sum(split.dropped.get(reason, 0) for reason in LENGTH_REASONS)
     over_length = lengths.over_length or min(too_long / split.records, 1)
     unlabelled = split.counts.get("unlabelled_rows", 0) / split.rows
     return line(
-        f"{name}, {counted(split.records, 'record')}: {over_length:.1%} over {seq_len:,} tokens, "
-        f"{unlabelled:.1%} unlabelled, {split.unknown_share:.2%} unknown tokens"
+        f"{records}: {over_length:.1%} over {facts.seq_len:,} tokens, "
+        f"{unlabelled:.1%} unlabelled, {unknown}"
     )
 
 
@@ -305,7 +309,7 @@ def preview(facts: Facts) -> list[Text]:
     lines += _fields_used(facts)
     for name, split in facts.splits.items():
         if split.lengths:
-            lines.append(_preview_summary(name, split, split.lengths, facts.seq_len))
+            lines.append(_preview_summary(name, split, split.lengths, facts))
         if split.dropped:
             fractions = ", ".join(
                 f"{reason} {count / split.records:.1%}" for reason, count in split.dropped.items()

@@ -18,12 +18,15 @@ _MAX_LISTED_OUTPUTS = 12
 
 def _ready_line(where: str, manifests: list[Manifest]) -> Text:
     splits = [split for manifest in manifests for split in manifest.splits.values()]
-    rows = sum(split.rows for split in splits)
+    rows = counted(sum(split.rows for split in splits), "row")
+    if len(manifests) == 1 and len(splits) > 1:
+        by_split = (f"{name} {split.rows:,}" for name, split in manifests[0].splits.items())
+        rows += f" ({', '.join(by_split)})"
     tokens = sum(split.tokens for split in splits)
     characters = sum(split.counts.get("characters", 0) for split in splits)
     is_text = characters and not tokens
     size = counted(characters, "character") if is_text else counted(tokens, "token")
-    return line(f"Ready: {counted(rows, 'row')}, {size}: ", (where, "bold"))
+    return line(f"Ready: {rows}, {size}: ", (where, "bold"))
 
 
 def ready_outputs(status: Status, save_dir: str) -> list[Text]:

@@ -149,7 +149,11 @@ def _start(planned: PlannedJob, workers: int | None, *, dry_run: bool, wait: boo
     run = _queue(planned)
     follow = f"{run.command('status')} --watch"
     if not (wait or test):
-        say(f"Next: {follow}")
+        status = None if plan.stale else Monitor(run).status()
+        if status and status.ended:
+            show(ready_outputs(status, plan.root))
+        else:
+            say(f"Next: {follow}")
         return show_refused(plan)
     try:
         return _wait_and_report(run, plan, test=test)

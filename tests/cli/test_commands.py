@@ -82,6 +82,34 @@ def test_a_dry_run_builds_nothing(run, save_dir):
     assert not (save_dir / "bert/glue_cola").exists()
 
 
+def test_a_run_counts_its_nouns_and_shows_each_splits_rows(run, tmp_path):
+    train = write_jsonl(tmp_path / "train.jsonl", prose(2))
+    test = write_jsonl(tmp_path / "test.jsonl", prose(1, 50))
+    shown = run("--data", train, "--recipe", "text", "--name", "one").stdout
+    assert "1 output to build (1 part), 0 cached" in shown
+    assert "done, 1 of 1 output done" in shown
+    shown = run("--data", train, test, "--recipe", "text", "--name", "two").stdout
+    assert "Ready: 3 rows (train 2, test 1), " in shown
+
+
+def test_a_preview_of_documents_does_not_call_them_too_long(cli, save_dir, tmp_path):
+    data = write_jsonl(tmp_path / "corpus.jsonl", prose(3))
+    flags = ("--recipe", "lm", "--models", "gpt2", "--seq-len", 8, "--save-dir", save_dir)
+    assert "train, 3 records: 0.00% unknown tokens" in cli("preview", "--data", data, *flags).stdout
+
+
+def test_submit_says_when_slurm_has_no_configuration(cli, save_dir, tmp_path, monkeypatch):
+    """With scripts that stand in for Slurm's commands."""
+    for tool in ("sbatch", "srun", "sinfo", "scontrol"):
+        script = tmp_path / tool
+        script.write_text(f"#!/bin/sh\necho '{tool}: error: fetch_config: failed' >&2\nexit 1\n")
+        script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    result = cli("submit", "--tasks", "wnli", "--synthetic", "--save-dir", save_dir)
+    assert result.returncode == 2
+    assert "cannot find the cluster's configuration" in result.stderr
+
+
 def test_status_with_no_run(cli, tmp_path):
     result = cli("status", "--save-dir", tmp_path)
     assert (result.returncode, "There is no run" in result.stderr) == (2, True)

@@ -30,6 +30,7 @@ log = logging.getLogger("prepkit")
 
 _AFTER_FAILURE = "Nothing is left queued. Try again, or work on this machine with `prepkit run`."
 _SLURM_VARIABLE = re.compile(r"SLURMD?_|SRUN_|SBATCH_|SUBMITIT_|PREPKIT_SETUP")
+_NO_CONFIGURATION = re.compile(r"fetch[_ ]config|Could not establish a configuration source")
 _KEPT_VARIABLES = (
     "SLURM_CONF",
     "SLURM_CONF_SERVER",
@@ -213,6 +214,11 @@ class Submission:
             accepted, reason = self._first_accepted(request)
         if accepted:
             return accepted
+        if _NO_CONFIGURATION.search(reason):
+            raise InputError(
+                "Slurm's commands are installed here, but cannot find the cluster's configuration. "
+                "Submit from a login node, or work on this machine with `prepkit run`."
+            )
         if request.uses_gpus:
             raise InputError(
                 f"{reason}. It asks for GPUs: name their partition with --check-partition, or "
