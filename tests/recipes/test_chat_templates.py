@@ -13,8 +13,8 @@ from support import EVERYTHING, auto_tokenizer
 from support.chats import TOOL, chat, tool_chat, trained
 
 from prepkit.errors import InputError
+from prepkit.recipes.chat.marks import TEMPLATE_DATE
 from prepkit.recipes.chat.messages import Chat
-from prepkit.recipes.chat.sandbox import TEMPLATE_DATE
 from prepkit.recipes.chat.template import ChatTemplate
 
 CASES = {

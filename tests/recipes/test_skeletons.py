@@ -10,8 +10,8 @@ from support import EVERYTHING, auto_tokenizer
 from support.chats import chat
 
 from prepkit.recipes.chat import skeletons
+from prepkit.recipes.chat.marks import Sandbox, TemplateError
 from prepkit.recipes.chat.messages import Chat
-from prepkit.recipes.chat.sandbox import Sandbox, TemplateError
 from prepkit.recipes.chat.template import ChatTemplate
 
 TEMPLATES = sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))

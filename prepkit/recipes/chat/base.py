@@ -13,6 +13,7 @@ from prepkit.kernels.columns import Array
 from prepkit.recipes.base import end_token
 from prepkit.recipes.chat import probes
 from prepkit.recipes.chat.field_usage import only_repeats, track_record
+from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import Chat, Message, has_reasoning
 from prepkit.recipes.chat.passages import (
     Passage,
@@ -22,7 +23,6 @@ from prepkit.recipes.chat.passages import (
 )
 from prepkit.recipes.chat.reader import ChatReader
 from prepkit.recipes.chat.record import ChatRecord
-from prepkit.recipes.chat.sandbox import TemplateError
 from prepkit.recipes.chat.simple_forms import SimpleForm, simple_form_of
 from prepkit.recipes.chat.stored_messages import simple_messages
 from prepkit.sources.fields.lookup import strings_in

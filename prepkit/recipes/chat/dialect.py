@@ -4,8 +4,8 @@ import json
 from typing import Any, NamedTuple, Self
 
 from prepkit.recipes.chat import probes
+from prepkit.recipes.chat.marks import Sandbox, TemplateError
 from prepkit.recipes.chat.messages import Chat, Message, Tool, content_text
-from prepkit.recipes.chat.sandbox import Sandbox, TemplateError
 
 _EMPTY_CONTENT = {"content": ""}
 

@@ -18,10 +18,10 @@ from prepkit.recipes.chat.completions import (
     document_of_sides,
 )
 from prepkit.recipes.chat.documents import ChatDocument
+from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import Chat, Message, is_answer
 from prepkit.recipes.chat.options import OMIT_REASONING
 from prepkit.recipes.chat.record import ChatRecord
-from prepkit.recipes.chat.sandbox import TemplateError
 from prepkit.recipes.chat.simple_forms import SimpleForm
 from prepkit.recipes.encoded import Encoded
 from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Layout, TokenizerInfo

@@ -20,12 +20,12 @@ from prepkit.recipes.chat.base import ChatRecipe, count_unknown_tokens
 from prepkit.recipes.chat.column_names import PAIR_COLUMNS, PROMPT_COLUMNS, VARIABLES_COLUMN
 from prepkit.recipes.chat.documents import ChatDocument
 from prepkit.recipes.chat.forms import Prompt, read_prompt
+from prepkit.recipes.chat.marks import TemplateError
 from prepkit.recipes.chat.messages import SYSTEM_ROLES, Chat, Message, content_text, is_answer
 from prepkit.recipes.chat.options import CHAT_OPTIONS, PROMPT_LEN
 from prepkit.recipes.chat.pair_forms import read_pair
 from prepkit.recipes.chat.passages import Passage, TokenizedPassage, tokenize
 from prepkit.recipes.chat.record import ChatRecord
-from prepkit.recipes.chat.sandbox import TemplateError
 from prepkit.recipes.chat.values import surrogate_error
 from prepkit.recipes.encoded import Encoded
 from prepkit.sources.fields.lookup import fold

@@ -1,16 +1,20 @@
-"""Finding where a chat template puts each text of a chat.
+"""Running a chat template in transformers' sandbox, and finding where it puts each text.
 
 The chat is rendered twice: as it is, and with marks around every text. If taking the marks out of
 the second gives the first, they show for certain where each text went, and which were left out.
 """
 
 import re
+from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+from prepkit.errors import RecordError
 from prepkit.recipes.chat.messages import REASONING_KEYS, Chat, Message, is_answer
-from prepkit.recipes.chat.sandbox import Sandbox, TemplateError
+from prepkit.recipes.chat.values import surrogate_error
 from prepkit.tokenize.literals import Span
 
+# What a template gets when it reads the clock. Today's date would give each day other parts.
+TEMPLATE_DATE = datetime(2025, 1, 1)
 TOOL_LIST = -1  # in place of a message's index, for the texts of the tool list
 
 # Text number 3 stands between ~pk3a~ and ~pk3b~. Marks are ASCII, because a template may write a
@@ -23,6 +27,48 @@ _START_OF_SPECIAL_TOKEN = re.compile(r"[<\[]")
 _HARMLESS_DETAIL = re.compile(r"[\w .,-]*")
 
 _TextKind = Literal["text", "call", "reasoning", "detail"]  # a template may leave out the last two
+
+
+class TemplateError(RecordError):
+    """A template cannot serve a chat. The message goes on from "the chat template"."""
+
+
+def _with_both_reasoning_keys(message: Message) -> Message:
+    """Offer a message's reasoning under both names that templates read, as transformers does."""
+    for key in REASONING_KEYS:
+        if key in message:
+            return {"thinking": message[key]} | message | {"reasoning_content": message[key]}
+    return message
+
+
+def compile_template(source: str) -> Any:
+    # transformers' public renderer has no way to stop the clock. This caches what it compiles.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)
+
+
+class Sandbox:
+    """A compiled template, with the variables that it gets for every chat."""
+
+    def __init__(self, source: str, variables: dict[str, Any]) -> None:
+        self._template = compile_template(source)
+        self._variables = {"documents": None, "strftime_now": TEMPLATE_DATE.strftime} | variables
+
+    def render(self, chat: Chat, generation_prompt: bool = False) -> str:
+        try:
+            text: str = self._template.render(
+                self._variables,
+                messages=list(map(_with_both_reasoning_keys, chat.messages)),
+                tools=chat.tools,
+                add_generation_prompt=generation_prompt,
+            )
+            text.encode()  # to refuse half of a surrogate pair here, where the record is known
+        except UnicodeEncodeError as error:
+            raise surrogate_error(error) from None
+        except Exception as error:
+            raise TemplateError(f"raises an error ({str(error).rstrip('.')[:200]})") from None
+        return text
 
 
 class MessageSpan(NamedTuple):

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 from prepkit.recipes.chat import probes
 from prepkit.recipes.chat.dialect import Dialect
-from prepkit.recipes.chat.marks import RenderedChat, render_marked
+from prepkit.recipes.chat.marks import RenderedChat, Sandbox, TemplateError, render_marked
 from prepkit.recipes.chat.messages import Chat, Message
-from prepkit.recipes.chat.sandbox import Sandbox, TemplateError
 from prepkit.recipes.chat.skeletons import ChatWithTurns, Skeletons
 from prepkit.recipes.chat.tools import tool_name
 from prepkit.recipes.chat.turns import TurnFinder

@@ -10,9 +10,8 @@ from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 from prepkit.errors import RecordError
-from prepkit.recipes.chat.marks import MARK_START, RenderedChat
+from prepkit.recipes.chat.marks import MARK_START, RenderedChat, compile_template
 from prepkit.recipes.chat.messages import Chat
-from prepkit.recipes.chat.sandbox import compile_template
 from prepkit.recipes.chat.turns import TurnSpans
 from prepkit.tokenize.engines import EngineError
 

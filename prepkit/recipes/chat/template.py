@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError
 from prepkit.recipes.chat import probes
+from prepkit.recipes.chat.marks import TemplateError, compile_template
 from prepkit.recipes.chat.messages import Chat, content_text, without_key
 from prepkit.recipes.chat.passages import Passage
 from prepkit.recipes.chat.renderer import Renderer, RenderMode, cached_renderer
-from prepkit.recipes.chat.sandbox import TemplateError, compile_template
 from prepkit.recipes.chat.turns import TAG
 from prepkit.tokenize.references import load_reference
 from prepkit.tokenize.staged import StagedTokenizer

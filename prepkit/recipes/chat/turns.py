@@ -13,10 +13,9 @@ from os.path import commonprefix
 from typing import NamedTuple
 
 from prepkit.recipes.chat import probes
-from prepkit.recipes.chat.marks import TOOL_LIST, MessageSpan, RenderedChat
+from prepkit.recipes.chat.marks import TOOL_LIST, MessageSpan, RenderedChat, TemplateError
 from prepkit.recipes.chat.messages import SYSTEM_ROLES, Message, is_answer
 from prepkit.recipes.chat.probes import ANSWER, CALL, RESULT, USER
-from prepkit.recipes.chat.sandbox import TemplateError
 from prepkit.tokenize.literals import Span, any_of
 
 # Tags are told by their shape, as the tokenizer may not have a template's tokens.
