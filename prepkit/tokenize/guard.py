@@ -76,9 +76,9 @@ class GuardMatcher:
             for start, stop in spans:
                 self._kinds[start:stop] = kind
         self._checks_ascii = bool(self._kinds[:128].any())
-        # Most characters of most texts are in the safe range that starts at the space. One
-        # comparison tells those, and only the others are looked up.
-        self._usual_count = int(np.append(self._kinds[_SPACE:], _UNSAFE).nonzero()[0][0])
+        # Most characters of most texts are in the safe range that starts at the space, and only
+        # the others are looked up.
+        self._usual_end = _SPACE + int(np.append(self._kinds[_SPACE:], _UNSAFE).nonzero()[0][0])
 
     def _unsafe_positions(self, text: str) -> Array:
         """Return the positions of the characters that an engine must not see."""
@@ -89,7 +89,7 @@ class GuardMatcher:
         positions = [np.empty(0, np.int64)]
         for start in range(0, len(codes), _SCAN_WINDOW):
             window = codes[start : start + _SCAN_WINDOW]
-            is_unusual = window - _SPACE >= self._usual_count  # smaller codes wrap around
+            is_unusual = (window < _SPACE) | (window >= self._usual_end)
             is_sparse = np.count_nonzero(is_unusual) < len(window) // 8
             if self._kinds.take(window.compress(is_unusual) if is_sparse else window).any():
                 positions.append(start + np.flatnonzero(self._kinds.take(window)))
