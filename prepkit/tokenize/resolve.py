@@ -4,6 +4,7 @@ It is a process of its own so that it can go without torch. It reads StagingRequ
 input, and commits a folder for each tokenizer.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -246,6 +247,7 @@ def _stage_in_parallel(requests: list[StagingRequest]) -> None:
 
 
 def main() -> None:
+    gc.disable()  # this process is brief, and a vocabulary is a million objects to look through
     hide_torch()
     requests = msgspec.json.decode(sys.stdin.buffer.read(), type=list[StagingRequest])
     with reporting_errors():
