@@ -66,14 +66,14 @@ for order, (name, path) in enumerate(_COMMAND_PATHS.items()):
     app.command(path, name=name, sort_key=order)
 
 
-def commands() -> list[Callable[..., int | None]]:
+def command_functions() -> list[Callable[..., int | None]]:
     """Return the function of every command, in the order of the help."""
     return list(map(resolve_name, _COMMAND_PATHS.values()))
 
 
 def __getattr__(name: str) -> object:
     if name == "_COMMANDS":
-        return commands()
+        return command_functions()
     raise AttributeError(name)
 
 

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from support import ROOT, command, gpt2_documents, prose, stored, write_jsonl
 
-from prepkit.cli import commands
+from prepkit.cli import command_functions
 from prepkit.recipes import OFFERED
 
 HEAVY = {"torch", "transformers", "datasets"}
@@ -48,7 +48,7 @@ def test_a_small_run_imports_its_modules_once_and_no_other_commands(save_dir, tm
 
 def test_the_help_gives_every_commands_summary():
     shown = " ".join(command("--help", env={"COLUMNS": "200"}).stdout.split())
-    for function in commands():
+    for function in command_functions():
         assert function.__doc__.splitlines()[0] in shown
 
 
@@ -58,7 +58,7 @@ def test_list(cli):
     assert {"squad_v2", "wikitext103", "llama"} < set(names)
 
 
-@pytest.mark.parametrize("name", [command.__name__.rstrip("_") for command in commands()])
+@pytest.mark.parametrize("name", [command.__name__.rstrip("_") for command in command_functions()])
 def test_each_command_shows_an_example(cli, name):
     assert f"Example: prepkit {name}" in cli(name, "--help").stdout
 
