@@ -185,7 +185,7 @@ def _cleaning(facts: Facts, *, with_examples: bool) -> list[Text]:
     lines = []
     if facts.passed_over:
         kinds = ", ".join(f"{count:,} {kind}" for kind, count in facts.passed_over.items())
-        lines.append(_field("no pages", kinds))
+        lines.append(_field("not pages", kinds))
     for name, cleaning in facts.cleaning.items():
         lines.append(_field("cleaned", f"{name}: {cleaning}"))
         if with_examples and cleaning.before:
