@@ -17,14 +17,14 @@ import pyarrow.parquet as pq
 import prepkit
 
 ROWS = {"large": 700_000, "middle": 250_000, "small": 50_000}
-TOKENS_A_ROW = 64
+TOKENS_PER_ROW = 64
 
 
 def prepared_job(work):
     lines = ['models = ["gpt2"]', 'recipe = "pretokenized"', 'save_dir = "out"']
     for name, rows in ROWS.items():
-        ids = np.random.default_rng(rows).integers(0, 50_000, rows * TOKENS_A_ROW, np.int32)
-        column = pa.ListArray.from_arrays(np.arange(rows + 1) * TOKENS_A_ROW, ids)
+        ids = np.random.default_rng(rows).integers(0, 50_000, rows * TOKENS_PER_ROW, np.int32)
+        column = pa.ListArray.from_arrays(np.arange(rows + 1) * TOKENS_PER_ROW, ids)
         pq.write_table(pa.table({"input_ids": column, "labels": column}), work / f"{name}.parquet")
         lines += ["[[datasets]]", f'data = "{name}.parquet"']
     (work / "job.toml").write_text("\n".join(lines))
@@ -32,22 +32,23 @@ def prepared_job(work):
 
 
 if __name__ == "__main__":
-    (work := Path(sys.argv[1]).resolve()).mkdir(parents=True)
+    work = Path(sys.argv[1]).resolve()
+    work.mkdir(parents=True)
     job, outputs = prepared_job(work)
-    load_mix = prepkit.load_mix
+    load_mix = prepkit.load_mix  # which imports it, before the clock starts
 
-    started, allocated = time.perf_counter(), pa.total_allocated_bytes()
+    allocated = pa.total_allocated_bytes()
+    started = time.perf_counter()
     table = load_mix(job, numpy=True).to_hf()
-    seconds, megabytes = (
-        time.perf_counter() - started,
-        (pa.total_allocated_bytes() - allocated) / 1e6,
-    )
+    seconds = time.perf_counter() - started
+    megabytes = (pa.total_allocated_bytes() - allocated) / 1e6
 
     started = time.perf_counter()
     sources = [datasets.load_from_disk(output)["train"] for output in outputs]
     datasets.concatenate_datasets(sources).shuffle(seed=0, keep_in_memory=True)
-    theirs = time.perf_counter() - started
+    datasets_seconds = time.perf_counter() - started
 
     print(f"{len(table):,} rows, {table.data.nbytes / 1e6:.0f} MB: opened in {seconds:.2f} s")
-    print(f"Arrow allocated {megabytes:.0f} MB. datasets joins and shuffles them in {theirs:.2f} s")
+    print(f"Arrow allocated {megabytes:.0f} MB")
+    print(f"datasets joins and shuffles them in {datasets_seconds:.2f} s")
     sys.exit(seconds >= 2 or megabytes > table.data.nbytes / 1e7)

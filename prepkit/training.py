@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from prepkit.errors import InputError
 from prepkit.job import choices
 from prepkit.job.job_file import MixTable, read_job_file, read_toml
-from prepkit.loading.dataset import Rows
+from prepkit.loading.dataset import SplitDataset
 from prepkit.loading.mixture import Mixture
 from prepkit.loading.model_types import NO_MODEL
 from prepkit.loading.opening import having_split, load, mix, other_split
@@ -18,6 +18,7 @@ PathLike = str | os.PathLike[str]
 
 
 def model_folders(job_file: PathLike, save_dir: PathLike | None) -> list[Path]:
+    """Return the folder in which a job saves each of its models' outputs."""
     job = read_job_file(Path(job_file))[0]
     root = SaveDir.at(Path(save_dir) if save_dir else job.save_dir).root
     return [root / chosen.label for chosen in choices.chosen_models(job)]
@@ -30,12 +31,14 @@ def mix_table(job_file: PathLike) -> MixTable:
 
 
 def _output_names(job_file: Path) -> tuple[list[str], bool]:
-    """Return those that a job makes, and whether they are text. Text beside ids is left out."""
+    """Return a job's outputs by name, and whether they are text. Text beside ids is omitted."""
     job = read_job_file(job_file)[0]
     datasets = choices.user_datasets(job, job_file)
     names = [task.output for task in choices.chosen_tasks(job, datasets)]
     names += [choices.output_name(data) for data in datasets if data.recipe != "text"]
-    return names or list(map(choices.output_name, datasets)), not names
+    if names:
+        return names, False
+    return list(map(choices.output_name, datasets)), True
 
 
 class JobMixture(NamedTuple):
@@ -56,13 +59,16 @@ class JobMixture(NamedTuple):
                 f"{job_file} has several models. Give load_mix() model=, or the command --model: "
                 f"{', '.join(folder.name for folder in folders)}."
             )
-        folder = folders[0].parent / (TEXT_FOLDER if is_text else model or folders[0].name)
+        model_name = model or folders[0].name
+        folder = folders[0].parent / (TEXT_FOLDER if is_text else model_name)
         return cls(table, {name: folder / name for name in table.names or names})
 
     def load(self, split: str, **options: Any) -> Any:
-        """A split for evaluation has each row once, whatever the table's weights are."""
+        """Return a split's mixture. One for evaluation has each row once, whatever the weights."""
         manifests = {name: brief_manifest(OutputDir(path)) for name, path in self.outputs.items()}
-        splits = [m.splits[split] for m in manifests.values() if split in m.splits]
+        splits = [
+            manifest.splits[split] for manifest in manifests.values() if split in manifest.splits
+        ]
         is_held_out = split != "train" and all(info.is_for_evaluation for info in splits)
         is_weighted = bool(self.table.names) and not is_held_out
         names = list(self.outputs) if is_weighted else having_split(manifests, split)
@@ -79,16 +85,16 @@ def load_mix(
     save_dir: PathLike | None = None,
     **options: Any,
 ) -> Any:
-    """The mixture of the outputs that a job has prepared, by its [mix] table if it has one.
+    """Return the mixture of the outputs that a job has prepared, by its [mix] table if it has one.
 
-    `options` are arguments of `load`, such as `numpy` or `seq_len`. They beat the table's.
+    `options` are arguments of `load`, such as `numpy` or `seq_len`. They override the table's.
     """
     return JobMixture.of(job_file, model, save_dir).load(split, **options)
 
 
 def trainer(
     kind: Any,
-    output: PathLike | Rows | Mixture,
+    output: PathLike | SplitDataset | Mixture,
     model: Any,
     args: Any = None,
     *,
@@ -97,7 +103,7 @@ def trainer(
     pack: str | None = None,
     **arguments: Any,
 ) -> Any:
-    """One of TRL's trainers, ready to train on exactly the ids of an output or a mixture.
+    """Return one of TRL's trainers, ready to train on exactly the ids of an output or a mixture.
 
     Args:
         kind: SFTTrainer, DPOTrainer, KTOTrainer, RewardTrainer, GRPOTrainer, or a subclass.
@@ -110,11 +116,11 @@ def trainer(
     """
     from prepkit.loading.trainers import make_trainer
 
-    # Packing is proved on the trainer's own model, so the tokenizer's is not asked.
+    # Packing is checked on the trainer's own model, so the tokenizer's is not asked.
     options: dict[str, Any] = {"numpy": True, "model_type": NO_MODEL}
     if pack:
         options["pack"] = pack
-    if isinstance(output, Rows | Mixture):
+    if isinstance(output, SplitDataset | Mixture):
         if pack or split != "train":
             raise InputError("These rows are loaded already. Give pack and split to load().")
         trained = output

@@ -16,7 +16,7 @@ _LONG_ROW = 200  # from here on, copying row by row beats an index for every val
 
 
 def spread(starts: Array, lengths: Array) -> Array:
-    """The numbers of several ranges, end to end."""
+    """Return the numbers of several ranges, end to end."""
     numbers: Array = (starts - lengths.cumsum() + lengths).repeat(lengths)
     numbers += np.arange(len(numbers))
     return numbers
@@ -24,6 +24,8 @@ def spread(starts: Array, lengths: Array) -> Array:
 
 @dataclass(frozen=True)
 class Ragged:
+    """Rows of different lengths: all their values end to end, and where each row starts."""
+
     values: Array
     offsets: Array  # from 0, and one more than there are rows
 
@@ -34,6 +36,7 @@ class Ragged:
 
     @classmethod
     def gathered(cls, values: Array, starts: Array, lengths: Array) -> Self:
+        """Return a copy of several ranges of an array, each as one row."""
         offsets = offsets_of(lengths)
         if offsets[-1] <= _LONG_ROW * len(lengths):
             return cls(values.take(spread(starts, lengths), axis=0), offsets)
@@ -42,18 +45,19 @@ class Ragged:
 
     @classmethod
     def joined(cls, parts: Sequence["Ragged | int"]) -> Self:
-        """Each row of every part, side by side. A number stands once in each row."""
+        """Join the parts' rows side by side. A part that is a number stands once in each row."""
         lengths = lengths_of(parts)
         offsets = offsets_of(lengths.sum(axis=1))
         values = np.empty(offsets[-1], np.uint32)
-        owners = np.tile(np.arange(len(parts), dtype=np.int8), len(lengths)).repeat(lengths.ravel())
+        part_numbers = np.tile(np.arange(len(parts), dtype=np.int8), len(lengths))
+        part_of_value = part_numbers.repeat(lengths.ravel())
         starts = offsets[:-1].copy()
-        for place, part in enumerate(parts):
+        for number, part in enumerate(parts):
             if isinstance(part, Ragged):
-                values[owners == place] = part.values
+                values[part_of_value == number] = part.values
             else:
                 values[starts] = part
-            starts += lengths[:, place]
+            starts += lengths[:, number]
         return cls(values, offsets)
 
     @cached_property
@@ -70,38 +74,42 @@ class Ragged:
         return [self.values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def take(self, indices: Array) -> Self:
-        """Those rows. `indices` may also be a mask."""
+        """Return the rows at some indices, or those where a mask is set."""
         if indices.dtype == bool and indices.all():
             return self
         return self.gathered(self.values, self.offsets[:-1][indices], self.lengths[indices])
 
     def shortened(self, lengths: Array, *, keep_end: bool = False) -> Self:
+        """Return each row truncated to a length. `keep_end` drops its start, and not its end."""
         if np.array_equal(lengths, self.lengths):
             return self
         starts = self.offsets[1:] - lengths if keep_end else self.offsets[:-1]
         return self.gathered(self.values, starts, lengths)
 
     def merged(self, others: "Ragged", is_other: Array) -> Self:
-        """With the other rows among these, at the places that a mask gives."""
+        """Interleave these rows with others. `is_other` says which of all the rows are those."""
         if not len(others):
             return self
         lengths = np.empty(len(is_other), np.int64)
-        lengths[is_other], lengths[~is_other] = others.lengths, self.lengths
+        lengths[is_other] = others.lengths
+        lengths[~is_other] = self.lengths
         mask = is_other.repeat(lengths)
         values = np.empty((len(mask), *self.values.shape[1:]), self.values.dtype)
-        values[mask], values[~mask] = others.values, self.values
+        values[mask] = others.values
+        values[~mask] = self.values
         return type(self)(values, offsets_of(lengths))
 
     def grouped(self, counts: npt.ArrayLike) -> Self:
-        """With runs of so many rows joined into one."""
+        """Join neighbouring rows. Each count says how many rows make the next new one."""
         return type(self)(self.values, self.offsets[offsets_of(counts)])
 
     def column(self, dtype: npt.DTypeLike) -> pa.Array:
+        """Return the rows as an Arrow column of lists."""
         offsets = scalars(self.offsets, np.int64)
         return pa.LargeListArray.from_arrays(offsets, scalars(self.values, dtype))
 
 
 def lengths_of(parts: Sequence[Ragged | int]) -> Array:
-    """A row for each row of `Ragged.joined`, and a column for each part."""
+    """Return a matrix of each row's length in each part. A part that is a number has length 1."""
     lengths = (part.lengths if isinstance(part, Ragged) else 1 for part in parts)
     return np.stack(np.broadcast_arrays(*lengths), axis=1)

@@ -1,4 +1,4 @@
-"""A model's architecture in miniature, for proofs that do not depend on its weights or its size."""
+"""A model's architecture in miniature, for checks that do not depend on its weights or its size."""
 
 import copy
 from typing import Any
@@ -16,6 +16,7 @@ _MIN_LAYERS = 2
 
 
 def parameter_count(auto_class: Any, config: Any) -> int:
+    """Return the size of the model that a config describes, without allocating its weights."""
     with torch.device("meta"):
         model = auto_class.from_config(copy.deepcopy(config), trust_remote_code=False)
     return sum(parameter.numel() for parameter in model.parameters())
@@ -27,7 +28,7 @@ def _keep_first_layers(config: Any) -> None:
     by_layer = {
         name: value
         for name, value in vars(config).items()
-        if isinstance(value, list) and len(value) == count > _MIN_LAYERS
+        if count > _MIN_LAYERS and isinstance(value, list) and len(value) == count
     }
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
     needed = max([_MIN_LAYERS, *(list(kinds).index(kind) + 1 for kind in set(kinds))])

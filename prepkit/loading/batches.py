@@ -5,35 +5,33 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
-from prepkit.errors import InputError, require_at_least
+from prepkit.errors import InputError, counted, require_at_least
 from prepkit.loading.changes import differences
 from prepkit.loading.dataset import Indexed, Tensors
-from prepkit.loading.feed import RowIndices, Steps
-from prepkit.loading.mixture import Streams
+from prepkit.loading.feed import EpochSteps, RowIndices
+from prepkit.loading.iterable_mixture import IterableMixture
 from prepkit.loading.order import Shuffle
 from prepkit.loading.origins import Origin, origins_of
-from prepkit.loading.padding import Batch, PendingBatch, as_one_row, keep_documents_apart, pending
+from prepkit.loading.padding import Batch, PendingBatch
 from prepkit.loading.prefetch import prefetched
 from prepkit.loading.progress import ResumePoint
-from prepkit.loading.ranks import Place, place, require_same_place
-from prepkit.loading.views.packed import PackedView
-from prepkit.loading.views.packed_batches import PackedRows
+from prepkit.loading.rank_reader import RankReader
+from prepkit.loading.ranks import RankAndSize, require_same_rank, resolve_rank
 
 log = logging.getLogger("prepkit")
 
-# The state of a run that has changed has a version of its own, as it means more than its step.
-# So has one whose seq_len has changed, which an earlier release would misread.
-STATE_VERSION, CHANGED_VERSION, RESIZED_VERSION = 1, 2, 3
-_TOKENS_PER_HANDOVER = 1 << 18
+STATE_VERSION = 1
+CHANGED_VERSION = 2  # of a run that has changed, whose state means more than its step
+RESIZED_VERSION = 3  # of a run whose seq_len has changed, which an older prepkit would misread
 
 
 class _HostTransfer:
+    """Takes the place of a transfer to a device, for batches of numpy arrays."""
+
     @staticmethod
     def send(batch: PendingBatch) -> PendingBatch:
         return batch
@@ -43,111 +41,54 @@ class _HostTransfer:
         return batch(True)
 
 
-class RankReader:
-    """Reads one rank's rows of a global batch."""
+class _EpochStart(NamedTuple):
+    """An epoch, and how many steps all the earlier ones had."""
 
-    def __init__(self, steps: Steps, rank: int, ranks: int, *, filler: bool, indices: bool) -> None:
-        self._feed, self._rank, self.ranks = steps.feed, rank, ranks
-        self._filler, self._indices = filler, indices
-        views = steps.feed.views
-        has_one_width = len({view.seq_len for view in views}) == 1
-        self._can_join_batches = has_one_width and all(view.can_join_batches for view in views)
-        self._packed_view = None
-        if len(views) == 1 and isinstance(views[0], PackedView) and not indices:
-            self._packed_view = views[0]
-        tokens_per_step = steps.batch_size // ranks * max(view.seq_len for view in views)
-        # Packed rows are handed over without the columns that follow from their ids.
-        tokens = 2 * _TOKENS_PER_HANDOVER if self._packed_view else _TOKENS_PER_HANDOVER
-        self.steps_per_handover = min(max(tokens // tokens_per_step, 1), 16)
-        needs_filler = filler and 0 < (steps.rows or 0) % steps.batch_size < ranks
-        if needs_filler and steps.feed.padding.named("score", "class_flags"):
-            raise InputError(
-                "The last batch has fewer rows than there are ranks, and a regression or "
-                "multi-label loss cannot skip a row of padding. Give drop_last=True, or "
-                "filler=False."
-            )
-
-    def _without_rows(self, picks: RowIndices) -> tuple[Batch, RowIndices]:
-        batch, rows = self._feed.read(picks.at(slice(1))), int(self._filler)
-        none = np.full(rows, -1)
-        blank = self._feed.padding.blank({name: values[:rows] for name, values in batch.items()})
-        return blank, RowIndices(none, none, none, none)
-
-    def _rows_of_rank(self, global_batch: RowIndices) -> RowIndices:
-        if self.ranks == 1:
-            return global_batch
-        rows, spare = divmod(len(global_batch.rows), self.ranks)
-        start = self._rank * rows + min(self._rank, spare)
-        if self._rank < spare:
-            rows += 1
-        return global_batch.at(slice(start, start + rows))
-
-    def _finish(self, batch: Batch, indices: RowIndices) -> PendingBatch:
-        if self._indices:
-            batch |= {"source": indices.sources, "row": indices.rows}
-        return pending(keep_documents_apart(batch, flatten=self._feed.flatten))
-
-    def _read_step(self, global_batch: RowIndices) -> PendingBatch:
-        indices = self._rows_of_rank(global_batch)
-        if not len(indices.rows):
-            return self._finish(*self._without_rows(global_batch))
-        return self._finish(self._feed.read(indices), indices)
-
-    def _packed_batch(self, rows: PackedRows, start: int, stop: int, wide: bool) -> Batch:
-        batch = rows.batch(start, stop, wide=wide, boundaries=True)
-        return as_one_row(batch) if self._feed.flatten else batch
-
-    def read(self, global_batches: list[RowIndices]) -> list[PendingBatch]:
-        """Return this rank's batch for each of some steps.
-
-        On arrays as short as one batch's indices, numpy's cost is that of the call. So where the
-        views allow it, the rows of all the steps are read at once, and then divided.
-        """
-        steps = list(map(self._rows_of_rank, global_batches))
-        sizes = [len(step.rows) for step in steps]
-        if 0 in sizes or not self._can_join_batches:
-            return list(map(self._read_step, global_batches))
-        ranges = pairwise(accumulate(sizes, initial=0))
-        if self._packed_view:
-            rows = self._packed_view.read(np.concatenate([step.rows for step in steps]))
-            return [partial(self._packed_batch, rows, start, stop) for start, stop in ranges]
-        if len(steps) == 1:
-            return [self._read_step(global_batches[0])]
-        joined = self._feed.read(RowIndices(*map(np.concatenate, zip(*steps, strict=True))))
-        return [
-            self._finish({name: values[start:stop] for name, values in joined.items()}, step)
-            for step, (start, stop) in zip(steps, ranges, strict=True)
-        ]
+    epoch: int
+    steps_before: int
 
 
 class Loader:
-    """Each pass is the next epoch, or the rest of the one that was resumed."""
+    """An iterable of batches. Each pass is the next epoch, or the rest of the one that was resumed.
+
+    Args:
+        reader_for: Makes this rank's reader for an epoch's steps.
+        transfer: Has `send`, which a reading thread calls, and `receive`, which the consumer does.
+        detected_rank: The rank and world size, if they were detected and not given.
+    """
 
     def __init__(
         self,
-        steps: Steps,
-        share_of: Callable[[Steps], RankReader],
+        steps: EpochSteps,
+        reader_for: Callable[[EpochSteps], RankReader],
         transfer: Any,
         workers: int,
-        found_place: Place | None,
+        detected_rank: RankAndSize | None,
     ) -> None:
-        self._plain = steps
-        self._share_of = share_of
+        reader_for(steps)  # which may refuse them
+        self._usual_steps = steps
+        self._reader_for = reader_for
         self._transfer = transfer
         self._workers = workers
-        self._found_place = found_place  # unless its rank was given
-        self._changed: tuple[int, Steps] | None = None  # the epoch in which the run has changed
-        self._counted = 0, 0  # an epoch, and the steps before it
-        share_of(steps)  # which may refuse
-        self._epoch = self._step = 0  # of the next batch to be consumed
-        self._open_pass: object | None = None
+        self._detected_rank = detected_rank
+        self._changed_epochs: dict[int, EpochSteps] = {}  # at most the one that was resumed
+        self._known_start = _EpochStart(epoch=0, steps_before=0)
+        # These two say which batch is consumed next.
+        self._epoch = 0
+        self._step = 0
+        self._open_pass: object | None = None  # a token for the pass that moves them
 
-    def _steps_of(self, epoch: int) -> Steps:
-        return self._changed[1] if self._changed and self._changed[0] == epoch else self._plain
+    def _steps_of(self, epoch: int) -> EpochSteps:
+        return self._changed_epochs.get(epoch, self._usual_steps)
 
     @property
-    def _steps(self) -> Steps:
+    def _steps(self) -> EpochSteps:
         return self._steps_of(self._epoch)
+
+    def _go_to(self, epoch: int, step: int = 0) -> None:
+        self._epoch = epoch
+        self._step = step
+        self._open_pass = None
 
     def __len__(self) -> int:
         if self._steps.count is None:
@@ -162,40 +103,47 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. A position just resumed within it is kept."""
         if epoch != self._epoch or self._open_pass:
-            self._epoch, self._step, self._open_pass = operator.index(epoch), 0, None
+            self._go_to(operator.index(epoch))
 
     def __iter__(self) -> Iterator[Tensors]:
-        """A pass begins with its first batch, so an iterator that is thrown away costs nothing."""
-        if self._found_place:
-            require_same_place(self._found_place)
+        """Start a pass. It begins with its first batch, so an unused iterator costs nothing."""
+        if self._detected_rank:
+            require_same_rank(self._detected_rank)
         if self._open_pass and self._steps.count is not None:  # the last one was left early
-            self._epoch, self._step = self._epoch + 1, 0
+            self._go_to(self._epoch + 1)
         self._open_pass = object()
         yield from self._batches(self._open_pass, self._epoch, self._step)
 
-    def _batches(self, this_pass: object, epoch: int, first: int) -> Iterator[Tensors]:
-        steps, last, share = self._steps, self._steps.count, self._share_of(self._steps)
-        run = share.steps_per_handover
+    def _batches(self, this_pass: object, epoch: int, first_step: int) -> Iterator[Tensors]:
+        steps = self._steps
+        step_count = steps.count
+        reader = self._reader_for(steps)
 
-        def send(global_batches: list[RowIndices]) -> list[Any]:
-            return list(map(self._transfer.send, share.read(global_batches)))
+        def read_and_send(global_batches: list[RowIndices]) -> list[Any]:
+            return list(map(self._transfer.send, reader.read(global_batches)))
 
         def set_slow(is_slow: bool) -> None:
             for view in steps.feed.views:
                 view.stored.is_slow = is_slow
 
-        sent = prefetched(send, steps.since(epoch, first), self._workers, run, set_slow)
-        for step, batch in enumerate(sent, first + 1):
+        sent_batches = prefetched(
+            read_and_send,
+            steps.since(epoch, first_step),
+            threads=self._workers,
+            items_per_task=reader.steps_per_handover,
+            set_slow=set_slow,
+        )
+        for next_step, batch in enumerate(sent_batches, first_step + 1):
             if self._open_pass is this_pass:
-                self._step = step
-                if step == last:
-                    self._epoch, self._step, self._open_pass = epoch + 1, 0, None
+                self._step = next_step
+                if next_step == step_count:
+                    self._go_to(epoch + 1)
             yield self._transfer.receive(batch)
 
     def _settings(self) -> dict[str, Any]:
+        """Return what decides the global batches, under the names that a state has for it."""
         steps = self._steps
         return {
-            "version": STATE_VERSION,
             "data": steps.feed.fingerprint[:32],
             "global_batch_size": steps.batch_size,
             "shuffle": steps.shuffle.enabled,
@@ -206,50 +154,62 @@ class Loader:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """A few JSON values a source, the same on every rank. Prefetched batches do not count."""
-        steps, place = self._steps, {"epoch": self._epoch, "step": self._step}
-        more = {"mix": steps.feed.settings(), "read": steps.progress(self._epoch, self._step)}
-        more["counted"] = self._epoch, self._steps_before(self._epoch)
-        if steps.feed.since:
-            is_resized = any(progress.earlier for progress in steps.feed.since.sources.values())
+        """Return the position, as a few JSON values a source that are the same on every rank.
+
+        Batches that have only been read ahead do not count.
+        """
+        steps = self._steps
+        details = {
+            "mix": steps.feed.settings(),
+            "read": steps.progress(self._epoch, self._step),
+            "counted": (self._epoch, self._steps_before(self._epoch)),
+        }
+        version = STATE_VERSION
+        if point := steps.feed.resume_point:
+            details["since"] = point
+            is_resized = any(progress.before_resize for progress in point.sources.values())
             version = RESIZED_VERSION if is_resized else CHANGED_VERSION
-            more |= {"since": steps.feed.since, "version": version}
-        return self._settings() | place | dict(msgspec.json.decode(msgspec.json.encode(more)))
+        return {
+            "version": version,
+            **self._settings(),
+            "epoch": self._epoch,
+            "step": self._step,
+            **msgspec.json.decode(msgspec.json.encode(details)),
+        }
 
     def _steps_before(self, epoch: int) -> int:
-        counted, before = self._counted
-        if epoch <= counted:
-            return before - (counted - epoch) * (self._plain.count or 0)
-        return (
-            before
-            + (self._steps_of(counted).count or 0)
-            + (epoch - counted - 1) * (self._plain.count or 0)
-        )
+        """Return how many steps all the epochs before this one have."""
+        known_epoch, steps_before = self._known_start
+        usual_count = self._usual_steps.count or 0
+        if epoch <= known_epoch:
+            return steps_before - (known_epoch - epoch) * usual_count
+        known_count = self._steps_of(known_epoch).count or 0
+        return steps_before + known_count + (epoch - known_epoch - 1) * usual_count
 
-    def _changes(self, state: Mapping[str, Any], *, are_allowed: bool) -> ResumePoint:
-        """Where the sources go on. Raises InputError unless they can."""
+    def _resume_point_after_changes(
+        self, state: Mapping[str, Any], *, allow_changes: bool
+    ) -> ResumePoint:
+        """Return where the sources go on from another loader's state, or raise why they cannot."""
+        settings = self._settings()
         if "read" not in state:
-            ours = self._settings()
-            name = next(
-                name for name in ours if name != "version" and state.get(name) != ours[name]
-            )
+            name = next(name for name, value in settings.items() if state.get(name) != value)
             raise InputError(
                 f"Cannot resume: the state has {name}={state.get(name)!r}, and this loader "
-                f"{ours[name]!r}. The state does not say where each source was. "
+                f"{settings[name]!r}. The state does not say where each source was. "
                 "Load it into a loader like its own, on the data of that time, and take that "
                 "one's state_dict(), which allows changes."
             )
-        read = msgspec.convert(state["read"], ResumePoint)
-        allowed, refused, since = differences(state, read, self._settings(), self._plain.feed)
+        saved_point = msgspec.convert(state["read"], ResumePoint)
+        allowed, refused, point = differences(state, saved_point, settings, self._usual_steps.feed)
         if refused:
             raise InputError(f"Cannot resume: {'; '.join(refused)}.")
-        told = "; ".join(allowed) or "the sources are in another order"
-        if not are_allowed:
+        changes = "; ".join(allowed) or "the sources are in another order"
+        if not allow_changes:
             raise InputError(
-                f"Cannot resume: {told}. To go on all the same, give allow_changes=True."
+                f"Cannot resume: {changes}. To go on all the same, give allow_changes=True."
             )
-        log.warning("Going on from step %d with changes: %s.", since.step, told)
-        return since
+        log.warning("Going on from step %d with changes: %s.", point.step, changes)
+        return point
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_changes: bool = False) -> None:
         """Go on from a state, which may come from any world size.
@@ -264,44 +224,54 @@ class Loader:
             raise InputError(
                 f"Cannot resume: the state has version={state['version']!r}. Upgrade prepkit."
             )
-        epoch, step, ours = state["epoch"], state["step"], self._settings()
-        is_same = all(state.get(name) == ours[name] for name in ours if name != "version")
+        is_unchanged = all(state.get(name) == value for name, value in self._settings().items())
         try:
-            since = msgspec.convert(state.get("since"), ResumePoint | None)
-            since = since if is_same else self._changes(state, are_allowed=allow_changes)
-            counted = msgspec.convert(state.get("counted", (0, 0)), tuple[int, int])
+            point = msgspec.convert(state.get("since"), ResumePoint | None)
+            if not is_unchanged:
+                point = self._resume_point_after_changes(state, allow_changes=allow_changes)
+            known_start = msgspec.convert(state.get("counted", (0, 0)), _EpochStart)
         except msgspec.ValidationError as error:
             raise InputError(f"Cannot resume: the state is damaged ({error}).") from None
-        steps = self._plain
-        if since:
-            steps = replace(steps, feed=steps.feed.going_on(since, steps.shuffle))
-        is_counts = all(isinstance(value, int) and value >= 0 for value in (epoch, step))
-        is_over = is_counts and steps.count is not None and step >= max(steps.count, 1)
-        if not is_counts or step < steps.first or (is_over and is_same):
+        steps = self._usual_steps
+        if point:
+            steps = replace(steps, feed=steps.feed.resumed_at(point, steps.shuffle))
+
+        epoch = state["epoch"]
+        step = state["step"]
+        are_counts = all(isinstance(value, int) and value >= 0 for value in (epoch, step))
+        is_past_end = are_counts and steps.count is not None and step >= max(steps.count, 1)
+        # A change may have shortened the epoch. Without one, a step past its end is a mistake.
+        if not are_counts or step < steps.first or (is_past_end and is_unchanged):
             raise InputError(f"Cannot resume: there is no step {step!r} of epoch {epoch!r}.")
-        self._share_of(steps)
-        self._changed, self._counted = (epoch, steps) if since else None, counted
-        self._epoch, self._step = (epoch + 1, 0) if is_over else (epoch, step)
-        self._open_pass = None
+        self._reader_for(steps)  # which may refuse them
+        self._changed_epochs = {epoch: steps} if point else {}
+        self._known_start = known_start
+        if is_past_end:
+            self._go_to(epoch + 1)
+        else:
+            self._go_to(epoch, step)
 
     def origins(self, step: int) -> list[Origin]:
-        """Every record in the global batch of a step, which counts from 0 over all epochs."""
+        """Return every record in the global batch of a step, counted from 0 over all epochs."""
         require_at_least(0, step=step)
-        epoch = self._counted[0] if self._changed or self._plain.count is None else 0
-        within, own = step - self._steps_before(epoch), self._steps_of(epoch)
-        if own.count is not None and within >= own.count and self._plain.count:
-            later, within = divmod(within - own.count, self._plain.count)
-            epoch, own = epoch + 1 + later, self._plain
-        if within < own.first or step < self._steps_before(self._counted[0]) * (
-            self._steps_before(0) != 0
-        ):
+        usual_count = self._usual_steps.count
+        epoch = self._known_start.epoch if self._changed_epochs or usual_count is None else 0
+        steps = self._steps_of(epoch)
+        step_in_epoch = step - self._steps_before(epoch)
+        if steps.count is not None and step_in_epoch >= steps.count and usual_count:
+            later_epochs, step_in_epoch = divmod(step_in_epoch - steps.count, usual_count)
+            epoch += 1 + later_epochs
+            steps = self._usual_steps
+        epoch_lengths_changed = self._steps_before(0) != 0
+        is_in_earlier_epoch = step < self._known_start.steps_before
+        if step_in_epoch < steps.first or (epoch_lengths_changed and is_in_earlier_epoch):
             raise InputError(
                 f"Step {step} was before this run changed. Load a state from that time."
             )
-        return origins_of(own.feed, next(own.since(epoch, within)))
+        return origins_of(steps.feed, next(steps.since(epoch, step_in_epoch)))
 
 
-def _transfer(rows: Indexed, device: Any) -> Any:
+def _transfer_for(rows: Indexed, device: Any) -> Any:
     if not rows.is_numpy:
         from prepkit.loading.devices import DeviceTransfer
 
@@ -329,7 +299,7 @@ def loader(
     indices: bool = False,
     workers: int = 1,
 ) -> Loader:
-    """Batches of what `prepkit.load` or `prepkit.mix` returns, padded to their longest row.
+    """Batch what `prepkit.load` or `prepkit.mix` returns, with padding to the longest row.
 
     Args:
         batch_size: Rows for each rank.
@@ -345,7 +315,7 @@ def loader(
         indices: Add each row's `source` and `row` number to the batch; -1 for the filler.
         workers: Threads that read ahead. Where storage is slow, up to 32 do.
     """
-    if isinstance(rows, Streams):
+    if isinstance(rows, IterableMixture):
         raise rows.refusal("resume or be shared among ranks, so a loader does not take it")
     if not isinstance(rows, Indexed):
         kind = type(rows).__name__
@@ -353,18 +323,26 @@ def loader(
     require_at_least(1, batch_size=batch_size, global_batch_size=global_batch_size)
     require_at_least(1, shuffle_block=shuffle_block)
     require_at_least(0, workers=workers)
-    is_found = rank is None and world_size is None and group is None
-    rank, world_size = place(rank, world_size, group)
+    is_detected = rank is None and world_size is None and group is None
+    rank, world_size = resolve_rank(rank, world_size, group)
     size = int(global_batch_size or batch_size * world_size)
     if size % world_size:
         raise InputError(f"global_batch_size {size} does not divide among {world_size} ranks.")
-    order = Shuffle(bool(shuffle), int(seed), shuffle_block and int(shuffle_block))
-    steps = Steps(rows.feed.for_steps_of(size), size, order, drop_last, group_by_length)
+    steps = EpochSteps(
+        rows.feed.for_steps_of(size),
+        batch_size=size,
+        shuffle=Shuffle(bool(shuffle), int(seed), int(shuffle_block) if shuffle_block else None),
+        drop_last=drop_last,
+        group_by_length=group_by_length,
+    )
     if steps.feed.size and not steps.count:
         raise InputError(
-            f"drop_last leaves nothing of {steps.feed.size} rows in batches of {size}."
+            f"drop_last leaves nothing of {counted(steps.feed.size, 'row')} in batches of {size}."
         )
-    share_of = partial(RankReader, rank=rank, ranks=world_size, filler=filler, indices=indices)
     return Loader(
-        steps, share_of, _transfer(rows, device), workers, (rank, world_size) if is_found else None
+        steps,
+        partial(RankReader, rank=rank, world_size=world_size, filler=filler, indices=indices),
+        _transfer_for(rows, device),
+        workers,
+        detected_rank=(rank, world_size) if is_detected else None,
     )

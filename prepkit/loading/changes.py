@@ -7,101 +7,131 @@ from msgspec.structs import replace
 
 from prepkit.loading.feed import RowSampler
 from prepkit.loading.order import Shuffle
-from prepkit.loading.progress import Content, Progress, ResumePoint
+from prepkit.loading.progress import ResumePoint, SourceContent, SourceProgress, saved_options
 from prepkit.loading.resizing import resized
 from prepkit.loading.views import View
 
 # The order of every pass depends on these.
-_FIXED = ("shuffle", "seed", "shuffle_block")
-_FREE = ("global_batch_size", "drop_last", "group_by_length")
+_FIXED_SETTINGS = ("shuffle", "seed", "shuffle_block")
+_CHANGEABLE_SETTINGS = ("global_batch_size", "drop_last", "group_by_length")
 
 
 class Differences(NamedTuple):
+    """The changes that a run can and cannot go on with, in words, and where it would go on."""
+
     allowed: list[str]
     refused: list[str]
-    since: ResumePoint
+    resume_point: ResumePoint
 
 
-def _called(name: str) -> str:
+def _described(name: str) -> str:
     return f"the source {name!r}" if name else "the data"
 
 
-def _earlier(name: str, feed: RowSampler, source: int, known: dict[str, Progress]) -> str | None:
-    """The name that a source had. A dataset that is read alone has none, so its content tells."""
-    if name in known:
+def _saved_name(name: str, view: View, saved: dict[str, SourceProgress]) -> str | None:
+    """Return the name that a source has in the state, or None if it is new.
+
+    A dataset that is read alone has the name "", so it is recognised by its content.
+    """
+    if name in saved:
         return name
-    others = (
-        n for n in known if (not n or not name) and known[n].content.is_start_of(feed.views[source])
-    )
-    return next(others, None)
+    for saved_name, progress in saved.items():
+        is_either_unnamed = not name or not saved_name
+        if is_either_unnamed and progress.content.is_start_of(view):
+            return saved_name
+    return None
 
 
 def _compare_source(
-    name: str, old: Progress, view: View, shuffle: Shuffle, found: Differences
-) -> Progress:
-    was, now = old.content.options, view.options.stated() | {"layout": view.manifest.layout}
-    for option in was | now:
-        if option != "seq_len" and now.get(option) != was.get(option):
-            found.refused.append(
-                f"{_called(name)} was loaded with {option}={was.get(option)!r}, and now has "
-                f"{now.get(option)!r}, which makes other data of it"
+    name: str, saved: SourceProgress, view: View, shuffle: Shuffle, changes: Differences
+) -> SourceProgress:
+    """Add to `changes` how a source's options and rows differ, and return where it goes on."""
+    old = saved.content.options
+    new = saved_options(view)
+    for option in old | new:
+        if option != "seq_len" and new.get(option) != old.get(option):
+            changes.refused.append(
+                f"{_described(name)} was loaded with {option}={old.get(option)!r}, and now has "
+                f"{new.get(option)!r}, which makes other data of it"
             )
-    if was["seq_len"] == now["seq_len"]:
-        return _compare_rows(name, old, view, found)
-    found.allowed.append(
-        f"the seq_len of {_called(name)} was {was['seq_len']}, and is {now['seq_len']}"
+    if old["seq_len"] == new["seq_len"]:
+        return _compare_rows(name, saved, view, changes)
+    changes.allowed.append(
+        f"the seq_len of {_described(name)} was {old['seq_len']}, and is {new['seq_len']}"
     )
-    old_view = view.with_seq_len(was["seq_len"]) if view.joins_rows else view
-    progress = _compare_rows(name, old, old_view, found)
-    return progress if found.refused else resized(progress, view, shuffle)
+    old_view = view.with_seq_len(old["seq_len"]) if view.joins_rows else view
+    progress = _compare_rows(name, saved, old_view, changes)
+    return progress if changes.refused else resized(progress, view, shuffle)
 
 
-def _compare_rows(name: str, old: Progress, view: View, found: Differences) -> Progress:
-    was, now = old.content, Content.of(view)
-    if was.fingerprint == now.fingerprint or found.refused:
-        return replace(old, content=now)
-    if was.is_start_of(view) and view.options.shuffle_documents:
-        found.refused.append(
-            f"{_called(name)} has changed, so shuffle_documents gives it another order. Open what "
-            f"it was, with load version={was.version!r}, and mix the new files in as a source"
+def _compare_rows(
+    name: str, saved: SourceProgress, view: View, changes: Differences
+) -> SourceProgress:
+    """Add to `changes` how a source's stored rows differ, and return where it goes on."""
+    old = saved.content
+    new = SourceContent.of(view)
+    if old.fingerprint == new.fingerprint or changes.refused:
+        return replace(saved, content=new)
+    if not old.is_start_of(view):
+        changes.refused.append(
+            f"{_described(name)} is other data than it was, and not the same with more at its end. "
+            f"To open what it was, give load version={old.version!r}"
         )
-        return old
-    if was.is_start_of(view):
-        found.allowed.append(
-            f"{_called(name)} has grown from {was.documents:,} to {now.documents:,} stored rows"
+        return saved
+    if view.options.shuffle_documents:
+        changes.refused.append(
+            f"{_described(name)} has changed, so shuffle_documents gives it another order. Open "
+            f"what it was, with load version={old.version!r}, and mix the new files in as a source"
         )
-        return old.grown(view) if now.documents > was.documents else replace(old, content=now)
-    found.refused.append(
-        f"{_called(name)} is other data than it was, and not the same with more at its end. "
-        f"To open what it was, give load version={was.version!r}"
+        return saved
+    changes.allowed.append(
+        f"{_described(name)} has grown from {old.documents:,} to {new.documents:,} stored rows"
     )
-    return old
+    return saved.grown(view) if new.documents > old.documents else replace(saved, content=new)
 
 
 def differences(
-    state: Mapping[str, Any], read: ResumePoint, settings: dict[str, Any], feed: RowSampler
+    state: Mapping[str, Any], saved_point: ResumePoint, settings: dict[str, Any], feed: RowSampler
 ) -> Differences:
-    """`feed` is the new loader's, as it starts an epoch."""
-    known = dict(read.sources)  # one that has been removed is remembered, and may come back
-    found = Differences([], [], replace(read, sources=known))
-    for name in (name for name in _FIXED + _FREE if state.get(name) != settings[name]):
-        told = f"the state has {name}={state.get(name)!r}, and this loader {settings[name]!r}"
-        (found.refused if name in _FIXED else found.allowed).append(told)
-    was, now = dict(state.get("mix", {})), feed.settings()
-    shuffle = Shuffle(*(settings[name] for name in _FIXED))
-    active = set(was.pop("sources", [""]))
-    for source, name in enumerate(feed.names):
-        if (old := _earlier(name, feed, source, known)) is None:
-            known[name] = feed.start(source, state["epoch"])
+    """Compare a saved state with a new loader.
+
+    Args:
+        saved_point: How far the state's sources had been read.
+        settings: The new loader's arguments, under the names that a state has for them.
+        feed: The new loader's sampler, as it starts an epoch.
+    """
+    sources = dict(saved_point.sources)  # one that is removed is remembered, and may come back
+    changes = Differences([], [], replace(saved_point, sources=sources))
+    for name in _FIXED_SETTINGS + _CHANGEABLE_SETTINGS:
+        if state.get(name) != settings[name]:
+            messages = changes.refused if name in _FIXED_SETTINGS else changes.allowed
+            messages.append(
+                f"the state has {name}={state.get(name)!r}, and this loader {settings[name]!r}"
+            )
+
+    old_mix = dict(state.get("mix", {}))
+    unmatched_names = set(old_mix.pop("sources", [""]))
+    shuffle = Shuffle(settings["shuffle"], settings["seed"], settings["shuffle_block"])
+    for source, (name, view) in enumerate(zip(feed.names, feed.views, strict=True)):
+        saved_name = _saved_name(name, view, sources)
+        if saved_name is None:
+            sources[name] = feed.progress_at_start(source, state["epoch"])
             if not name:
-                found.refused.append("the data is other data than any source of the state")
+                changes.refused.append("the data is other data than any source of the state")
         else:
-            known[name] = _compare_source(name, known.pop(old), feed.views[source], shuffle, found)
-        if old not in active:
-            found.allowed.append(f"{_called(name)} is added")
-        active.discard(str(old))
-    found.allowed.extend(f"{_called(name)} is removed" for name in sorted(active))
-    for name in (name for name in was if name in now and was[name] != now[name]):
-        told = f"{name} was {was[name]!r}, and is {now[name]!r}"
-        found.allowed.append("the weights or their schedule differ" if name == "schedule" else told)
-    return found
+            sources[name] = _compare_source(name, sources.pop(saved_name), view, shuffle, changes)
+        if saved_name in unmatched_names:
+            unmatched_names.remove(saved_name)
+        else:
+            changes.allowed.append(f"{_described(name)} is added")
+    changes.allowed.extend(f"{_described(name)} is removed" for name in sorted(unmatched_names))
+
+    new_mix = feed.settings()
+    for name, old_value in old_mix.items():
+        if name not in new_mix or new_mix[name] == old_value:
+            continue
+        if name == "schedule":  # a state has only its hash
+            changes.allowed.append("the weights or their schedule differ")
+        else:
+            changes.allowed.append(f"{name} was {old_value!r}, and is {new_mix[name]!r}")
+    return changes

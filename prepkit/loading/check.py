@@ -16,7 +16,7 @@ from prepkit.loading.devices import (
     no_gpu_reason,
 )
 from prepkit.loading.padding import Batch
-from prepkit.loading.views import open_view
+from prepkit.loading.views import View, open_view
 from prepkit.store.index import brief_manifest
 from prepkit.store.integrity import require_undamaged
 from prepkit.store.manifest import Manifest, read_manifest
@@ -26,28 +26,34 @@ from prepkit.store.reports import CheckReport, OutputReport, SplitReport
 BATCHES_PER_SPLIT = 20
 
 
-def _spread(rows: int, batch_size: int) -> list[range]:
-    """Batches from the first to the last."""
+def _sample_batches(rows: int, batch_size: int) -> list[range]:
+    """Return the rows of some batches, evenly spread from a split's first batch to its last."""
+    if not rows:
+        return []
     last = (rows - 1) // batch_size
-    picks = sorted({last * step // (BATCHES_PER_SPLIT - 1) for step in range(BATCHES_PER_SPLIT)})
-    return [range(p * batch_size, min((p + 1) * batch_size, rows)) for p in picks if rows]
+    numbers = {last * step // (BATCHES_PER_SPLIT - 1) for step in range(BATCHES_PER_SPLIT)}
+    starts = [number * batch_size for number in sorted(numbers)]
+    return [range(start, min(start + batch_size, rows)) for start in starts]
 
 
 def _measure(
-    names: tuple[str, str, int],
+    view: View,
+    file_format: str,
     read: Callable[[range], Batch],
-    picks: list[range],
+    samples: list[range],
     embedding: torch.nn.Embedding,
 ) -> SplitReport:
+    """Send the sample batches through an embedding whose row i holds i, and time them."""
     described: dict[str, str] = {}
     transfer = DeviceTransfer(embedding.weight.device)  # the loader's own way to the device
-    tokens, started = 0, time.perf_counter()
-    for pick in picks:
-        arrays = read(pick)
+    tokens = 0
+    started = time.perf_counter()
+    for rows in samples:
+        arrays = read(rows)
         # Checked here, because on CUDA a bad id is an assertion that ends the process.
         ids = arrays["input_ids"]
         if ids.min() < 0 or int(ids.max()) >= embedding.num_embeddings:
-            raise PrepkitError(f"The {names[0]} split has ids outside the vocabulary.")
+            raise PrepkitError(f"The {view.split} split has ids outside the vocabulary.")
         batch = transfer.move(arrays)
         looked_up = embedding(batch["input_ids"])
         if not torch.equal(looked_up[..., 0].long().cpu(), as_tensors(arrays)["input_ids"]):
@@ -58,7 +64,9 @@ def _measure(
             for name, tensor in batch.items()
         }
     seconds = time.perf_counter() - started
-    return SplitReport(*names, described, len(picks) / seconds, tokens / seconds)
+    return SplitReport(
+        view.split, file_format, len(view), described, len(samples) / seconds, tokens / seconds
+    )
 
 
 def _check_split(
@@ -69,21 +77,22 @@ def _check_split(
     embedding: torch.nn.Embedding,
 ) -> list[SplitReport]:
     view = open_view(output, manifest, split)
-    picks = _spread(len(view), batch_size)
-    reports = [_measure((split, "arrow", len(view)), view.rows, picks, embedding)]
+    samples = _sample_batches(len(view), batch_size)
+    reports = [_measure(view, "arrow", view.rows, samples, embedding)]
     if manifest.splits[split].pt:
         path = output.export(split, "pt")
         saved = torch.load(path, weights_only=True, mmap=True)
 
-        def read(pick: range) -> Batch:
-            return {name: tensor[pick.start : pick.stop].numpy() for name, tensor in saved.items()}
+        def read(rows: range) -> Batch:
+            return {name: tensor[rows.start : rows.stop].numpy() for name, tensor in saved.items()}
 
-        for pick in picks:
-            ours, theirs = view.rows(pick, full_width=True), read(pick)
-            is_same = (np.array_equal(ours[name], theirs[name]) for name in ours)
-            if ours.keys() != theirs.keys() or not all(is_same):
+        for rows in samples:
+            expected = view.rows(rows, full_width=True)
+            exported = read(rows)
+            are_equal = (np.array_equal(expected[name], exported[name]) for name in expected)
+            if expected.keys() != exported.keys() or not all(are_equal):
                 raise PrepkitError(f"{path} differs from the Arrow parts.")
-        reports.append(_measure((split, "pt", len(view)), read, picks, embedding))
+        reports.append(_measure(view, "pt", read, samples, embedding))
     return reports
 
 
@@ -107,9 +116,9 @@ def _check_output(
         ]
         proofs = []
         if model:
-            from prepkit.loading.proof import prove
+            from prepkit.loading.proof import check_on_model
 
-            proofs = prove(output, manifest, model, device)
+            proofs = check_on_model(output, manifest, model, device)
     except (PrepkitError, OSError, RuntimeError) as error:
         return OutputReport(str(path), problem=explain(error))
     return OutputReport(str(path), manifest.synthetic, splits, proofs=proofs)
@@ -125,12 +134,14 @@ def check_outputs(
     checksums: bool = True,
 ) -> CheckReport:
     """Check on `device`, or on a GPU if there is one. `no_gpu` is why a job was given none."""
-    target, reason = as_device(device or "cuda"), no_gpu or no_gpu_reason()
+    target = as_device(device or "cuda")
+    reason = no_gpu or no_gpu_reason()
     if target.type == "cuda":
         reason = reason or kernel_fault(target)
         if reason and device:
             raise PrepkitError(f"GPU not checked, though --device {device} asks for it: {reason}.")
-        target = as_device("cpu") if reason else target
+        if reason:
+            target = as_device("cpu")
     else:
         reason = reason or f"--device {device} was asked for"
     name = torch.cuda.get_device_name(target) if target.type == "cuda" else str(target)

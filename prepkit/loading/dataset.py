@@ -26,13 +26,15 @@ Tensors = dict[str, Any]  # of torch, or numpy arrays where those were asked for
 
 
 class Indexed:
-    """What rows and mixtures share. Each row is a dict, named as a transformers model takes it."""
+    """The base class of splits and mixtures. A row is a dict of a transformers model's inputs."""
 
     def __init__(self, feed: RowSampler, *, numpy: bool) -> None:
-        self.feed, self.is_numpy, self.epoch = feed, numpy, 0
+        self.feed = feed
+        self.is_numpy = numpy
+        self.epoch = 0
         self.synthetic = any(view.manifest.synthetic for view in feed.views)
         self.label_names = feed.views[0].manifest.label_names
-        self.beside = {name for view in feed.views for name in view.beside}  # in tables alone
+        self.table_only_columns = {name for view in feed.views for name in view.table_only_columns}
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the masks, spans and false pairs that indexing gives."""
@@ -43,45 +45,45 @@ class Indexed:
             raise TypeError("This mixture has no end. Give mix() rows=, or another stop=.")
         return self.feed.size
 
-    def delivered(self, batch: Batch) -> Tensors:
+    def _as_output(self, batch: Batch) -> Tensors:
         if self.is_numpy:
             return widen(batch)
         from prepkit.loading.devices import as_tensors
 
         return as_tensors(batch)
 
-    def pick(self, position: int) -> RowIndices:
+    def row_at(self, position: int) -> RowIndices:
+        """Return which row of which source lies at a position."""
         return self.feed.picks(position, position + 1, self.epoch, Shuffle())
 
-    def _picked(self, index: int) -> RowIndices:
-        return self.pick(
-            range(2**62 if self.feed.size is None else len(self))[operator.index(index)]
-        )
+    def _row_at_index(self, index: int) -> RowIndices:
+        positions = range(2**62 if self.feed.size is None else len(self))
+        return self.row_at(positions[operator.index(index)])  # as for a list, also from the end
 
     def origins(self, index: int) -> list[Origin]:
-        """Every record in a row, with its `file`, `line` and kept `columns`."""
-        return origins_of(self.feed, self._picked(index))
+        """Return every record in a row, with its `file`, `line` and kept `columns`."""
+        return origins_of(self.feed, self._row_at_index(index))
 
     def write_provenance(self, folder: str | os.PathLike[str]) -> Path:
         """Write prepkit.json, which names this data, into the folder of a checkpoint."""
         return write_provenance(Path(folder), self.feed, None)
 
     def __getitem__(self, index: int) -> Tensors:
-        batch = self.feed.read(self._picked(index))
+        batch = self.feed.read(self._row_at_index(index))
         row = {name: values[0, ...] for name, values in batch.items()}
-        return self.delivered(without_cache(row))
+        return self._as_output(without_cache(row))
 
     def collate(self, rows: Sequence[Mapping[str, Any]]) -> Tensors:
-        """Rows of this dataset or of `to_hf()` as one batch, padded to the longest."""
-        plain = [
+        """Make one batch of rows of this dataset or of `to_hf()`, padded to the longest."""
+        numpy_rows = [
             {
-                n: v.numpy() if hasattr(v, "numpy") else v
-                for n, v in row.items()
-                if n not in self.beside
+                name: value.numpy() if hasattr(value, "numpy") else value
+                for name, value in row.items()
+                if name not in self.table_only_columns
             }
             for row in rows
         ]
-        batch = self.feed.views[0].collate(plain)
+        batch = self.feed.views[0].collate(numpy_rows)
         if self.is_numpy:
             return widen(keep_documents_apart(batch, flatten=self.feed.flatten))
         from prepkit.loading.devices import as_tensors, may_be_scattered, with_finite_loss
@@ -93,18 +95,19 @@ class Indexed:
         return with_finite_loss(tensors) if may_teach_nothing(batch) else tensors
 
 
-class Rows(Indexed):
+class SplitDataset(Indexed):
     """The memory-mapped rows of one split."""
 
     def __init__(self, view: View, *, flatten: bool = False, numpy: bool = False) -> None:
-        # An option that is newer than a loader's state stays out of it until it is used.
-        options = {n: v for n, v in view.options.stated().items() if v or n != "fim_rate"}
+        options = view.options.as_saved()
+        if not options["fim_rate"]:  # saved states that never had it must still match
+            del options["fim_rate"]
         fingerprint = digest(view.stored.info.fingerprint, view.manifest.layout, options)
         super().__init__(RowSampler([view], fingerprint, flatten=flatten), numpy=numpy)
         self.view = view
 
     def to_hf(self) -> Any:
-        """The same rows, unpadded, as a `datasets.Dataset`; over the mapped files if it can."""
+        """Return the rows, unpadded, as a `datasets.Dataset`, over the mapped files if it can."""
         from datasets import Dataset
 
         fingerprint = digest(self.feed.fingerprint, self.epoch)[:16]

@@ -2,7 +2,7 @@
 
 import os
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +19,14 @@ from prepkit.loading.padding import (
     widen,
 )
 
-Tensors = dict[str, Any]  # but for the HOST_COLUMNS
+Tensors = dict[str, Any]  # tensors, apart from the Python values of the HOST_COLUMNS
 
 
 def kernel_fault(device: torch.device) -> str | None:
-    """A build with no kernels for a GPU still calls it available, so one is run."""
+    """Run a kernel, and return why that failed, if it did.
+
+    A build of torch that has no kernels for a GPU still calls it available.
+    """
     try:
         (torch.ones(1, device=device) + 1).item()
     except RuntimeError as error:
@@ -33,6 +36,7 @@ def kernel_fault(device: torch.device) -> str | None:
 
 
 def no_gpu_reason() -> str | None:
+    """Return why torch has no GPU, or None if it has one."""
     if torch.cuda.is_available():
         return None
     if torch.version.cuda is None and torch.version.hip is None:
@@ -66,9 +70,10 @@ class NoLabels(torch.Tensor):
 
 
 def with_finite_loss(tensors: Tensors) -> Tensors:
-    """For a batch that may teach nothing."""
+    """Mark a batch's labels so that its loss is 0, and not NaN, if all of them are ignored."""
     names = ("labels", "next_sentence_label", "start_positions", "end_positions")
-    return tensors | {n: tensors[n].as_subclass(NoLabels) for n in names if n in tensors}
+    marked = {name: tensors[name].as_subclass(NoLabels) for name in names if name in tensors}
+    return tensors | marked
 
 
 def _from_numpy(batch: Batch) -> Tensors:
@@ -91,21 +96,30 @@ def may_be_scattered() -> bool:
     return "LOCAL_RANK" not in os.environ and torch.cuda.device_count() > 1 and has_flash
 
 
-def cross_narrow(name: str, values: Array, device: torch.device) -> Any:
-    """Copy an array in its narrow type, and widen it where it lands."""
+def copy_then_widen(name: str, values: Array, device: torch.device) -> Any:
+    """Copy an array to a device in its narrow type, and widen it there."""
     if name in HOST_COLUMNS:
         return values.item()
     is_unsigned = values.dtype == np.uint16  # which few of torch's kernels take
     tensor = torch.from_numpy(values.view(np.int16) if is_unsigned else values)
-    tensor = tensor.pin_memory() if device.type == "cuda" else tensor
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
     tensor = tensor.to(device, non_blocking=device.type == "cuda")
     if not is_widened(name, values):
         return tensor
     return tensor.long() & 0xFFFF if is_unsigned else tensor.long()
 
 
+class _SentBatch(NamedTuple):
+    """A batch that is on its way to a device other than the CPU."""
+
+    tensors: Tensors
+    arrival: Any  # a CUDA event, or None if the batch is there already
+    may_teach_nothing: bool
+
+
 class DeviceTransfer:
-    """`send` may run on any thread; `receive` runs on the one that trains."""
+    """Moves batches to a device. `send` may run on any thread, `receive` on the one that trains."""
 
     def __init__(self, device: str | torch.device | None) -> None:
         self._device = as_device(device or "cpu")
@@ -118,34 +132,34 @@ class DeviceTransfer:
                 self._device = torch.device("cuda", torch.cuda.current_device())
             self._stream = torch.cuda.Stream(self._device)
 
-    def _cross(self, batch: Batch) -> Tensors:
-        return {name: cross_narrow(name, values, self._device) for name, values in batch.items()}
+    def _copy(self, batch: Batch) -> Tensors:
+        return {name: copy_then_widen(name, values, self._device) for name, values in batch.items()}
 
-    def send(self, unfinished: PendingBatch) -> tuple[Any, Any, bool]:
+    def send(self, pending_batch: PendingBatch) -> PendingBatch | _SentBatch:
+        """Start to copy a batch. For the CPU there is nothing to do yet."""
         if self._is_cpu:
-            return unfinished, None, False
-        batch = unfinished(False)
-        is_idle = may_teach_nothing(batch)
+            return pending_batch
+        batch = pending_batch(False)
         if self._stream is None:
-            return self._cross(batch), None, is_idle
+            return _SentBatch(self._copy(batch), None, may_teach_nothing(batch))
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            return self._cross(batch), self._stream.record_event(), is_idle
+            tensors = self._copy(batch)
+            return _SentBatch(tensors, self._stream.record_event(), may_teach_nothing(batch))
 
-    def receive(self, sent: tuple[Any, Any, bool]) -> Tensors:
-        payload, arrived, is_idle = sent
-        tensors: Tensors = payload
-        if self._is_cpu:  # widened here, each batch reuses the last one's memory
-            batch = payload(True)
-            is_idle = may_teach_nothing(batch)
+    def receive(self, sent: PendingBatch | _SentBatch) -> Tensors:
+        """Return the tensors of what `send` returned, ready for use on this thread."""
+        if not isinstance(sent, _SentBatch):
+            batch = sent(True)  # widened here, each batch reuses the last one's memory
             tensors = _from_numpy(batch)
-        if arrived is not None:
+            return with_finite_loss(tensors) if may_teach_nothing(batch) else tensors
+        if sent.arrival is not None:
             stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(arrived)
-            for tensor in tensors.values():
+            stream.wait_event(sent.arrival)
+            for tensor in sent.tensors.values():
                 # Or its memory could be used again while a kernel reads it.
                 if isinstance(tensor, torch.Tensor):
                     tensor.record_stream(stream)
-        return with_finite_loss(tensors) if is_idle else tensors
+        return with_finite_loss(sent.tensors) if sent.may_teach_nothing else sent.tensors
 
     def move(self, batch: Batch) -> Tensors:
         """Return a batch as tensors on the device, by the way that a loader's batches take."""

@@ -9,7 +9,7 @@ import torch
 
 Collate = Callable[[list[dict[str, Any]]], dict[str, Any]]
 
-# Of logits, against their spread. Rounding in float32 stays below a tenth of it.
+# How far logits may differ, in standard deviations. Rounding in float32 stays below a tenth of it.
 TOLERANCE = 1e-3
 # In half precision, single logits round by more than a small leak moves them. Their mean does not.
 _HALF_PRECISION_TOLERANCE = 0.05
@@ -19,11 +19,13 @@ _DOCUMENT_LENGTH = 8
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """TF32 and autocast round by more than the tolerance, and many sites switch them on."""
+    """Turn TF32 and autocast off. They round by more than the tolerance, and are often on."""
     backends: Any = torch.backends
-    kinds: tuple[Any, ...] = (backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None))
+    matmuls: tuple[Any, ...] = (backends.cuda.matmul, getattr(backends.mkldnn, "matmul", None))
     # From torch 2.9 each backend has its own setting, and the common one may refuse to be read.
-    precisions = [(kind, kind.fp32_precision) for kind in kinds if hasattr(kind, "fp32_precision")]
+    precisions = [
+        (matmul, matmul.fp32_precision) for matmul in matmuls if hasattr(matmul, "fp32_precision")
+    ]
     common = "highest"
     with suppress(RuntimeError):
         common = torch.get_float32_matmul_precision()
@@ -33,8 +35,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
             yield
     finally:
         torch.set_float32_matmul_precision(common)
-        for kind, precision in precisions:
-            kind.fp32_precision = precision
+        for matmul, precision in precisions:
+            matmul.fp32_precision = precision
 
 
 def _packed_row(document: list[int], before: int, others: list[int]) -> dict[str, Any]:
@@ -56,31 +58,33 @@ def leaks(model: Any, collate: Collate, vocab_size: int) -> bool:
     weight = model.get_input_embeddings().weight
 
     def logits_after(before: int) -> torch.Tensor:
+        """Return the document's logits when so many random tokens are packed before it."""
         rows = [_packed_row(document, before, text(_ROW_LENGTH - len(document))) for _ in range(2)]
         batch = {
             name: value.to(weight.device) if isinstance(value, torch.Tensor) else value
             for name, value in collate(rows).items()
             if name != "labels"
         }
-        places = _places_of(document, batch)
+        positions = _positions_of(document, batch)
         logits: torch.Tensor = model(**batch | {"use_cache": False}).logits
-        return logits.flatten(0, 1)[places].float()
+        return logits.flatten(0, 1)[positions].float()
 
     was_training = model.training
     model.eval()
     try:
         with torch.no_grad(), full_precision(weight.device):
-            first, second = logits_after(4), logits_after(9)
+            first = logits_after(4)
+            second = logits_after(9)
     finally:
         model.train(was_training)
     difference = (first - second).abs() / first.std()
-    if all(p.dtype == torch.float32 for p in model.parameters()):
+    if all(parameter.dtype == torch.float32 for parameter in model.parameters()):
         return bool(difference.max() > TOLERANCE)
     return bool(difference.mean() > _HALF_PRECISION_TOLERANCE)
 
 
-def _places_of(document: list[int], batch: dict[str, Any]) -> list[int]:
-    """Return the document's places among a batch's tokens, however its rows are laid out."""
+def _positions_of(document: list[int], batch: dict[str, Any]) -> list[int]:
+    """Return the document's positions among a batch's tokens, however its rows are laid out."""
     ids = batch["input_ids"].flatten().tolist()
-    starts = (at for at in range(len(ids)) if ids[at : at + len(document)] == document)
+    starts = (start for start in range(len(ids)) if ids[start : start + len(document)] == document)
     return [start + offset for start in starts for offset in range(len(document))]

@@ -1,81 +1,36 @@
-"""Weighted mixtures: of prepared datasets, with random access, and of plain iterables."""
+"""Weighted mixtures of prepared datasets, with random access."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import count, islice
-from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from prepkit.errors import InputError, require_at_least, unknown
+from prepkit.errors import InputError, require_at_least
 from prepkit.kernels.columns import Array, scalars
-from prepkit.loading.dataset import Indexed, Rows
+from prepkit.loading.dataset import Indexed, SplitDataset
 from prepkit.loading.feed import RowIndices, RowSampler
-from prepkit.loading.order import Shuffle, key_of, permute_within
-from prepkit.loading.progress import Order, ResumePoint
-from prepkit.loading.schedule import Interleaving, Schedule
+from prepkit.loading.mix_config import MixConfig
+from prepkit.loading.order import Shuffle
+from prepkit.loading.progress import PassOrder, ResumePoint
+from prepkit.loading.schedule import Interleaving
 from prepkit.loading.tables import SOURCE, joined_table, row_order
 from prepkit.store.digest import digest
 from prepkit.store.manifest import step_column_name
 
-MAX_BLOCK_SIZE = 1 << 16  # a block is ordered whole
-_POSITIONS_KEPT = 1024
+_POSITIONS_CACHED = 1024
 
 
-@dataclass(frozen=True)
-class MixConfig:
-    """The arguments of `prepkit.mix`, other than the sources."""
-
-    schedule: Schedule
-    by: str
-    stop: str
-    seed: int
-    block_size: int
-    rows: int | None
-    batch_size: int | None
-    tokens: int | None = None
-    passes: list[float | None] | None = None  # by source
-
-    def interleaving(self, row_sizes: Array, first_step: int = 0) -> Interleaving:
-        if self.batch_size is None and len(self.schedule.steps) > 1:
-            raise InputError(
-                "A schedule counts training steps, so it needs the rows in a step. Give the "
-                "mixture to prepkit.loader, or give mix() batch_size=, for all ranks together."
-            )
-        return Interleaving(self.schedule, self.batch_size or 1, row_sizes, self.seed, first_step)
-
-    def positions(self, start: int, stop: int, size: int | None, epoch: int) -> Array:
-        """Where in the even interleaving each of these positions reads."""
-        positions = np.arange(start, stop)
-        if self.block_size == 1:
-            return positions
-        tweaks = np.full(len(positions), key_of(self.seed, epoch, "blocks"))
-        return permute_within(positions, size, self.block_size, tweaks)
-
-
-def most_passes(
-    given: float | Mapping[str, float] | None, names: list[str]
-) -> list[float | None] | None:
-    if given is None:
-        return None
-    by_name = given if isinstance(given, Mapping) else dict.fromkeys(names, given)
-    for name, passes in by_name.items():
-        if name not in names:
-            raise unknown("source in passes:", str(name), names)
-        if not (isinstance(passes, Real) and 0 < float(passes) < 2**40):
-            raise InputError(f"passes must be above 0, not {passes!r}.")
-    return [float(by_name[name]) if name in by_name else None for name in names]
-
-
-def _shape(rows: Rows) -> dict[str, Any]:
-    """What the sources of one batch must agree on."""
+def _batch_format(rows: SplitDataset) -> dict[str, Any]:
+    """Return what the sources of one batch must agree on, under the names that messages use."""
     batch = rows.view.rows([0])
+    names = sorted(batch)
     return {
-        "columns": sorted(batch),
-        "kinds of labels": [(v.ndim, v.dtype.kind == "f") for _, v in sorted(batch.items())],
+        "columns": names,
+        "kinds of labels": [(batch[name].ndim, batch[name].dtype.kind == "f") for name in names],
         "classes": rows.label_names,
         "padding": rows.view.padding,
         "cu_seq_lens": rows.feed.flatten,
@@ -84,63 +39,73 @@ def _shape(rows: Rows) -> dict[str, Any]:
     }
 
 
-def _require_alike(sources: Mapping[str, Rows]) -> None:
+def _require_alike(sources: Mapping[str, SplitDataset]) -> None:
+    """Refuse sources that are empty, or whose rows could not lie in one batch."""
     for name, rows in sources.items():
         if not len(rows):
             raise InputError(f"The source {name!r} is empty. Leave it out of the mixture.")
     (first_name, first), *others = sources.items()
-    shape = _shape(first)
+    first_format = _batch_format(first)
+    first_tokenizer = first.view.manifest.tokenizer
+    first_recipe = first.view.manifest.recipe["name"]
     for name, rows in others:
-        ours, theirs = first.view.manifest.tokenizer, rows.view.manifest.tokenizer
-        if ours.digest != theirs.digest:
+        tokenizer = rows.view.manifest.tokenizer
+        if tokenizer.digest != first_tokenizer.digest:
             raise InputError(
                 f"The sources {first_name!r} and {name!r} come from different tokenizers "
-                f"({ours.name} {ours.digest[:8]}, {theirs.name} {theirs.digest[:8]}). "
-                "Prepare both with one."
+                f"({first_tokenizer.name} {first_tokenizer.digest[:8]}, "
+                f"{tokenizer.name} {tokenizer.digest[:8]}). Prepare both with one."
             )
-        recipes = [each.view.manifest.recipe["name"] for each in (first, rows)]
+        recipe = rows.view.manifest.recipe["name"]
         remedy = "Load both the same way."
-        if recipes[0] != recipes[1]:
-            remedy = f"Two recipes made them, {' and '.join(recipes)}. Prepare both with one."
-        for (what, one), other in zip(shape.items(), _shape(rows).values(), strict=True):
-            if one != other:
+        if recipe != first_recipe:
+            remedy = f"Two recipes made them, {first_recipe} and {recipe}. Prepare both with one."
+        for aspect, value in _batch_format(rows).items():
+            if value != first_format[aspect]:
                 raise InputError(
                     f"The sources {first_name!r} and {name!r} cannot share a batch: they differ "
-                    f"in their {what} ({one} and {other}). {remedy}"
+                    f"in their {aspect} ({first_format[aspect]} and {value}). {remedy}"
                 )
 
 
 class MixedFeed(RowSampler):
-    def __init__(self, sources: Mapping[str, Rows], blend: MixConfig) -> None:
-        self.sources, self.blend = sources, blend
-        feeds = [(name, rows.feed.fingerprint) for name, rows in sources.items()]
-        views = [rows.view for rows in sources.values()]
-        flatten = next(iter(sources.values())).feed.flatten
-        # An argument that is newer than a loader's state stays out of it until it is used.
-        named = asdict(replace(blend, batch_size=None))
-        named = {name: v for name, v in named.items() if v or name not in ("tokens", "passes")}
-        super().__init__(views, digest(feeds, named), flatten=flatten)
-        self.names, self.block_size = list(sources), blend.block_size
+    """Chooses and reads the rows of several sources, which take turns by their weights."""
+
+    def __init__(self, sources: Mapping[str, SplitDataset], blend: MixConfig) -> None:
+        arguments = asdict(replace(blend, batch_size=None))
+        for name in ("tokens", "passes"):  # saved states that never had these must still match
+            if not arguments[name]:
+                del arguments[name]
+        fingerprints = [(name, rows.feed.fingerprint) for name, rows in sources.items()]
+        super().__init__(
+            [rows.view for rows in sources.values()],
+            digest(fingerprints, arguments),
+            flatten=next(iter(sources.values())).feed.flatten,
+        )
+        self.sources = sources
+        self.blend = blend
+        self.names = list(sources)
+        self.block_size = blend.block_size
 
     @cached_property
     def sizes(self) -> Array:
+        """How many rows each source has."""
         return np.array(list(map(len, self.views)))
 
     @property
     def row_tokens(self) -> Array:
+        """The mean length of each source's rows."""
         return np.asarray(np.array([view.stored.info.tokens for view in self.views]) / self.sizes)
 
     def settings(self) -> dict[str, Any]:
-        found = vars(self.blend) | {
-            "schedule": digest(self.blend.schedule)[:16],
-            "sources": self.names,
-        }
-        return {name: value for name, value in found.items() if name != "batch_size"}
+        settings = dict(vars(self.blend))
+        del settings["batch_size"]
+        return settings | {"schedule": digest(self.blend.schedule)[:16], "sources": self.names}
 
     def mix_arguments(self) -> dict[str, Any]:
         return asdict(self.blend) | {"sources": self.names}
 
-    def order(self, source: int, epoch: int) -> Order:
+    def pass_order(self, source: int, epoch: int) -> PassOrder:
         return self.blend.seed, epoch, self.names[source]
 
     def for_steps_of(self, rows: int) -> "MixedFeed":
@@ -153,37 +118,46 @@ class MixedFeed(RowSampler):
     @cached_property
     def interleaving(self) -> Interleaving:
         row_sizes = self.row_tokens if self.blend.by == "tokens" else np.ones(len(self.views))
-        found = self.blend.interleaving(row_sizes, self.since.step if self.since else 0)
+        first_step = self.resume_point.step if self.resume_point else 0
+        interleaving = self.blend.interleaving(row_sizes, first_step)
         if self.blend.passes:
-            found.limit(self._rows_left(np.inf))
-        return found
+            interleaving.limit(self._rows_left(default_passes=np.inf))
+        return interleaving
 
-    def _rows_left(self, usual_passes: float) -> Array:
-        passes = [own or usual_passes for own in self.blend.passes or [None] * len(self.views)]
-        drawn = list(map(self.drawn, range(len(self.views))))
-        return np.asarray(np.maximum(np.floor(np.array(passes) * self.sizes) - drawn, 0))
+    def _rows_left(self, default_passes: float) -> Array:
+        """Return how many more rows each source gives before it has made all its passes."""
+        limits = self.blend.passes or [None] * len(self.views)
+        passes = np.array([limit or default_passes for limit in limits])
+        drawn = [self.drawn_at_start(source) for source in range(len(self.views))]
+        return np.asarray(np.maximum(np.floor(passes * self.sizes) - drawn, 0))
 
-    def _end_of_tokens(self, tokens: int, end: int | None) -> int:
-        """The most rows that hold no more than so many."""
+    def _rows_within(self, tokens: int, max_rows: int | None) -> int:
+        """Return the most rows that hold no more than so many tokens, by each source's mean row."""
         row_tokens = self.row_tokens
-        most = min(int(tokens / row_tokens.min()) + 1, 2**62 if end is None else end)
+        upper_bound = int(tokens / row_tokens.min()) + 1
+        upper_bound = min(upper_bound, 2**62 if max_rows is None else max_rows)
         return bisect_right(
-            range(1, most + 1),
-            tokens + 1e-6,
-            key=lambda n: float(self.drawn_before(n) @ row_tokens),
+            range(1, upper_bound + 1),
+            tokens + 1e-6,  # for rounding
+            key=lambda rows: float(self.drawn_before(rows) @ row_tokens),
         )
 
     @cached_property
     def size(self) -> int | None:
-        blend, earlier = self.blend, self.since or ResumePoint(0, 0, 0, {})
-        ends = [self.interleaving.end if blend.passes else None]
-        ends += [max(blend.rows - earlier.rows, 0)] if blend.rows else []
+        blend = self.blend
+        earlier = self.resume_point or ResumePoint.at_start()
+        ends = []
+        if blend.passes:
+            ends.append(self.interleaving.end)
+        if blend.rows:
+            ends.append(max(blend.rows - earlier.rows, 0))
         if blend.stop != "restart":
-            ends.append(self.interleaving.end_of(self._rows_left(1), of_all=blend.stop == "all"))
-        end = min((own for own in ends if own is not None), default=None)
-        return (
-            self._end_of_tokens(max(blend.tokens - earlier.tokens, 0), end) if blend.tokens else end
-        )
+            rows_left = self._rows_left(default_passes=1)
+            ends.append(self.interleaving.end_of(rows_left, of_all=blend.stop == "all"))
+        first_end = min((end for end in ends if end is not None), default=None)
+        if blend.tokens:
+            return self._rows_within(max(blend.tokens - earlier.tokens, 0), first_end)
+        return first_end
 
     def turns(self, start: int, stop: int, epoch: int) -> tuple[Array, Array]:
         return self.interleaving.at(self.blend.positions(start, stop, self.size, epoch))
@@ -193,29 +167,31 @@ class MixedFeed(RowSampler):
 
 
 class Mixture(Indexed):
-    """Its rows come in training order: that of a loader with the default seed."""
+    """The rows of several prepared sources, in the order of a loader with the default seed."""
 
     resumable = True
     feed: MixedFeed
 
-    def __init__(self, sources: Mapping[str, Rows], blend: MixConfig) -> None:
+    def __init__(self, sources: Mapping[str, SplitDataset], blend: MixConfig) -> None:
         _require_alike(sources)
         super().__init__(MixedFeed(sources, blend), numpy=next(iter(sources.values())).is_numpy)
         self.names = list(sources)
-        self.beside |= {step_column_name(SOURCE, self.beside)}
-        self._kept: tuple[tuple[int, int], RowIndices] | None = None
+        self.table_only_columns.add(step_column_name(SOURCE, self.table_only_columns))
+        self._cache: tuple[tuple[int, int], RowIndices] | None = None  # by epoch and first position
 
-    def pick(self, position: int) -> RowIndices:
-        run, place = divmod(position, _POSITIONS_KEPT)
-        if self._kept is None or self._kept[0] != (self.epoch, run):
-            start = run * _POSITIONS_KEPT
-            stop = min(start + _POSITIONS_KEPT, self.feed.size or start + _POSITIONS_KEPT)
-            picks = self.feed.picks(start, stop, self.epoch, Shuffle(enabled=True))
-            self._kept = (self.epoch, run), picks
-        return self._kept[1].at(slice(place, place + 1))
+    def row_at(self, position: int) -> RowIndices:
+        offset = position % _POSITIONS_CACHED
+        start = position - offset
+        if self._cache is None or self._cache[0] != (self.epoch, start):
+            stop = start + _POSITIONS_CACHED
+            if self.feed.size:
+                stop = min(stop, self.feed.size)
+            indices = self.feed.picks(start, stop, self.epoch, Shuffle(enabled=True))
+            self._cache = (self.epoch, start), indices
+        return self._cache[1].select(slice(offset, offset + 1))
 
     def to_hf(self, rows: int | None = None, batch_size: int | None = None) -> Any:
-        """The rows in order, unpadded and with their `source`, as a `datasets.Dataset`.
+        """Return the rows in order, unpadded and with their `source`, as a `datasets.Dataset`.
 
         It lies over the sources' own tables, so a row that comes twice is not copied.
 
@@ -223,7 +199,6 @@ class Mixture(Indexed):
             rows: At most so many. A mixture that has no end needs it.
             batch_size: Rows in a step of all ranks, for a schedule.
         """
-        import pyarrow as pa
         from datasets import Dataset
         from datasets.table import InMemoryTable
 
@@ -245,100 +220,28 @@ class Mixture(Indexed):
     def report(
         self, steps: int | None = None, batch_size: int | None = None
     ) -> dict[str, dict[str, float]]:
-        """What each source gives in that many steps of `batch_size` rows, or in one epoch."""
+        """Return what each source gives in so many steps of `batch_size` rows, or in one epoch."""
         require_at_least(1, steps=steps, batch_size=batch_size)
         feed = self.feed.for_steps_of(batch_size) if batch_size else self.feed
-        if steps and not feed.blend.batch_size:
-            raise InputError("Give batch_size, the rows in a step of all ranks together.")
-        ends = [end for end in (feed.size, steps and steps * (feed.blend.batch_size or 0)) if end]
+        ends = []
+        if steps:
+            if not feed.blend.batch_size:
+                raise InputError("Give batch_size, the rows in a step of all ranks together.")
+            ends.append(steps * feed.blend.batch_size)
+        if feed.size:
+            ends.append(feed.size)
         if not ends:
             raise InputError("This mixture has no end. Give the steps and batch_size to report on.")
         rows = feed.interleaving.drawn_before(min(ends))
-        tokens, passes = rows * feed.row_tokens, rows / feed.sizes
+        tokens = rows * feed.row_tokens
+        passes = rows / feed.sizes
         return {
             name: {
-                "rows": int(rows[at]),
-                "tokens": round(tokens[at]),
-                "row_share": float(rows[at] / rows.sum()),
-                "token_share": float(tokens[at] / tokens.sum()),
-                "passes": float(passes[at]),
+                "rows": int(rows[source]),
+                "tokens": round(tokens[source]),
+                "row_share": float(rows[source] / rows.sum()),
+                "token_share": float(tokens[source] / tokens.sum()),
+                "passes": float(passes[source]),
             }
-            for at, name in enumerate(self.names)
+            for source, name in enumerate(self.names)
         }
-
-
-_POSITION_BATCH_SIZE = 4096
-_END = object()
-
-
-class _Stream:
-    """A source's items, pass after pass. It looks one ahead, to know when it has run out."""
-
-    def __init__(self, name: str, source: Iterable[Any]) -> None:
-        self._name, self._source, self.passes = name, source, 0
-        self._open()
-
-    def _open(self) -> None:
-        if hasattr(self._source, "set_epoch"):  # a shuffled `datasets` stream shuffles anew
-            self._source.set_epoch(self.passes)
-        self._items = iter(self._source)
-        self._ahead = next(self._items, _END)
-        if self._ahead is _END:
-            cause = "cannot start again: give a list, or an object with __iter__"
-            raise InputError(f"The source {self._name!r} {cause if self.passes else 'is empty'}.")
-
-    def take(self) -> Any:
-        if self._ahead is _END:
-            self._open()
-        item, self._ahead = self._ahead, next(self._items, _END)
-        self.passes += self._ahead is _END
-        return item
-
-
-class Streams:
-    resumable = False
-
-    def __init__(self, sources: Mapping[str, Iterable[Any]], blend: MixConfig) -> None:
-        if blend.by == "tokens" or blend.tokens:
-            raise self.refusal("weigh by tokens, which it cannot count beforehand")
-        if blend.passes:
-            raise self.refusal("be limited by passes, as it cannot count its rows beforehand")
-        self._sources, self._blend, self.names = sources, blend, list(sources)
-        self._interleaving = blend.interleaving(np.ones(len(sources)))
-        self._unread: list[_Stream] | None = self._open()  # an empty source is refused now
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_unread": None}
-
-    def _open(self) -> list[_Stream]:
-        return [_Stream(name, source) for name, source in self._sources.items()]
-
-    @staticmethod
-    def refusal(what: str) -> InputError:
-        return InputError(
-            f"A mixture of plain iterables cannot {what}. Prepare each source, and mix what "
-            "prepkit.load returns."
-        )
-
-    def state_dict(self) -> NoReturn:
-        raise self.refusal("resume")
-
-    def load_state_dict(self, state: object) -> NoReturn:
-        raise self.refusal("resume")
-
-    def _order(self) -> Iterator[int]:
-        for start in count(0, _POSITION_BATCH_SIZE):
-            positions = self._blend.positions(start, start + _POSITION_BATCH_SIZE, None, 0)
-            yield from self._interleaving.at(positions)[0].tolist()
-
-    def __iter__(self) -> Iterator[Any]:
-        streams, self._unread = self._unread or self._open(), None
-        stop, last_shares = self._blend.stop, self._blend.schedule.shares[-1]
-        # A source whose weight ends at 0 might never run out.
-        awaited = [stream for stream, share in zip(streams, last_shares, strict=True) if share]
-        for source in islice(self._order(), self._blend.rows):
-            yield streams[source].take()
-            if stop == "first" and streams[source].passes:
-                return
-            if stop == "all" and all(stream.passes for stream in awaited):
-                return

@@ -23,6 +23,7 @@ NEEDING_FLAT_ROWS = frozenset(
 
 
 def require_packable(model_type: str, *, is_flat: bool) -> None:
+    """Refuse packed rows for a kind of model that would let their documents see each other."""
     other_model = 'If another kind of model trains on them, name it, as model_type="llama".'
     if model_type in LEAKING:
         raise InputError(

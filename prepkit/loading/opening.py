@@ -6,13 +6,13 @@ import os
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from prepkit.errors import InputError, SyntheticDataWarning, require_at_least, unknown
-from prepkit.loading.dataset import Rows
-from prepkit.loading.mixture import MAX_BLOCK_SIZE, MixConfig, Mixture, most_passes
+from prepkit.loading.dataset import SplitDataset
+from prepkit.loading.mix_config import MAX_BLOCK_SIZE, MixConfig, pass_limits
+from prepkit.loading.mixture import Mixture
 from prepkit.loading.model_types import require_packable
 from prepkit.loading.schedule import Schedule, Weights
 from prepkit.loading.views import open_view
@@ -24,12 +24,13 @@ from prepkit.store.paths import OutputDir
 log = logging.getLogger("prepkit")
 
 _SWITCH_SECONDS = 3  # a rebuild has no manifest for the moment that it takes to switch
-_CHECK_BATCH_SIZE = 32  # parts. Those of a larger output are checked as they are first read.
+_MAX_PARTS_CHECKED_AT_OPENING = 32  # those of a larger output are checked as they are first read
 
 
 def open_output(
     output: str | os.PathLike[str], version: str | None = None
 ) -> tuple[OutputDir, Manifest]:
+    """Return an output's folder and manifest. Refuse a small one that is damaged."""
     folder = OutputDir(Path(output).expanduser().resolve())
     deadline = time.monotonic() + _SWITCH_SECONDS
     while folder.switching.exists() and time.monotonic() < deadline:
@@ -37,10 +38,12 @@ def open_output(
             break
         time.sleep(0.05)
     manifest = brief_manifest(folder, version)
-    is_small = all(len(info.parts) > 0 for info in manifest.splits.values())
-    is_small &= sum(len(info.parts) for info in manifest.splits.values()) <= _CHECK_BATCH_SIZE
-    if damage := is_small and find_damage(folder, manifest, exports=False):
-        raise InputError(f"{damage}. Run the command that made it again.")
+    part_counts = [len(info.parts) for info in manifest.splits.values()]
+    # The brief manifest of a very large split lists no parts.
+    if all(part_counts) and sum(part_counts) <= _MAX_PARTS_CHECKED_AT_OPENING:
+        damage = find_damage(folder, manifest, exports=False)
+        if damage:
+            raise InputError(f"{damage}. Run the command that made it again.")
     if manifest.synthetic:
         message = f"{folder.root} holds SYNTHETIC rows, not real {manifest.source.name} data."
         warnings.warn(message, SyntheticDataWarning, stacklevel=3)
@@ -66,7 +69,7 @@ def load(
     positions: bool = False,
     shuffle_documents: bool = False,
     columns: str | Sequence[str] = (),
-) -> Rows:
+) -> SplitDataset:
     """Open a split of a sealed output.
 
     Args:
@@ -92,16 +95,26 @@ def load(
         raise unknown("split", split, manifest.splits)
     if (segment_ids or (cu_seq_lens and not positions)) and pack is None:
         raise InputError("segment_ids and cu_seq_lens go with pack=.")
-    noise: dict[str, Any] = {"mask_rate": mask_rate, "whole_words": whole_words, "seed": int(seed)}
-    shape: dict[str, Any] = {"pack": pack, "segment_ids": segment_ids, "fim_rate": fim_rate}
-    shape |= {"shift": shift, "positions": positions, "shuffle_documents": shuffle_documents}
-    shape["columns"] = (columns,) if isinstance(columns, str) else tuple(columns)
-    seq_len = None if seq_len is None else operator.index(seq_len)
-    view = open_view(folder, manifest, split, seq_len=seq_len, **shape, **noise)
+    view = open_view(
+        folder,
+        manifest,
+        split,
+        seq_len=None if seq_len is None else operator.index(seq_len),
+        pack=pack,
+        segment_ids=segment_ids,
+        mask_rate=mask_rate,
+        whole_words=whole_words,
+        seed=int(seed),
+        fim_rate=fim_rate,
+        shift=shift,
+        positions=positions,
+        shuffle_documents=shuffle_documents,
+        columns=(columns,) if isinstance(columns, str) else tuple(columns),
+    )
     if pack or positions:
         require_packable(model_type or manifest.tokenizer.model_type, is_flat=cu_seq_lens)
     if numpy:
-        return Rows(view, flatten=cu_seq_lens, numpy=True)
+        return SplitDataset(view, flatten=cu_seq_lens, numpy=True)
     from prepkit.loading.torch_data import TorchRows
 
     return TorchRows(view, flatten=cu_seq_lens)
@@ -124,27 +137,29 @@ def having_split(manifests: Mapping[str, Manifest], split: str) -> list[str]:
     return names
 
 
-def other_split(rows: Rows | Mixture, split: str) -> Rows | Mixture:
+def other_split(rows: SplitDataset | Mixture, split: str) -> SplitDataset | Mixture:
     """Open another split of the same outputs in the same way, with each row once."""
     views = dict(zip(rows.feed.names, rows.feed.views, strict=True))
     opened = {}
     for name in having_split({name: view.manifest for name, view in views.items()}, split):
         view = views[name]
-        opened[name] = Rows(type(view)(view.output, view.manifest, split, view.options), numpy=True)
-    return opened[""] if isinstance(rows, Rows) else mix(opened)
+        other_view = type(view)(view.output, view.manifest, split, view.options)
+        opened[name] = SplitDataset(other_view, numpy=True)
+    return opened[""] if isinstance(rows, SplitDataset) else mix(opened)
 
 
 def _whole_passes(
     sources: Mapping[str, Any], passes: float | Mapping[str, float] | None
 ) -> tuple[Weights, dict[str, float]]:
     """Return the weights and passes by which every source lasts to the mixture's end."""
-    limits = most_passes(passes, list(sources)) or [None] * len(sources)
+    limits = pass_limits(passes, list(sources)) or [None] * len(sources)
     by_name = {name: limit or 1.0 for name, limit in zip(sources, limits, strict=True)}
-    return {name: max(len(rows), 1) * by_name[name] for name, rows in sources.items()}, by_name
+    weights = {name: max(len(rows), 1) * by_name[name] for name, rows in sources.items()}
+    return weights, by_name
 
 
 def mix(
-    sources: Mapping[str, Iterable[Any] | Rows],
+    sources: Mapping[str, Iterable[Any] | SplitDataset],
     weights: Weights | None = None,
     seed: int = 0,
     *,
@@ -178,7 +193,7 @@ def mix(
     if not isinstance(sources, Mapping) or not sources:
         raise InputError('mix takes named sources, such as {"code": rows, "text": other_rows}.')
     for name, source in sources.items():
-        if not isinstance(source, Rows | Iterable) or isinstance(source, str | os.PathLike):
+        if not isinstance(source, SplitDataset | Iterable) or isinstance(source, str | os.PathLike):
             raise InputError(f"The source {name!r} must be prepkit.load(...) or an iterable.")
     if by not in ("rows", "tokens"):
         raise unknown("by=", by, ("rows", "tokens"))
@@ -187,17 +202,28 @@ def mix(
     require_at_least(1, block_size=block_size, rows=rows, batch_size=batch_size, tokens=tokens)
     if block_size > MAX_BLOCK_SIZE:
         raise InputError(f"block_size must be at most {MAX_BLOCK_SIZE:,}, not {block_size:,}.")
-    prepared = {name: source for name, source in sources.items() if isinstance(source, Rows)}
-    if weights is None and schedule is None and len(prepared) == len(sources):
+    prepared = {
+        name: source for name, source in sources.items() if isinstance(source, SplitDataset)
+    }
+    are_all_prepared = len(prepared) == len(sources)
+    if weights is None and schedule is None and are_all_prepared:
         weights, passes = _whole_passes(sources, passes)
         by = "rows"
-    plan = Schedule.of(list(sources), weights, schedule, interpolation)
-    blend = MixConfig(plan, by, stop, int(seed), int(block_size), rows and int(rows), batch_size)
-    blend = replace(blend, tokens=tokens and int(tokens), passes=most_passes(passes, list(sources)))
-    if len(prepared) == len(sources) and all(source.is_numpy for source in prepared.values()):
-        return Mixture(prepared, blend)
-    from prepkit.loading.torch_data import TorchMixture, TorchStreams
+    config = MixConfig(
+        schedule=Schedule.of(list(sources), weights, schedule, interpolation),
+        by=by,
+        stop=stop,
+        seed=int(seed),
+        block_size=int(block_size),
+        rows=int(rows) if rows else None,
+        batch_size=batch_size,
+        tokens=int(tokens) if tokens else None,
+        passes=pass_limits(passes, list(sources)),
+    )
+    if are_all_prepared and all(source.is_numpy for source in prepared.values()):
+        return Mixture(prepared, config)
+    from prepkit.loading.torch_data import TorchIterableMixture, TorchMixture
 
-    if len(prepared) == len(sources):
-        return TorchMixture(prepared, blend)
-    return TorchStreams(sources, blend)  # type: ignore[arg-type]
+    if are_all_prepared:
+        return TorchMixture(prepared, config)
+    return TorchIterableMixture(sources, config)  # type: ignore[arg-type]

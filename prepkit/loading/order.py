@@ -8,15 +8,17 @@ import numpy as np
 from prepkit.kernels.columns import Array
 from prepkit.store.digest import digest
 
-_ROUNDS = 8
+_FEISTEL_ROUNDS = 8
+# The constants of SplitMix64.
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 _FACTORS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+
 BLOCKS_PER_WINDOW = 16
 
 
-def _mix(values: Array) -> Array:
-    """The finaliser of SplitMix64."""
+def _scramble(values: Array) -> Array:
+    """Hash each 64-bit value with the finaliser of SplitMix64."""
     mixed = np.asarray(values ^ (values >> _SHIFTS[0]))
     mixed *= _FACTORS[0]
     mixed ^= mixed >> _SHIFTS[1]
@@ -26,49 +28,59 @@ def _mix(values: Array) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def key_of(*values: int | str) -> np.uint64:
+def random_key(*values: int | str) -> np.uint64:
+    """Return a 64-bit key that depends on these values alone."""
     return np.uint64(int(digest(*values)[:16], 16))
 
 
-def draw(keys: Array | np.uint64, counters: Array) -> Array:
-    """64 random bits for each key and counter. They broadcast."""
-    return _mix(keys + (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
+def random_bits(keys: Array | np.uint64, counters: Array) -> Array:
+    """Return 64 random bits for each key and counter. The two broadcast."""
+    return _scramble(keys + (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN)
 
 
-def below(bits: Array, bound: Array | int) -> Array:
-    return np.asarray(bits % np.asarray(bound, np.uint64)).astype(np.int64)
+def random_below(keys: Array | np.uint64, counters: Array, bound: Array | int) -> Array:
+    """Return a random number from 0 to below `bound` for each key and counter."""
+    return np.asarray(random_bits(keys, counters) % np.asarray(bound, np.uint64)).astype(np.int64)
 
 
 def permute(
     positions: Array, size: int, seed: int, epoch: int, tweaks: Array | None = None
 ) -> Array:
-    """Where a permutation of range(size) sends each position: a Feistel network.
+    """Return where a random permutation of range(size) sends each position.
 
-    It is keyed by seed and epoch. Positions with different `tweaks` get different permutations.
+    It is a Feistel network, keyed by seed and epoch. Positions with different `tweaks` get
+    different permutations.
     """
-    keys = [key_of(seed, epoch, round_) for round_ in range(_ROUNDS)]
-    half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [random_key(seed, epoch, round_) for round_ in range(_FEISTEL_ROUNDS)]
+    half_bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
     values = positions.astype(np.uint64)
-    outside = np.arange(len(values))
-    while len(outside):  # the network permutes a power of four; walk on until back in range
-        left, right = values[outside] >> half, values[outside] & mask
-        tweak = np.uint64(0) if tweaks is None else tweaks[outside]
+    # The network permutes a power of four, so a value that lands past `size` goes through again.
+    unsettled = np.arange(len(values))
+    while len(unsettled):
+        left = values[unsettled] >> half_bits
+        right = values[unsettled] & mask
+        tweak = np.uint64(0) if tweaks is None else tweaks[unsettled]
         for key in keys:
-            left, right = right, left ^ (_mix((right ^ tweak) + key) & mask)
-        values[outside] = (left << half) | right
-        outside = outside[values[outside] >= size]
+            left ^= _scramble((right ^ tweak) + key) & mask
+            left, right = right, left
+        values[unsettled] = (left << half_bits) | right
+        unsettled = unsettled[values[unsettled] >= size]
     return values.astype(np.int64)
 
 
 def permute_within(positions: Array, size: int | None, window: int, tweaks: Array) -> Array:
-    """Shuffle each run of `window` positions. The last run of range(size) may be shorter."""
-    runs, places = np.divmod(positions, window)
-    tweaks = draw(tweaks, runs)
-    is_last = runs == (-1 if size is None else size // window)
-    for chosen, length in ((~is_last, window), (is_last, (size or 0) % window)):
-        places[chosen] = permute(places[chosen], length, 0, 0, tweaks[chosen])
-    return np.asarray(runs * window + places)
+    """Shuffle positions within windows of a fixed length.
+
+    The last window of range(size) may be shorter. With no `size`, there is no last one.
+    """
+    windows, offsets = np.divmod(positions, window)
+    tweaks = random_bits(tweaks, windows)
+    last_window, last_length = (-1, 0) if size is None else divmod(size, window)
+    is_last = windows == last_window
+    for chosen, length in ((~is_last, window), (is_last, last_length)):
+        offsets[chosen] = permute(offsets[chosen], length, seed=0, epoch=0, tweaks=tweaks[chosen])
+    return np.asarray(windows * window + offsets)
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,7 @@ class Shuffle:
     block: int | None = None  # rows that stay near each other
 
     def rows(self, positions: Array, size: int, epoch: int, tweaks: Array | None = None) -> Array:
+        """Return the row that is read at each position of a pass over `size` rows."""
         if not self.enabled:
             return positions
         if self.block is None:
@@ -87,9 +100,10 @@ class Shuffle:
         # The blocks change places, and the rows of a few neighbouring blocks are then mixed.
         if tweaks is None:
             tweaks = np.zeros(len(positions), np.uint64)
-        keyed = tweaks ^ key_of(self.seed, epoch, "window")
-        mixed = permute_within(positions, size, self.block * BLOCKS_PER_WINDOW, keyed)
-        blocks, places = np.divmod(mixed, self.block)
-        whole = blocks < size // self.block
-        blocks[whole] = permute(blocks[whole], size // self.block, self.seed, epoch, tweaks[whole])
-        return np.asarray(blocks * self.block + places)
+        window_tweaks = tweaks ^ random_key(self.seed, epoch, "window")
+        mixed = permute_within(positions, size, self.block * BLOCKS_PER_WINDOW, window_tweaks)
+        blocks, offsets = np.divmod(mixed, self.block)
+        full_blocks = size // self.block
+        is_full = blocks < full_blocks  # a short last block stays where it is
+        blocks[is_full] = permute(blocks[is_full], full_blocks, self.seed, epoch, tweaks[is_full])
+        return np.asarray(blocks * self.block + offsets)

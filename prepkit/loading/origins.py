@@ -8,23 +8,26 @@ from prepkit.loading.feed import RowIndices, RowSampler
 Origin = dict[str, Any]
 
 
-def origins_of(feed: RowSampler, picks: RowIndices) -> list[Origin]:
-    """Each record of each row, in order."""
+def origins_of(feed: RowSampler, indices: RowIndices) -> list[Origin]:
+    """Return where each record of each row came from, in order."""
     from prepkit.sources.origins import origins_in  # only this needs the readers
 
-    found, by_part = list[Origin](), defaultdict(list)
-    for place, (source, row) in enumerate(
-        zip(picks.sources.tolist(), picks.rows.tolist(), strict=True)
-    ):
+    origins: list[Origin] = []
+    by_part = defaultdict(list)  # each origin with its row in the part's file
+    for number, row in enumerate(indices.rows.tolist()):
+        source = int(indices.sources[number])
         view = feed.views[source]
-        kept = [name for name, column in view.stored_columns.items() if column.meaning == "kept"]
-        for stored in view.stored_rows(row, picks.keys[place : place + 1]):
-            part, place_in_part = view.stored.place_in_file(stored)
-            columns = view.stored.values(stored, kept) if kept else {}
-            named = {"source": feed.names[source]} if feed.names[source] else {}
-            found.append(named | {"row": row, "stored_row": stored, "columns": columns})
-            by_part[view.stored.part(part)].append((found[-1], place_in_part))
-    for folder, own in by_part.items():
-        for (entry, _), record in zip(own, origins_in(folder, [at for _, at in own]), strict=True):
-            entry |= {"origin": record.origin, "file": record.file, "line": record.line}
-    return found
+        kept_columns = view.stored_columns_meaning("kept")
+        for stored_row in view.stored_rows(row, indices.keys[number : number + 1]):
+            origin: Origin = {"source": feed.names[source]} if feed.names[source] else {}
+            origin["row"] = row
+            origin["stored_row"] = stored_row
+            origin["columns"] = view.stored.values(stored_row, kept_columns) if kept_columns else {}
+            origins.append(origin)
+            part, file_row = view.stored.place_in_file(stored_row)
+            by_part[view.stored.part(part)].append((origin, file_row))
+    for folder, entries in by_part.items():
+        records = origins_in(folder, [file_row for _, file_row in entries])
+        for (origin, _), record in zip(entries, records, strict=True):
+            origin |= {"origin": record.origin, "file": record.file, "line": record.line}
+    return origins

@@ -1,7 +1,7 @@
 """A packing: which pieces of which documents each row holds. A large one is stored, and mapped.
 
-It is one array: the start and length of every piece, row by row; where each row's pieces start;
-and the number of rows.
+It is one array: the start and length of every piece, row by row; then the number of each row's
+first piece, and the count of all pieces; and last the number of rows.
 """
 
 import logging
@@ -20,7 +20,7 @@ import pyarrow as pa
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array, offsets_of, touch
 from prepkit.kernels.ragged import Ragged
-from prepkit.loading.packing import PACKERS, pieces_of
+from prepkit.loading.packing import PACKERS, piece_counts, pieces_of
 from prepkit.loading.stored import StoredSplit
 from prepkit.store.arrays import write_array
 from prepkit.store.commit import STALE_SECONDS, discard, lock, temporary_folder
@@ -32,33 +32,43 @@ log = logging.getLogger("prepkit")
 
 _POLL_SECONDS = 0.25
 STORED_FROM = 20_000  # documents; fewer are packed in milliseconds
-_AT_ONCE = 1 << 21  # pieces in memory
+_PIECES_IN_MEMORY = 1 << 21
 
 
-def _joined(runs: Iterator[Array]) -> Iterator[Array]:
-    """Runs of a useful size, however small the parts are."""
-    pending, size = [np.empty(0, np.int64)], 0
-    for run in runs:
-        pending.append(run)
-        if (size := size + len(run)) >= _AT_ONCE // 2:
+def _in_large_arrays(arrays: Iterator[Array]) -> Iterator[Array]:
+    """Join arrays into ones of a useful size, however small the parts are."""
+    empty = np.empty(0, np.int64)
+    pending = [empty]
+    size = 0
+    for values in arrays:
+        pending.append(values)
+        size += len(values)
+        if size >= _PIECES_IN_MEMORY // 2:
             yield np.concatenate(pending)
-            pending, size = pending[:1], 0
+            pending = [empty]
+            size = 0
     yield np.concatenate(pending)
 
 
 def _by_row(pieces: Array) -> tuple[Array, Array]:
-    """Return pieces in their rows' order, and how many each row has."""
-    counts = np.bincount(pieces[:, 0] - pieces[:, 0].min()) if len(pieces) else np.empty(0, int)
-    return pieces[np.argsort(pieces[:, 0], kind="stable"), 1:].ravel(), counts
+    """Sort pieces, each a row, a start and a length, by their rows.
+
+    Return the starts and lengths in turn, and how many pieces each row has.
+    """
+    rows = pieces[:, 0]
+    counts = np.bincount(rows - rows.min()) if len(pieces) else np.empty(0, int)
+    return pieces[np.argsort(rows, kind="stable"), 1:].ravel(), counts
 
 
-class PackedPieces:
-    """A packing of any runs of tokens, in memory."""
+class InMemoryPacking:
+    """A packing of any runs of tokens, each of which counts as a document."""
 
     def __init__(self, starts: Array, stops: Array, packer: str, width: int) -> None:
-        lengths = pieces_of(stops - starts, width)
-        skipped = offsets_of(stops - starts)[:-1] - starts
-        piece_starts = offsets_of(lengths)[:-1] - skipped.repeat(-((starts - stops) // width))
+        run_lengths = stops - starts
+        lengths = pieces_of(run_lengths, width)
+        gaps_before = starts - offsets_of(run_lengths)[:-1]
+        piece_gaps = gaps_before.repeat(piece_counts(run_lengths, width))
+        piece_starts = offsets_of(lengths)[:-1] + piece_gaps
         rows = np.concatenate(list(PACKERS[packer](lambda: [lengths], width)))
         pieces, counts = _by_row(np.stack([rows, piece_starts, lengths], axis=1))
         self._rows = Ragged(pieces.reshape(-1, 2), offsets_of(counts))
@@ -73,7 +83,7 @@ class PackedPieces:
 
 @dataclass
 class Packing:
-    """Of a range of a split's documents."""
+    """A packing of a range of a split's documents, which is made or mapped at its first use."""
 
     stored: StoredSplit
     documents: range
@@ -83,60 +93,68 @@ class Packing:
     version: str
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_whole"}
+        return {name: value for name, value in vars(self).items() if name != "_array"}
 
-    def _lengths(self) -> Iterator[Array]:
-        for lengths in _joined(self.stored.length_runs(self.documents.start, self.documents.stop)):
-            pieces = (-(-lengths // self.width)).sum()
-            for some in np.array_split(lengths, pieces // _AT_ONCE + 1):
-                yield pieces_of(some, self.width)
+    def _piece_lengths(self) -> Iterator[Array]:
+        by_chunk = self.stored.lengths_by_chunk(self.documents.start, self.documents.stop)
+        for lengths in _in_large_arrays(by_chunk):
+            pieces = piece_counts(lengths, self.width).sum()
+            for section in np.array_split(lengths, pieces // _PIECES_IN_MEMORY + 1):
+                yield pieces_of(section, self.width)
 
-    def _placed(self) -> Iterator[Array]:
-        """Each piece's row, start and length, in the documents' order."""
+    def _placed_pieces(self) -> Iterator[Array]:
+        """Yield each piece's row, start and length, in the documents' order."""
         start = self.stored.token_at_row(self.documents.start)
-        placed = PACKERS[self.packer](self._lengths, self.width)
-        for lengths, rows in zip(self._lengths(), placed, strict=True):
+        placed = PACKERS[self.packer](self._piece_lengths, self.width)
+        for lengths, rows in zip(self._piece_lengths(), placed, strict=True):
             starts = start + offsets_of(lengths)
             yield np.stack([rows, starts[:-1], lengths], axis=1)
             start = starts[-1]
 
-    def _through_files(self, scratch: Path) -> Iterator[Array]:
-        """The pieces are dealt into files by their rows, so that few are in memory at once."""
-        tokens = np.diff(
-            list(map(self.stored.token_at_row, (self.documents.start, self.documents.stop)))
-        )
-        pieces_a_row = len(self.documents) * self.width / max(int(tokens[0]), 1) + 1
-        rows_a_file = max(int(_AT_ONCE / pieces_a_row), 1)
-        for pieces in self._placed():
-            order = np.argsort(
-                files := (pieces[:, 0] // rows_a_file).astype(np.uint32), kind="stable"
-            )
-            numbers, starts = np.unique(files[order], return_index=True)
-            for number, own in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
+    def _write_partitioned(self, scratch: Path) -> list[Path]:
+        """Write the pieces into a file for each range of rows, and return the files in order."""
+        first_token = self.stored.token_at_row(self.documents.start)
+        tokens = self.stored.token_at_row(self.documents.stop) - first_token
+        pieces_per_row = len(self.documents) * self.width / max(tokens, 1) + 1
+        rows_per_file = max(int(_PIECES_IN_MEMORY / pieces_per_row), 1)
+        for pieces in self._placed_pieces():
+            file_of_piece = (pieces[:, 0] // rows_per_file).astype(np.uint32)
+            order = np.argsort(file_of_piece, kind="stable")
+            numbers, starts = np.unique(file_of_piece[order], return_index=True)
+            for number, members in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
                 with (scratch / f"{number:09d}.pieces").open("ab") as file:
-                    file.write(pieces[own].data)
-        paths, before, rows = sorted(scratch.glob("*.pieces")), 0, 0
+                    file.write(pieces[members].data)
+        return sorted(scratch.glob("*.pieces"))
+
+    def _array_in_sections(self, scratch: Path) -> Iterator[Array]:
+        """Yield the packing's array bit by bit. It sorts through files, to use little memory."""
+        paths = self._write_partitioned(scratch)
+        piece_count = 0
+        row_count = 0
         for path in paths:
             ordered, counts = _by_row(np.fromfile(path, np.int64).reshape(-1, 3))
             yield ordered
-            (before + offsets_of(counts)[:-1]).tofile(path)
-            before, rows = before + int(counts.sum()), rows + len(counts)
-        yield from (np.fromfile(path, np.int64) for path in paths)
-        yield np.array([before, rows])
+            # Each row's first piece comes later in the array, so it waits in the same file.
+            (piece_count + offsets_of(counts)[:-1]).tofile(path)
+            piece_count += int(counts.sum())
+            row_count += len(counts)
+        for path in paths:
+            yield np.fromfile(path, np.int64)
+        yield np.array([piece_count, row_count])
 
     def _pack_into(self, path: Path) -> None:
         log.info("Packing %s documents, once, into %s", f"{len(self.documents):,}", path)
         with temporary_folder(path) as scratch:
-            write_array(path, np.dtype("<i8"), self._through_files(scratch))
+            write_array(path, np.dtype("<i8"), self._array_in_sections(scratch))
 
     def _store(self, path: Path) -> None:
-        """Of a thousand ranks, one does the work. The others wait for its file, not for a turn."""
+        """See that the file exists. One rank packs; the others wait for its file, not the lock."""
 
         def is_stored() -> bool:
             return refresh(path) and is_whole_array(path)
 
         def needs_packing() -> bool:
-            """A file that is listed and cannot be opened yet is only hidden by a stale name."""
+            # A file that is listed and cannot be opened yet is only hidden by a stale name.
             return not refresh(path) or (path.exists() and not is_whole_array(path))
 
         locks = path.with_name(f".locks-{path.stem}-{os.getuid()}")
@@ -157,15 +175,17 @@ class Packing:
             discard(locks)
 
     @cached_property
-    def _whole(self) -> Array:
+    def _array(self) -> Array:
         if len(self.documents) < STORED_FROM:
-            ordered, counts = _by_row(np.concatenate(list(self._placed())))
+            ordered, counts = _by_row(np.concatenate(list(self._placed_pieces())))
             return np.concatenate([ordered, offsets_of(counts), [len(counts)]])
-        own = digest(self.stored.info.fingerprint, self.documents.start, self.documents.stop)
-        name = f"packing-{self.version[:16]}-{own[:16]}-{self.packer}-{self.width}.npy"
-        paths, fault = (self.folder / name, users_cache() / "packings" / name), None
+        key = digest(self.stored.info.fingerprint, self.documents.start, self.documents.stop)
+        name = f"packing-{self.version[:16]}-{key[:16]}-{self.packer}-{self.width}.npy"
+        paths = [self.folder / name, users_cache() / "packings" / name]
         sizes = {path: array_bytes(path) for path in paths}
-        for path in [path for path in paths if sizes[path]] or paths:
+        complete_paths = [path for path in paths if sizes[path]]
+        fault = None
+        for path in complete_paths or paths:
             try:
                 if not sizes[path]:
                     self._store(path)
@@ -181,13 +201,13 @@ class Packing:
         )
 
     def __len__(self) -> int:
-        return int(self._whole[-1])
+        return int(self._array[-1])
 
     def pieces(self, rows: Array) -> Ragged:
         """Return the start and the length of each piece of each of these rows."""
         edges_start = -len(self) - 2
-        pieces = self._whole[:edges_start].reshape(-1, 2)
-        edges = self._whole[edges_start:-1]
+        pieces = self._array[:edges_start].reshape(-1, 2)
+        edges = self._array[edges_start:-1]
         if self.stored.is_slow:
             for row in rows.tolist():
                 touch(edges[row : row + 2])

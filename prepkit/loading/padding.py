@@ -25,24 +25,31 @@ _NARROW_COLUMNS = ("use_cache", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 
 def _stacked(arrays: Sequence[Any]) -> Array:
     """Stack numbers, or lists of them at any depth, with zeros after the shorter lists."""
-    members = [_stacked(a) if isinstance(a, list) and a else np.asarray(a) for a in arrays]
-    depth = max(member.ndim for member in members)
-    filled = {at: member for at, member in enumerate(members) if member.size}
-    shape = [max((m.shape[axis] for m in filled.values()), default=0) for axis in range(depth)]
+    members = [
+        _stacked(cell) if isinstance(cell, list) and cell else np.asarray(cell) for cell in arrays
+    ]
+    filled = {row: member for row, member in enumerate(members) if member.size}
+    shape = [
+        max((member.shape[axis] for member in filled.values()), default=0)
+        for axis in range(max(member.ndim for member in members))
+    ]
     is_float = any(member.dtype.kind == "f" for member in filled.values() or members)
     stacked = np.zeros((len(members), *shape), np.float32 if is_float else np.int64)
-    for at, member in filled.items():
-        stacked[at, ...][tuple(slice(size) for size in member.shape)] = member
+    for row, member in filled.items():
+        stacked[row, ...][tuple(slice(size) for size in member.shape)] = member
     return stacked
 
 
 @dataclass(frozen=True)
 class Padding:
+    """How rows are padded into a batch: on which side, and with what in each column."""
+
     pad_id: int
     left: bool
     columns: Columns = field(compare=False, repr=False)  # any other is padded with 0
 
     def named(self, *meanings: Meaning) -> list[str]:
+        """Return the names of the columns that have one of these meanings."""
         return [name for name, column in self.columns.items() if column.meaning in meanings]
 
     def knows(self, name: str) -> bool:
@@ -50,35 +57,44 @@ class Padding:
         masks = (column.mask for column in self.columns.values())
         return name in self.columns or name in _PADDED_WITH_ZERO or name in masks
 
-    def is_a_row_each(self, name: str) -> bool:
-        """Whether a column's lists go by class, and not by token."""
+    def is_by_class(self, name: str) -> bool:
+        """Return whether a column's lists go by class, and not by token."""
         return self.columns.get(name, NUMBER).meaning == "class_flags"
 
     def is_kept(self, name: str) -> bool:
+        """Return whether a column is one of the user's own, which were kept beside the ids."""
         return self.columns.get(name, NUMBER).meaning == "kept"
 
     def fill(self, name: str) -> int:
+        """Return the value that a column is padded with."""
         meaning = self.columns.get(name, NUMBER).meaning
-        return self.pad_id if meaning == "ids" else IGNORE if meaning in LABEL_MEANINGS else 0
+        if meaning == "ids":
+            return self.pad_id
+        return IGNORE if meaning in LABEL_MEANINGS else 0
 
-    def spread(self, name: str, values: Array, lengths: Array, width: int) -> tuple[Array, Array]:
-        """Rows, given end to end, as a padded matrix; and where it is real."""
-        places = np.arange(width, dtype=np.int32)[:: -1 if self.left else 1]
-        real = places < lengths.astype(np.int32)[:, None]
-        padded = np.full(real.shape, self.fill(name), np.int32)
-        padded[real] = values
-        return padded, real
+    def matrix(self, name: str, values: Array, lengths: Array, width: int) -> tuple[Array, Array]:
+        """Pad rows that are given end to end. Return the matrix, and where it is not padding."""
+        positions = np.arange(width, dtype=np.int32)
+        if self.left:
+            positions = positions[::-1]
+        is_real = positions < lengths.astype(np.int32)[:, None]
+        padded = np.full(is_real.shape, self.fill(name), np.int32)
+        padded[is_real] = values
+        return padded, is_real
 
-    def _column(self, name: str, cells: list[Any]) -> tuple[Array, Array]:
+    def _token_column(self, name: str, cells: list[Any]) -> tuple[Array, Array]:
+        """Pad lists of tokens, or several choices of them. Also return where the tokens are."""
         has_choices = bool(len(cells[0]) and np.ndim(cells[0][0]))
         flat = [choice for cell in cells for choice in cell] if has_choices else cells
         lengths = np.fromiter(map(len, flat), np.int64, len(flat))
         values = np.concatenate(flat, dtype=np.int32, casting="unsafe")
-        padded, real = self.spread(name, values, lengths, int(lengths.max(initial=1)))
-        shape = (len(cells), -1, real.shape[1]) if has_choices else real.shape
-        return padded.reshape(shape), real.reshape(shape)
+        width = int(lengths.max(initial=1))
+        padded, is_real = self.matrix(name, values, lengths, width)
+        shape = (len(cells), -1, width) if has_choices else is_real.shape
+        return padded.reshape(shape), is_real.reshape(shape)
 
     def _class_flags(self, name: str, cells: list[Any]) -> Array:
+        """Return a flag for each class in each row. A cell is such flags, or a list of classes."""
         classes = self.columns[name].classes
         if not classes or all(len(cell) == classes and np.max(cell) <= 1 for cell in cells):
             return np.array(cells, np.float32)
@@ -91,89 +107,97 @@ class Padding:
         return flags
 
     def batch(self, cells: Cells) -> Batch:
-        """One or more rows, padded to the longest. A cell is a number, ids, or choices of ids."""
+        """Pad one or more rows to the longest. A cell is a number, ids, or choices of ids."""
         batch: Batch = {}
         for name, column in cells.items():
             if self.is_kept(name):
                 batch[name] = _stacked(column)
                 continue
-            if self.is_a_row_each(name):
+            if self.is_by_class(name):
                 batch[name] = self._class_flags(name, column)
                 continue
             if not isinstance(column[0], list) and not np.ndim(column[0]):
                 values = np.array(column)
                 batch[name] = values.astype(np.float32) if values.dtype.kind == "f" else values
                 continue
-            batch[name], real = self._column(name, column)
+            batch[name], is_real = self._token_column(name, column)
             # Packed rows must have no mask: with one, transformers lets documents see each other.
             mask = self.columns.get(name, NUMBER).mask
             if mask and mask not in cells and "position_ids" not in cells:
-                batch[mask] = real
+                batch[mask] = is_real
         return batch
 
     def to_width(self, name: str, values: Array, width: int) -> Array:
-        is_by_token = not (self.is_a_row_each(name) or self.is_kept(name))
+        """Pad a column further, to `width`, if it has a value for each token and is narrower."""
+        is_by_token = not (self.is_by_class(name) or self.is_kept(name))
         if values.ndim < 2 or values.shape[-1] >= width or not is_by_token:
             return values
-        kind = bool if values.dtype == bool else np.int32
-        wider = np.full((*values.shape[:-1], width), self.fill(name), kind)
+        dtype = bool if values.dtype == bool else np.int32
+        wider = np.full((*values.shape[:-1], width), self.fill(name), dtype)
         start = width - values.shape[-1] if self.left else 0
         wider[..., start : start + values.shape[-1]] = values
         return wider
 
-    def merge(self, batches: Sequence[Batch], places: Sequence[Array]) -> Batch:
-        """Return several batches as one. `places` says, for each batch, where its rows go."""
+    def merge(self, batches: Sequence[Batch], destinations: Sequence[Array]) -> Batch:
+        """Return several batches as one. `destinations` says where each batch's rows go."""
         merged: Batch = {}
-        row_count = sum(map(len, places))
+        row_count = sum(map(len, destinations))
         for name in batches[0]:
             columns = [batch[name] for batch in batches]
-            if self.is_kept(name):
+            widths = {column.shape[-1] for column in columns}
+            are_the_ids = name == "labels" and all(
+                batch["labels"] is batch["input_ids"] for batch in batches
+            )
+            if are_the_ids and len(widths) == 1:  # as in full blocks; it saves a copy
+                merged[name] = merged["input_ids"]
+            elif self.is_kept(name):
                 stacked = _stacked([row for column in columns for row in column])
-                merged[name] = stacked[np.argsort(np.concatenate(places))]
-                continue
-            if name == "labels" and all(batch[name] is batch["input_ids"] for batch in batches):
-                is_unpadded = len({column.shape[-1] for column in columns}) == 1
-                if is_unpadded:
-                    merged[name] = merged["input_ids"]
-                    continue
-            width = max(column.shape[-1] for column in columns)
-            columns = [self.to_width(name, column, width) for column in columns]
-            merged[name] = np.empty((row_count, *columns[0].shape[1:]), np.result_type(*columns))
-            for column, rows in zip(columns, places, strict=True):
-                merged[name][rows] = column
+                merged[name] = stacked[np.argsort(np.concatenate(destinations))]
+            else:
+                columns = [self.to_width(name, column, max(widths)) for column in columns]
+                shape = (row_count, *columns[0].shape[1:])
+                merged[name] = np.empty(shape, np.result_type(*columns))
+                for column, rows in zip(columns, destinations, strict=True):
+                    merged[name][rows] = column
         return merged
 
     def blank(self, batch: Batch) -> Batch:
-        """A batch of this shape that holds only padding, and teaches nothing."""
-        past_the_end = batch["input_ids"].shape[-1]  # question-answering heads ignore such a place
-        return {
-            name: np.full(
-                values.shape,
-                past_the_end if name in self.named("position") else self.fill(name),
-                values.dtype if values.dtype.kind == "f" else np.promote_types(values.dtype, "i4"),
-            )
-            for name, values in batch.items()
-        }
+        """Return a batch of the same shape that holds only padding, and teaches nothing."""
+        past_the_end = batch["input_ids"].shape[-1]  # question-answering heads ignore that position
+        blank = {}
+        for name, values in batch.items():
+            fill = past_the_end if name in self.named("position") else self.fill(name)
+            dtype = values.dtype
+            if dtype.kind != "f":
+                dtype = np.promote_types(dtype, np.int32)
+            blank[name] = np.full(values.shape, fill, dtype)
+        return blank
 
 
 def may_teach_nothing(batch: Batch) -> bool:
-    """Whether a batch is a filler, or has no label that a token could predict. It is cheap."""
-    labels, mask = batch.get("labels"), batch.get("attention_mask")
+    """Return whether a batch is a filler, or has no label that a token could predict."""
+    labels = batch.get("labels")
+    mask = batch.get("attention_mask")
     if labels is None or not labels.ndim:
         return mask is not None and not mask[:1].any()
     predicted = labels[:, 1:] if labels.ndim == 2 else labels
-    if predicted.size and predicted.item(0) != IGNORE:  # as in nearly every batch of blocks
+    # The first label nearly always settles it, or else the first row does.
+    if predicted.size and predicted.item(0) != IGNORE:
         return False
     return not ((predicted[:1] != IGNORE).any() or (predicted != IGNORE).any())
 
 
 def without_cache(row: Batch) -> Batch:
-    """With a cache, which is the default, transformers does not look for documents' boundaries."""
+    """Turn the cache off for a packed row. With it, transformers ignores documents' boundaries."""
     return row | {"use_cache": np.array(False)} if "position_ids" in row else row
 
 
 def as_one_row(batch: Batch) -> Batch:
-    return {name: v.reshape(1, -1) if v.ndim == 2 else v for name, v in batch.items()}
+    """Lay a batch's rows end to end, as a batch of one row."""
+    return {
+        name: values.reshape(1, -1) if values.ndim == 2 else values
+        for name, values in batch.items()
+    }
 
 
 def boundary_columns(edges: Array, lengths: Array, longest: int, shape: tuple[int, ...]) -> Batch:
@@ -214,8 +238,11 @@ def is_widened(name: str, values: Array) -> bool:
 
 
 def widen(batch: Batch) -> Batch:
-    """The types that torch's embeddings and losses take."""
-    return {n: v.astype(np.int64) if is_widened(n, v) else v for n, v in batch.items()}
+    """Return a batch in the types that torch's embeddings and losses take."""
+    return {
+        name: values.astype(np.int64) if is_widened(name, values) else values
+        for name, values in batch.items()
+    }
 
 
 def pending(batch: Batch) -> PendingBatch:

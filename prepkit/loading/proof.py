@@ -1,4 +1,4 @@
-"""Proving an output on a model: the ids mean the same to it, and the labels give the right loss."""
+"""Checking an output on a model: the ids mean the same to it, and the labels give a sound loss."""
 
 from contextlib import suppress
 from functools import cache, cached_property
@@ -9,7 +9,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from prepkit.errors import InputError, PrepkitError
+from prepkit.errors import InputError, PrepkitError, counted
 from prepkit.kernels.columns import IGNORE
 from prepkit.loading.architecture import miniature, parameter_count
 from prepkit.loading.devices import DeviceTransfer, Tensors, as_tensors
@@ -26,17 +26,22 @@ _INPUTS = (
     *("input_ids", "attention_mask", "token_type_ids", "position_ids", "use_cache", "seq_idx"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 )
-_BLOCK_LEN = 256  # enough to prove something, and cheap
+_BLOCK_LEN = 256  # enough to show something, and cheap
 _ROWS_FOR_ENDS = 256
+_DOCUMENTS_COMPARED = 3
 _MAX_LOADED_PARAMETERS = 2e9  # 8 GB in float32
 
 
 def _head(view: View) -> str:
-    manifest, named = view.manifest, view.padding.named
+    """Return the model head that rows train, as it follows "AutoModelFor" in transformers."""
+    manifest = view.manifest
+    named = view.padding.named
     if manifest.head is not None:
         return manifest.head
-    if named("token_classes", "class_flags"):
-        return "TokenClassification" if named("token_classes") else "SequenceClassification"
+    if named("token_classes"):
+        return "TokenClassification"
+    if named("class_flags"):
+        return "SequenceClassification"
     if manifest.tokenizer.family == "seq2seq":
         return "Seq2SeqLM"
     if manifest.layout in NOISY_LAYOUTS:
@@ -50,6 +55,7 @@ def _head(view: View) -> str:
 
 @cache
 def _pretrained(kind: str, name: str, **options: Any) -> Any:
+    """Load a model's config, tokenizer or weights. `kind` names a class of transformers."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -66,31 +72,41 @@ def require_model(name: str) -> None:
         raise InputError(f"{error} --model takes a Hub name or a folder.") from None
 
 
-def _own_tokenizer(name: str) -> Any:
-    """A folder with only a config gives a tokenizer with no vocabulary."""
+def _tokenizer_of(name: str) -> Any:
+    """Return a model's tokenizer, or None if it has none."""
     try:
         tokenizer = _pretrained("AutoTokenizer", name)
     except (PrepkitError, TypeError):
         return None
+    # A folder with only a config gives a tokenizer with no vocabulary.
     return tokenizer if len(tokenizer) > len(tokenizer.get_added_vocab()) + 1 else None
 
 
-class Proof:
-    """Each method gives what it showed, or raises what is wrong."""
+class ModelCheck:
+    """The checks of one output on one model.
+
+    Each public method returns what it has shown, in words, or None if it does not apply. It raises
+    PrepkitError if something is wrong.
+    """
 
     def __init__(self, output: OutputDir, manifest: Manifest, name: str, device: Any) -> None:
         splits = [split for split, info in manifest.splits.items() if info.rows]
-        self._split = next((s for s in splits if manifest.splits[s].labelled), splits[0])
-        self._output, self._manifest, self._name, self._device = output, manifest, name, device
+        labelled_splits = [split for split in splits if manifest.splits[split].labelled]
+        self._split = (labelled_splits or splits)[0]
+        self._output = output
+        self._manifest = manifest
+        self._name = name
+        self._device = device
         self._config = _pretrained("AutoConfig", name).get_text_config()
-        self._tokenizer = _own_tokenizer(name)
+        self._tokenizer = _tokenizer_of(name)
         self._positions: int = getattr(self._config, "max_position_embeddings", None) or 2**31
         self._has_blocks = manifest.layout in DOCUMENT_LAYOUTS
-        self._width = min(_BLOCK_LEN, self._positions - 2) if self._has_blocks else None
-        self._view = open_view(output, manifest, self._split, seq_len=self._width)
+        self._block_len = min(_BLOCK_LEN, self._positions - 2) if self._has_blocks else None
+        self._view = open_view(output, manifest, self._split, seq_len=self._block_len)
         self._head = _head(self._view)
 
     def _stop_ids(self, *configs: Any) -> set[int]:
+        """Return the end tokens of some configs or tokenizers, any of which may be None."""
         ends = [getattr(config, "eos_token_id", None) for config in configs]
         return {int(token) for end in ends if end is not None for token in np.ravel(end)}
 
@@ -101,30 +117,33 @@ class Proof:
         return max(self._manifest.tokenizer.pad_id, *map(highest_id, views))
 
     def vocabulary(self) -> str:
-        ours, size = self._manifest.tokenizer, self._config.vocab_size
-        wrong = f"It was prepared with {ours.name}, which is not the tokenizer of {self._name}"
+        """Check that the output's ids stand for the same tokens in the model."""
+        prepared = self._manifest.tokenizer
+        size = self._config.vocab_size
+        wrong = f"It was prepared with {prepared.name}, which is not the tokenizer of {self._name}"
         remedy = f"Prepare it with --tokenizer {self._name}."
-        if (
-            self._manifest.tokenizer_files
-            and self._tokenizer
-            and len(self._tokenizer) < ours.vocab_size
-        ):
+        lacks_tokens = self._tokenizer and len(self._tokenizer) < prepared.vocab_size
+        if self._manifest.tokenizer_files and lacks_tokens:
             raise PrepkitError(
                 f"Its tokenizer has tokens that {self._name} lacks. Resize the model's embeddings "
-                f"to {ours.vocab_size:,}, and save it with {self._output.tokenizer}."
+                f"to {prepared.vocab_size:,}, and save it with {self._output.tokenizer}."
             )
         # Some tokenizers have more ids than their own model, which text never gives.
-        if ours.vocab_size > size and (highest := self._highest_id()) >= size:
+        highest = self._highest_id() if prepared.vocab_size > size else 0
+        if highest >= size:
             raise PrepkitError(
                 f"{wrong}: its rows have ids up to {highest:,}, and the model has {size:,}. "
                 f"{remedy} If tokens were added, resize the model's embeddings."
             )
-        if self._tokenizer and ours.vocabulary:
-            if vocabulary_digest(self._tokenizer.get_vocab(), ours.vocab_size) != ours.vocabulary:
+        if self._tokenizer and prepared.vocabulary:
+            if (
+                vocabulary_digest(self._tokenizer.get_vocab(), prepared.vocab_size)
+                != prepared.vocabulary
+            ):
                 raise PrepkitError(f"{wrong}: the same ids stand for other tokens. {remedy}")
-            return f"the vocabulary is the model's own ({ours.vocab_size:,} ids of {size:,})"
+            return f"the vocabulary is the model's own ({prepared.vocab_size:,} ids of {size:,})"
         stops = self._stop_ids(self._config, self._tokenizer)
-        if ours.vocab_size != size and stops and ours.end_id not in stops:
+        if prepared.vocab_size != size and stops and prepared.end_id not in stops:
             raise PrepkitError(f"{wrong}: they differ in size and in their end token. {remedy}")
         lacking = "the output's manifest" if self._tokenizer else "the model"
         return f"the vocabulary fits; tokens were NOT compared, as {lacking} does not list them"
@@ -166,6 +185,7 @@ class Proof:
         return model.to(self._device)
 
     def _run(self, batch: Batch) -> Any:
+        """Return the model's output for those of a batch's columns that it takes."""
         tensors = DeviceTransfer(self._device).move(batch)
         padding = self._view.padding
         labels = padding.named(*LABEL_MEANINGS, "position") if self._head else []
@@ -177,6 +197,7 @@ class Proof:
             return model(**{name: tensors[name] for name in taken if name in tensors})
 
     def length(self) -> str:
+        """Check that the model has positions for the longest row."""
         splits = self._manifest.splits.values()
         longest = self._manifest.seq_len if self._has_blocks else self._view.stored.lengths.max()
         longest = max(int(longest), *(info.longest_row for info in splits))
@@ -188,14 +209,15 @@ class Proof:
         return f"rows of up to {longest:,} tokens fit"
 
     def loss(self) -> str:
+        """Check that the first and last rows give a finite loss, or else a finite output."""
         result = self._run(self._view.rows(sorted({0, len(self._view) - 1})))
         loss = result.get("loss")
         value = result[0].sum() if loss is None else loss
         if not value.isfinite():
             raise PrepkitError(f"The model's output on the {self._split} split is {value}.")
         if loss is None:
-            given = "logits" if self._head else "embeddings"
-            return f"the {given} are finite; these rows have no labels for the model itself"
+            outputs = "logits" if self._head else "embeddings"
+            return f"the {outputs} are finite; these rows have no labels for the model itself"
         if self._is_too_large:
             return f"the loss is finite, as {self._head} on a small copy with random weights"
         return f"the loss is finite ({value:.3f}, as {self._head})"
@@ -204,51 +226,59 @@ class Proof:
         return self._head in ("CausalLM", "Seq2SeqLM") and "labels" in self._view.rows([0])
 
     def end_token(self) -> str | None:
+        """Check that the labels teach the model a token at which it stops generating."""
         if not self._teaches_writing():
             return None
-        count, generation = len(self._view), getattr(self._model, "generation_config", None)
-        picks = [count - 1] if self._has_blocks else range(min(count, _ROWS_FOR_ENDS))
-        labels = self._view.rows(picks)["labels"]
+        count = len(self._view)
+        generation = getattr(self._model, "generation_config", None)
+        indices = [count - 1] if self._has_blocks else range(min(count, _ROWS_FOR_ENDS))
+        labels = self._view.rows(indices)["labels"]
         ends = [row[row != IGNORE][-2:].tolist() for row in labels]  # a line break may follow it
         stops = self._stop_ids(self._config, generation, self._tokenizer)
         # A model with no tokenizer beside it often has a placeholder in its config.
-        stops |= set() if self._tokenizer else {self._manifest.tokenizer.end_id or 0}
-        if not (ended := sum(not stops.isdisjoint(end) for end in ends)):
+        if not self._tokenizer:
+            stops.add(self._manifest.tokenizer.end_id or 0)
+        ended = sum(not stops.isdisjoint(end) for end in ends)
+        if not ended:
             raise PrepkitError(
                 f"The model would never learn to stop: the labels end with {ends[0]}, and it "
                 f"stops at {sorted(stops)}. Add the last id to eos_token_id in its generation "
                 "config, or use a chat template that ends a turn with its EOS."
             )
-        share = "" if self._has_blocks else f" in {ended} of the first {len(ends)} rows"
-        return f"the end token is trained{share}"
+        if self._has_blocks:
+            return "the end token is trained"
+        return f"the end token is trained in {ended} of the first {counted(len(ends), 'row')}"
 
     def _packed_row(self, seq_len: int | None) -> Batch | None:
-        """The row of the first part that holds the most documents."""
+        """Return the first documents of a row that holds several, or None if no row does."""
         info = self._manifest.splits[self._split]
-        part = replace(info, parts=[next(part for part in info.parts if part.chunks)])
-        manifest = replace(self._manifest, splits={self._split: part})
-        shape = {"seq_len": seq_len, "pack": "best_fit", "segment_ids": True}
-        view = open_view(self._output, manifest, self._split, **shape)
+        first_part = next(part for part in info.parts if part.chunks)
+        manifest = replace(self._manifest, splits={self._split: replace(info, parts=[first_part])})
+        view = open_view(
+            self._output, manifest, self._split, seq_len=seq_len, pack="best_fit", segment_ids=True
+        )
         batch = view.rows(range(max(len(view) - 64, 0), len(view)))  # the short ones come last
         row = int(batch["segment_ids"].max(axis=1).argmax())
         segments = batch.pop("segment_ids")[row]
-        width = int(np.count_nonzero((segments > 0) & (segments <= 3)))
-        return (
-            {n: v[row : row + 1, :width] for n, v in batch.items()} if segments.max() > 1 else None
-        )
+        if segments.max() <= 1:
+            return None
+        width = int(np.count_nonzero((segments > 0) & (segments <= _DOCUMENTS_COMPARED)))
+        return {name: values[row : row + 1, :width] for name, values in batch.items()}
 
     def _collate_packed(self, rows: list[dict[str, Any]]) -> Tensors:
         flatten = self._config.model_type in NEEDING_FLAT_ROWS
         return as_tensors(keep_documents_apart(self._view.collate(rows), flatten=flatten))
 
     def packing(self) -> str | None:
+        """Check that packed documents give the logits and the loss that they give apart."""
         is_packable = self._manifest.layout in ("rows", "blocks") and self._head == "CausalLM"
         if not (is_packable and self._teaches_writing()):
             return None
         if self._manifest.tokenizer.family != "causal" or self._view.padding.named("verdict"):
             return None
         wider = min(2 * self._view.seq_len, self._positions)
-        if not (row := self._packed_row(self._width) or self._packed_row(wider)):
+        row = self._packed_row(self._block_len) or self._packed_row(wider)
+        if row is None:
             return "packing was NOT checked: no row can hold two of its documents"
         try:
             packed = self._run(keep_documents_apart(row, flatten=False))
@@ -275,8 +305,17 @@ class Proof:
         return f"packed loss equals unpacked loss ({losses})"
 
 
-def prove(output: OutputDir, manifest: Manifest, model: str, device: torch.device) -> list[str]:
-    proof = Proof(output, manifest, model, device)
-    steps = (proof.vocabulary, proof.length, proof.loss, proof.end_token, proof.packing)
+def check_on_model(
+    output: OutputDir, manifest: Manifest, model: str, device: torch.device
+) -> list[str]:
+    """Run every check of an output on a model, and return what they have shown, in words."""
+    check = ModelCheck(output, manifest, model, device)
     with full_precision(device):
-        return [shown for step in steps if (shown := step())]
+        results = [
+            check.vocabulary(),
+            check.length(),
+            check.loss(),
+            check.end_token(),
+            check.packing(),
+        ]
+    return [result for result in results if result]

@@ -12,7 +12,7 @@ from prepkit.store.index import stored_command
 FILE_NAME = "prepkit.json"
 
 
-def _of_view(view: View) -> dict[str, Any]:
+def _describe_view(view: View) -> dict[str, Any]:
     manifest = view.manifest
     return {
         "output": str(view.output.root),
@@ -26,21 +26,22 @@ def _of_view(view: View) -> dict[str, Any]:
         "recipe": manifest.recipe,
         "options": manifest.options,
         "command": stored_command(view.output, manifest.fingerprint),
-        "load": view.options.stated(),
+        "load": view.options.as_saved(),
     }
 
 
-def _of_feed(feed: RowSampler) -> dict[str, Any]:
+def _describe_sources(feed: RowSampler) -> dict[str, Any]:
     named = zip(feed.names, feed.views, strict=True)
-    sources = {name or view.manifest.task: _of_view(view) for name, view in named}
+    sources = {name or view.manifest.task: _describe_view(view) for name, view in named}
     return {"fingerprint": feed.fingerprint, "sources": sources, "mix": feed.mix_arguments()}
 
 
 def write_provenance(folder: Path, trained: RowSampler, evaluated: RowSampler | None) -> Path:
+    """Write the file into a checkpoint's folder, and return its path."""
     record = {
         "prepkit_version": version("prepkit"),
-        "train": _of_feed(trained),
-        "eval": evaluated and _of_feed(evaluated),
+        "train": _describe_sources(trained),
+        "eval": None if evaluated is None else _describe_sources(evaluated),
     }
     write_json(folder / FILE_NAME, record)
     return folder / FILE_NAME

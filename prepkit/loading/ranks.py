@@ -8,17 +8,20 @@ from typing import Any
 
 from prepkit.errors import InputError
 
-Place = tuple[int, int]  # a rank, and how many there are
+RankAndSize = tuple[int, int]  # a rank, and how many there are
 
 _SPECIAL_STEPS = 0xFFFFFFF0  # and above: the batch script, and the shell that salloc starts
 _BARE_SHELL = re.compile(rb"([^\0]*/|-)?(ba|z|da|k|c|tc|fi)?sh\0(--[a-z]+\0|-[a-bd-z]+\0)*")
 # Where the tasks of a step meet to train one model.
-_MEETING_PLACES = ("MASTER_ADDR", "JAX_COORDINATOR_ADDRESS", "HOROVOD_SIZE")
+_RENDEZVOUS_VARIABLES = ("MASTER_ADDR", "JAX_COORDINATOR_ADDRESS", "HOROVOD_SIZE")
 _DATA_DIMENSIONS = ("dp_replicate", "dp_shard", "dp")
 
 
 def _is_started_by_hand() -> bool:
-    """After `srun -n4 --pty bash` only the first task's shell gets commands, so it has no peers."""
+    """Return whether this process was typed into a task's shell, as after `srun -n4 --pty bash`.
+
+    Only the first task's shell gets commands there, so the process has no peers.
+    """
     try:
         task = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline").read_bytes()
     except (KeyError, OSError):
@@ -27,13 +30,13 @@ def _is_started_by_hand() -> bool:
 
 
 def _trains_with_other_tasks() -> bool:
-    """The tasks of a step may as well be a sweep, in which each needs all of the rows."""
+    """Return whether a step's tasks train one model. In a sweep, each needs all of the rows."""
     jax = sys.modules.get("jax.distributed")
-    is_jax_joined = bool(jax and getattr(jax, "is_initialized", bool)())
-    return is_jax_joined or any(name in os.environ for name in _MEETING_PLACES)
+    is_jax_joined = jax is not None and hasattr(jax, "is_initialized") and jax.is_initialized()
+    return is_jax_joined or any(name in os.environ for name in _RENDEZVOUS_VARIABLES)
 
 
-def _place_in_step() -> Place:
+def _rank_in_step() -> RankAndSize:
     env = os.environ
     # A batch script sees SLURM_NTASKS too, but is one process until it calls srun.
     is_batch_script = "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env
@@ -46,68 +49,73 @@ def _place_in_step() -> Place:
     return rank, int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
 
 
-def _place_in_megatron() -> Place | None:
+def _rank_in_megatron() -> RankAndSize | None:
     state = sys.modules.get("megatron.core.parallel_state")
     if state and state.model_parallel_is_initialized():
         return state.get_data_parallel_rank(), state.get_data_parallel_world_size()
     return None
 
 
-def _place_in_mesh(mesh: Any, dimensions: list[str]) -> Place:
-    rank, size = 0, 1
+def _rank_in_mesh(mesh: Any, dimensions: list[str]) -> RankAndSize:
+    rank = 0
+    size = 1
     for name in dimensions:
         rank = rank * mesh[name].size() + mesh.get_local_rank(name)
         size *= mesh[name].size()
     return rank, size
 
 
-def _place_in_accelerate() -> Place | None:
+def _rank_in_accelerate() -> RankAndSize | None:
     module = sys.modules.get("accelerate.state")
-    mesh = module and module.AcceleratorState._shared_state.get("device_mesh")
+    if module is None:
+        return None
+    mesh = module.AcceleratorState._shared_state.get("device_mesh")
     if not mesh:
         return None
     # Under DeepSpeed's sequence parallelism, each rank brings a batch and shares it out itself.
     names = [name for name in mesh.mesh_dim_names if name in (*_DATA_DIMENSIONS, "sp")]
-    return _place_in_mesh(mesh, names)
+    return _rank_in_mesh(mesh, names)
 
 
 def _has_joined() -> bool:
+    """Return whether this process has joined a process group of torch.distributed."""
     distributed = sys.modules.get("torch.distributed")
     return bool(distributed and distributed.is_available() and distributed.is_initialized())
 
 
-def found_place() -> Place:
-    """Return the place that the frameworks in this process, or else its launcher, give it."""
+def detected_rank() -> RankAndSize:
+    """Return the rank that the frameworks in this process, or else its launcher, give it."""
     env = os.environ
     if _has_joined():
         distributed = sys.modules["torch.distributed"]
         whole_world = distributed.get_rank(), distributed.get_world_size()
-        return _place_in_megatron() or _place_in_accelerate() or whole_world
+        return _rank_in_megatron() or _rank_in_accelerate() or whole_world
     if "RANK" in env and "WORLD_SIZE" in env:
         return int(env["RANK"]), int(env["WORLD_SIZE"])
-    return _place_in_step()
+    return _rank_in_step()
 
 
-def _place_in_group(group: Any) -> Place:
+def _rank_in_group(group: Any) -> RankAndSize:
     if hasattr(group, "mesh_dim_names"):
-        if group.ndim > 1 and not set(group.mesh_dim_names or "?") <= set(_DATA_DIMENSIONS):
+        if group.ndim <= 1:
+            return group.get_local_rank(), group.size()
+        dimensions = list(group.mesh_dim_names or ())
+        if not dimensions or not set(dimensions) <= set(_DATA_DIMENSIONS):
             raise InputError('group= takes the data-parallel part of a mesh, such as mesh["dp"].')
-        if group.ndim > 1:
-            return _place_in_mesh(group, list(group.mesh_dim_names))
-        return group.get_local_rank(), group.size()
+        return _rank_in_mesh(group, dimensions)
     if not (hasattr(group, "rank") and hasattr(group, "size")):
         raise InputError("group= takes the data-parallel process group that this rank is in.")
     return group.rank(), group.size()
 
 
-def place(rank: int | None, world_size: int | None, group: Any = None) -> Place:
-    """Return the rank and the world size, as given or as found."""
+def resolve_rank(rank: int | None, world_size: int | None, group: Any = None) -> RankAndSize:
+    """Return the rank and the world size, as given or as detected."""
     if group is not None:
         if rank is not None or world_size is not None:
             raise InputError("Give group, or rank and world_size, and not both.")
-        return _place_in_group(group)
+        return _rank_in_group(group)
     if rank is None and world_size is None:
-        rank, world_size = found_place()
+        rank, world_size = detected_rank()
     if rank is None and world_size == 1:
         rank = 0
     if rank is None or world_size is None:
@@ -117,9 +125,12 @@ def place(rank: int | None, world_size: int | None, group: Any = None) -> Place:
     return rank, world_size
 
 
-def require_same_place(earlier: Place) -> None:
-    """A loader that was made before its process joined the others would read the wrong share."""
-    if _has_joined() and (now := found_place()) != earlier:
+def require_same_rank(earlier: RankAndSize) -> None:
+    """Refuse a loader that was made before its process joined the others, with another rank."""
+    if not _has_joined():
+        return
+    now = detected_rank()
+    if now != earlier:
         raise InputError(
             f"This loader was made as rank {earlier[0]} of {earlier[1]}, and its process is now "
             f"data-parallel rank {now[0]} of {now[1]}. Make it after the process groups, or give "

@@ -1,7 +1,8 @@
 """Which source each position of a mixture draws from, in closed form.
 
 Source i has had floor(W_i(t) + phase_i) rows by time t, where W_i adds up its share. That never
-falls, is within one row of W_i however rare the source, and needs no earlier position.
+falls, is within one row of W_i however rare the source, and needs no earlier position. The shares
+add up to 1, so a time is a position to within one row for each source.
 """
 
 import math
@@ -19,17 +20,19 @@ from prepkit.loading.order import permute
 
 Weights = Mapping[str, float]
 
+# Each maps the fraction of the way from one entry's step to the next to that of their weights.
 _CURVES: dict[str, Any] = {
     "step": np.zeros_like,
     "linear": np.asarray,
     "cosine": lambda progress: (1 - np.cos(np.pi * progress)) / 2,
 }
 # Past this many steps between two entries, neighbouring steps share their weights.
-_PIECES = 1 << 14
-_LAST_TIME = 1 << 50
+_MAX_INTERVALS = 1 << 14
+_NEVER = 1 << 50  # a time
 
 
 def _shares(weights: Weights, names: Sequence[str], where: str) -> list[float]:
+    """Check weights, and scale them to add up to 1. `where` names them in a message."""
     if not isinstance(weights, Mapping):
         raise InputError(f"{where} must map each source's name to a number.")
     for name, weight in weights.items():
@@ -37,16 +40,18 @@ def _shares(weights: Weights, names: Sequence[str], where: str) -> list[float]:
             raise unknown(f"source in {where}:", str(name), names)
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise InputError(f"In {where}, {name!r} has the weight {weight!r}. Give 0 or more.")
-    if missing := [name for name in names if name not in weights]:
-        raise InputError(f"In {where}, {missing[0]!r} has no weight. Give 0 to leave it out.")
-    if not (total := math.fsum(weights.values())):
+    for name in names:
+        if name not in weights:
+            raise InputError(f"In {where}, {name!r} has no weight. Give 0 to leave it out.")
+    total = math.fsum(weights.values())
+    if not total:
         raise InputError(f"In {where}, every weight is 0.")
     return [float(weights[name]) / total for name in names]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Shares at some training steps, and how they go from one to the next."""
+    """The sources' shares at some training steps, and how they go from one to the next."""
 
     steps: list[int]
     shares: list[list[float]]
@@ -60,131 +65,169 @@ class Schedule:
         schedule: Mapping[int, Weights] | None,
         interpolation: str,
     ) -> "Schedule":
+        """Check these arguments of `prepkit.mix`, and return the schedule that they describe."""
         if interpolation not in _CURVES:
             raise unknown("interpolation", interpolation, _CURVES)
         if (weights is None) == (schedule is None):
             raise InputError("Give a mixture weights= or schedule=, and not both.")
         if schedule is None:
             return cls([0], [_shares(weights or {}, names, "weights")], "step")
-        if 0 not in schedule or not all(isinstance(s, Integral) and s >= 0 for s in schedule):
+        are_steps = all(isinstance(step, Integral) and step >= 0 for step in schedule)
+        if not are_steps or 0 not in schedule:
             raise InputError("A schedule's keys are whole training steps, and one of them is 0.")
         steps = sorted(map(int, schedule))
         shares = [_shares(schedule[step], names, f"step {step} of the schedule") for step in steps]
         return cls(steps, shares, interpolation)
 
-    def pieces(self) -> tuple[Array, Array]:
-        """The steps at which the shares change, and the shares from each on."""
-        shares, firsts, values = np.array(self.shares), [], []
-        for at, (start, stop) in enumerate(pairwise(self.steps)):
-            count = 1 if self.interpolation == "step" else min(stop - start, _PIECES)
+    def intervals(self) -> tuple[Array, Array]:
+        """Return the steps at which the shares change, and the shares from each of them on."""
+        shares = np.array(self.shares)
+        first_steps = []
+        interval_shares = []
+        for entry, (start, stop) in enumerate(pairwise(self.steps)):
+            count = 1 if self.interpolation == "step" else min(stop - start, _MAX_INTERVALS)
             edges = np.arange(count + 1) * (stop - start) // count
             middles = (edges[:-1] + edges[1:] - 1) / 2 / (stop - start)
             progress = _CURVES[self.interpolation](middles)[:, None]
-            firsts.append(start + edges[:-1])
-            values.append(shares[at] * (1 - progress) + shares[at + 1] * progress)
-        return np.concatenate([*firsts, self.steps[-1:]]), np.concatenate([*values, shares[-1:]])
+            first_steps.append(start + edges[:-1])
+            interval_shares.append(shares[entry] * (1 - progress) + shares[entry + 1] * progress)
+        first_steps.append(np.array(self.steps[-1:]))
+        interval_shares.append(shares[-1:])
+        return np.concatenate(first_steps), np.concatenate(interval_shares)
 
 
 class Interleaving:
+    """The turns of a mixture's sources, spread as evenly as their shares allow.
+
+    Args:
+        row_sizes: What a row of each source counts for in the schedule: 1, or its mean tokens.
+        first_step: The training step at position 0.
+    """
+
     def __init__(
-        self, schedule: Schedule, rows_a_step: int, row_sizes: Array, seed: int, first_step: int = 0
+        self,
+        schedule: Schedule,
+        rows_per_step: int,
+        row_sizes: Array,
+        seed: int,
+        first_step: int = 0,
     ) -> None:
-        """The schedule's shares are of rows that weigh `row_sizes`: 1, or their mean tokens."""
-        steps, shares = schedule.pieces()
+        steps, shares = schedule.intervals()
         first = steps.searchsorted(first_step, "right") - 1
         shares = shares[first:] / row_sizes
-        self._starts = np.maximum(steps[first:] - first_step, 0) * rows_a_step
+        self._source_count = shares.shape[1]
+        # For each interval of constant shares: its first time, its shares of the rows, and the
+        # rows that are due to each source when it starts.
+        self._starts = np.maximum(steps[first:] - first_step, 0) * rows_per_step
         self._shares = shares / shares.sum(axis=1, keepdims=True)
-        self.sources = shares.shape[1]
         self._totals = np.zeros_like(shares)
-        self._add_up(0)
+        self._update_totals_after(0)
         # Evenly spread, so that sources of one weight take turns; and on no simple fraction.
-        turns = permute(np.arange(self.sources), self.sources, seed, 0)
-        self._phases = (turns + math.sqrt(0.3)) / self.sources
-        self.end: int | None = None  # where no source is left
+        turns = permute(np.arange(self._source_count), self._source_count, seed, epoch=0)
+        self._phases = (turns + math.sqrt(0.3)) / self._source_count
+        self.end: int | None = None  # the position at which no source is left
 
-    def _add_up(self, piece: int) -> None:
-        added = self._shares[piece:-1] * np.diff(self._starts[piece:])[:, None]
-        self._totals[piece + 1 :] = self._totals[piece] + np.cumsum(added, axis=0)
+    def _update_totals_after(self, interval: int) -> None:
+        added = self._shares[interval:-1] * np.diff(self._starts[interval:])[:, None]
+        self._totals[interval + 1 :] = self._totals[interval] + np.cumsum(added, axis=0)
+
+    def _interval_at(self, times: Array) -> Array:
+        return np.asarray(self._starts.searchsorted(times, "right") - 1)
+
+    def _counts(self, times: Array) -> Array:
+        """Return a matrix of how many rows each source has given by each time."""
+        intervals = self._interval_at(times)
+        elapsed = times - self._starts[intervals]
+        due = self._totals[intervals] + self._shares[intervals] * elapsed[:, None]
+        return np.asarray(np.floor(due + self._phases), np.int64)
 
     def _times_of(self, rows: Array) -> Array:
-        """For each source: when it has given so many rows, or _LAST_TIME."""
-        low, high = np.zeros(self.sources, np.int64), np.full(self.sources, _LAST_TIME)
-        sources = np.arange(self.sources)
+        """Return when each source has given so many rows, or _NEVER, by a binary search."""
+        sources = np.arange(self._source_count)
+        low = np.zeros(self._source_count, np.int64)
+        high = np.full(self._source_count, _NEVER)
         while (low < high).any():
-            piece = self._starts.searchsorted(middle := (low + high) // 2, "right") - 1
-            due = self._totals[piece, sources] + self._shares[piece, sources] * (
-                middle - self._starts[piece]
-            )
-            is_there = np.floor(due + self._phases) >= rows
-            low, high = (
-                np.where(is_there, low, np.minimum(middle + 1, high)),
-                np.where(is_there, middle, high),
-            )
+            middle = (low + high) // 2
+            intervals = self._interval_at(middle)
+            elapsed = middle - self._starts[intervals]
+            due = self._totals[intervals, sources] + self._shares[intervals, sources] * elapsed
+            is_reached = np.floor(due + self._phases) >= rows
+            low = np.where(is_reached, low, np.minimum(middle + 1, high))
+            high = np.where(is_reached, middle, high)
         return high
 
-    def limit(self, most_rows: Array) -> None:
-        """Each source drops out once it has given so many rows, and the others share its weight."""
-        waiting = most_rows.astype(np.float64)
-        while (time := int((times := self._times_of(waiting)).min())) < _LAST_TIME:
-            piece = int(self._starts.searchsorted(time, "right"))
-            due = self._totals[piece - 1] + self._shares[piece - 1] * (
-                time - self._starts[piece - 1]
-            )
-            self._starts = np.insert(self._starts, piece, time)
-            self._shares = np.insert(self._shares, piece, self._shares[piece - 1], axis=0)
-            self._totals = np.insert(self._totals, piece, due, axis=0)
-            waiting[times == time], self._shares[piece:, times == time] = np.inf, 0
-            left = self._shares[piece:].sum(axis=1, keepdims=True)
-            is_over = np.logical_or.accumulate(left == 0)
-            self._shares[piece:] /= np.where(is_over, np.inf, left)
-            self._add_up(piece)
+    def _start_interval_at(self, time: int) -> int:
+        """Divide the interval that holds a time there, and return the second half's number."""
+        old = int(self._starts.searchsorted(time, "right")) - 1
+        due = self._totals[old] + self._shares[old] * (time - self._starts[old])
+        self._starts = np.insert(self._starts, old + 1, time)
+        self._shares = np.insert(self._shares, old + 1, self._shares[old], axis=0)
+        self._totals = np.insert(self._totals, old + 1, due, axis=0)
+        return old + 1
+
+    def limit(self, max_rows: Array) -> None:
+        """Make each source drop out after so many rows. The others then share its weight."""
+        limits = max_rows.astype(np.float64)
+        while True:
+            times = self._times_of(limits)
+            time = int(times.min())
+            if time >= _NEVER:
+                break
+            interval = self._start_interval_at(time)
+            drops_out = times == time
+            limits[drops_out] = np.inf
+            self._shares[interval:, drops_out] = 0
+            remaining = self._shares[interval:].sum(axis=1, keepdims=True)
+            is_over = np.logical_or.accumulate(remaining == 0)
+            self._shares[interval:] /= np.where(is_over, np.inf, remaining)
+            self._update_totals_after(interval)
         if not self._shares[-1].any():
             self.end = int(self._counts(self._starts[-1:]).sum())
 
-    def _counts(self, times: Array) -> Array:
-        piece = np.searchsorted(self._starts, times, "right") - 1
-        due = self._totals[piece] + self._shares[piece] * (times - self._starts[piece])[:, None]
-        return np.asarray(np.floor(due + self._phases), np.int64)
-
-    def outlook(self, times: Array) -> tuple[Array, Array]:
-        """At each of these positions, to within a row a source: its share, and its rows so far."""
-        return self._shares[np.searchsorted(self._starts, times, "right") - 1], self._counts(times)
+    def outlook(self, positions: Array) -> tuple[Array, Array]:
+        """Return each source's share at each position, and its rows so far to within one."""
+        return self._shares[self._interval_at(positions)], self._counts(positions)
 
     def draws(self, start: int, stop: int) -> tuple[Array, Array]:
-        """For each position: its source, and how many rows that source gave before it."""
-        margin = self.sources + 2  # each count is within one row of what is due
+        """Return each position's source, and how many rows that source gave before it."""
+        margin = self._source_count + 2  # each count is within one row of what is due
         counts = self._counts(np.arange(max(start - margin, 0), stop + margin))
         added = np.diff(counts, axis=0)
         ticks, sources = np.nonzero(added)
-        times = added[ticks, sources]  # 1, unless rounding fell just short on the tick before
-        again = np.arange(times.sum()) - (np.cumsum(times) - times).repeat(times)
-        wanted = slice(start - counts[0].sum(), stop - counts[0].sum())
-        return sources.repeat(times)[wanted], (counts[ticks, sources].repeat(times) + again)[wanted]
+        rows = added[ticks, sources]  # 1, unless rounding fell just short on the tick before
+        earlier_in_tick = np.arange(rows.sum()) - (np.cumsum(rows) - rows).repeat(rows)
+        drawn_before = counts[ticks, sources].repeat(rows) + earlier_in_tick
+        first_position = counts[0].sum()
+        in_range = slice(start - first_position, stop - first_position)
+        return sources.repeat(rows)[in_range], drawn_before[in_range]
 
     def at(self, positions: Array) -> tuple[Array, Array]:
-        """`draws`, for positions that lie near each other, in any order."""
-        low = int(positions.min())
-        sources, before = self.draws(low, int(positions.max()) + 1)
-        return sources[positions - low], before[positions - low]
+        """Return what `draws` does, for positions in any order that lie near each other."""
+        lowest = int(positions.min())
+        sources, drawn_before = self.draws(lowest, int(positions.max()) + 1)
+        return sources[positions - lowest], drawn_before[positions - lowest]
 
     def drawn_before(self, position: int) -> Array:
-        """Each source's rows among the first `position`."""
-        counts = self._counts(np.array([max(position - self.sources - 2, 0)]))[0]
+        """Return how many of the first `position` rows each source gives."""
+        earlier_time = max(position - self._source_count - 2, 0)
+        counts = self._counts(np.array([earlier_time]))[0]
         sources, _ = self.draws(int(counts.sum()), position)
-        return np.asarray(counts + np.bincount(sources, minlength=self.sources))
+        return np.asarray(counts + np.bincount(sources, minlength=self._source_count))
 
     def end_of(self, rows: Array, *, of_all: bool) -> int | None:
-        """The position after which one source, or every one, has given its `rows`.
+        """Return the position after which one source, or every one, has given its `rows`.
 
         A source that the schedule never takes that far is not waited for.
         """
         times = self._times_of(rows)
-        if not len(reached := times[times < _LAST_TIME]):
+        reached = times[times < _NEVER]
+        if not len(reached):
             return None
-        if not (time := reached.max() if of_all else reached.min()):
+        time = reached.max() if of_all else reached.min()
+        if time == 0:
             return 0
         start, stop = self._counts(np.array([time - 1, time])).sum(axis=1).tolist()
-        sources, before = self.draws(start, stop)
-        lasts = np.flatnonzero((times[sources] == time) & (before == rows[sources] - 1))
-        return int(start + lasts[-1 if of_all else 0] + 1)
+        sources, drawn_before = self.draws(start, stop)
+        last_rows = np.flatnonzero((times[sources] == time) & (drawn_before == rows[sources] - 1))
+        last_row = last_rows[-1] if of_all else last_rows[0]
+        return int(start + last_row + 1)

@@ -6,6 +6,9 @@ from typing import Any
 from prepkit.errors import InputError
 from prepkit.loading.dataset import Indexed, Tensors
 
+# The trainer would also count negative_2_input_ids among the columns of negative_.
+_NEW_PREFIXES = {"": "anchor_", "negative_": "negative_1_"}
+
 
 class SentenceCollator:
     """The `data_collator` of a SentenceTransformerTrainer that trains on `rows.to_hf()`.
@@ -22,7 +25,7 @@ class SentenceCollator:
                 f"made by {view.manifest.recipe['name']}."
             )
         self._rows = rows
-        self._columns = view.names
+        self._columns = view.batch_columns
         self.valid_label_columns = ["labels"]  # which the trainer's batch samplers ask for
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> Tensors:
@@ -30,10 +33,12 @@ class SentenceCollator:
             [{name: row[name] for name in self._columns} for row in features]
         )
         texts = {}
-        for column in (name for name in self._columns if name.endswith("input_ids")):
-            side = column.removesuffix("input_ids")
-            # The trainer would also count negative_2_input_ids among the columns of negative_.
-            name = {"": "anchor_", "negative_": "negative_1_"}.get(side, side)
-            texts[f"{name}input_ids"] = batch[column]
-            texts[f"{name}attention_mask"] = batch[f"{side}attention_mask"]
-        return texts | ({"label": batch["labels"]} if "labels" in batch else {})
+        for column in self._columns:
+            if column.endswith("input_ids"):
+                prefix = column.removesuffix("input_ids")
+                new_prefix = _NEW_PREFIXES.get(prefix, prefix)
+                texts[f"{new_prefix}input_ids"] = batch[column]
+                texts[f"{new_prefix}attention_mask"] = batch[f"{prefix}attention_mask"]
+        if "labels" in batch:
+            texts["label"] = batch["labels"]
+        return texts

@@ -1,12 +1,16 @@
-"""A split's parts as one sequence of rows and of tokens, mapped as they are first read."""
+"""A split's parts as one sequence of rows and of tokens, mapped as they are first read.
+
+A part is a file, and holds one or more *chunks*, which are Arrow record batches. A *position*
+counts the tokens of all the split's rows, laid end to end.
+"""
 
 import hashlib
-import tempfile
+import math
 import weakref
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,283 +21,241 @@ from msgspec.structs import replace
 from prepkit.errors import DamagedError
 from prepkit.kernels.columns import Array, as_numpy, offsets_of, scalars, touch
 from prepkit.kernels.repeats import repeated_order
+from prepkit.loading.mapped_columns import MappedColumn, RepeatedColumn, join_views
+from prepkit.loading.spooling import spooled
 from prepkit.store.index import MANY_PARTS, chunks_of
 from prepkit.store.manifest import SplitInfo
 from prepkit.store.parts import map_part
 from prepkit.store.paths import OutputDir, PartDir, damage_mark
 
-
-def spooled(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> pa.Table:
-    """A table of any size, over a temporary file that lasts as long as the table does."""
-    with tempfile.NamedTemporaryFile(prefix="prepkit-") as file:
-        with pa.ipc.new_stream(file.name, schema) as writer:
-            for batch in batches:
-                writer.write_batch(batch)
-        with pa.memory_map(file.name) as mapped:
-            return pa.ipc.open_stream(mapped).read_all()
+Column = MappedColumn
 
 
-def join_views(views: list[memoryview]) -> Array:
-    """Copy views of one type into one array."""
-    # Not np.concatenate: it gives the GIL up for each view, and then waits to get it back.
-    return np.frombuffer(bytearray().join(views), views[0].format if views else np.int32)
+class _MappedPart(NamedTuple):
+    """A part's chunks, and those of their columns that have been read, by chunk and name."""
 
-
-class Column:
-    """Numbers, lists of numbers or lists of those, as views of the mapped file."""
-
-    def __init__(self, column: pa.Array) -> None:
-        self.levels: list[Array] = []
-        while pa.types.is_large_list(column.type):
-            self.levels.append(as_numpy(column.offsets))
-            column = column.values
-        is_bits = pa.types.is_boolean(column.type)
-        self.values = as_numpy(column.cast(pa.int8()) if is_bits else column)
-        self.memory = self.values.data  # several times quicker than an array to slice and to join
-
-    def cell(self, row: int, level: int = 0) -> Any:
-        if level == len(self.levels):
-            return self.values[row]
-        start, stop = self.levels[level][row : row + 2].tolist()
-        if level + 1 == len(self.levels):
-            return self.values[start:stop]
-        return [self.cell(inner, level + 1) for inner in range(start, stop)]
-
-    def touch(self, row: int) -> None:
-        start, stop = row, row + 1
-        for offsets in self.levels:
-            touch(offsets[start : stop + 1])
-            start, stop = offsets[start], offsets[stop]
-        touch(self.values[start:stop])
-
-    def lengths(self) -> Array:
-        """Each row's length, or that of its longest choice."""
-        lengths = np.diff(self.levels[-1])
-        if len(self.levels) == 1:
-            return lengths
-        return np.maximum.reduceat(lengths, self.levels[0][:-1])
-
-
-class _RepeatedTokens:
-    """Stands for the tokens of a column's repeated rows, end to end. Only slices are made."""
-
-    def __init__(self, stored: Column, rows: Array, offsets: Array) -> None:
-        self._memory = stored.memory
-        self._offsets = offsets
-        self._starts = stored.levels[-1][rows]
-
-    def __getitem__(self, span: slice) -> memoryview:
-        start, stop = span.start, min(span.stop, int(self._offsets[-1]))
-        first, last = self._offsets.searchsorted([start, stop - 1], "right") - 1
-        edges = self._offsets[first : last + 2]
-        shifts = self._starts[first : last + 1] - edges[:-1]
-        starts = (np.maximum(edges[:-1], start) + shifts).tolist()
-        stops = (np.minimum(edges[1:], stop) + shifts).tolist()
-        joined = b"".join(self._memory[a:b] for a, b in zip(starts, stops, strict=True))
-        return np.frombuffer(joined, self._memory.format).data
-
-
-class _RepeatedColumn(Column):
-    """A column whose rows come in an order that has some several times. It copies no values."""
-
-    def __init__(self, stored: Column, rows: Array) -> None:
-        self._stored = stored
-        self._rows = rows
-        if len(stored.levels) == 1:
-            self.levels = [offsets_of(stored.lengths()[rows])]
-            self.memory = _RepeatedTokens(stored, rows, self.levels[0])  # type: ignore[assignment]
-
-    def cell(self, row: int, level: int = 0) -> Any:
-        return self._stored.cell(int(self._rows[row]))
-
-    def touch(self, row: int) -> None:
-        self._stored.touch(int(self._rows[row]))
-
-
-class _Mapped(NamedTuple):
     batches: list[pa.RecordBatch]
-    columns: dict[tuple[int, str], Column]
+    columns: dict[tuple[int, str], MappedColumn]
 
 
 # Of all splits together, as Linux allows a process some 65,000 mappings. The oldest goes first.
 MAX_MAPPED = 8192
-_in_order_mapped = deque[tuple["weakref.ref[StoredSplit]", int]]()
+_parts_in_mapping_order = deque[tuple["weakref.ref[StoredSplit]", int]]()
 
 
 class StoredSplit:
-    """A row that is to come several times counts as so many rows, spread over its record batch."""
+    """Random access to the rows and tokens of one split of an output.
+
+    A row that is to come several times counts as so many rows, spread over its chunk.
+    """
 
     def __init__(self, output: OutputDir, split: str, info: SplitInfo, version: str = "") -> None:
-        self.info, self._folder = info, output.split(split)
+        self.info = info
         if info.repeats:
             self.info = replace(info, rows=info.repeats.rows, tokens=info.repeats.tokens)
+        self._folder = output.split(split)
         self._chunks = chunks_of(output, info, version)
-        self._firsts = np.append(np.flatnonzero(self._chunks["is_first"]), len(self._chunks))
+        # Each of these three has a last entry for the split's end.
+        self._first_chunks = np.append(np.flatnonzero(self._chunks["is_first"]), len(self._chunks))
         self._row_starts = array("q", offsets_of(self._chunks["rows"]).tobytes())
         self._token_starts = array("q", offsets_of(self._chunks["tokens"]).tobytes())
-        self._parts: dict[int, _Mapped] = {}
-        self._columns: dict[tuple[int, str], Column] = {}
+        self._parts: dict[int, _MappedPart] = {}
+        self._columns: dict[tuple[int, str], MappedColumn] = {}
         self.is_slow = False  # then reads wait without the GIL, so that threads can wait together
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_parts": {}, "_columns": {}}  # a worker process maps the files again
 
+    def _chunk_of_row(self, row: int) -> int:
+        return bisect_right(self._row_starts, row) - 1
+
+    def _chunk_of_token(self, position: int) -> int:
+        return bisect_right(self._token_starts, position) - 1
+
     @property
     def part_count(self) -> int:
-        return len(self._firsts) - 1
+        return len(self._first_chunks) - 1
 
     def part(self, number: int) -> PartDir:
-        return PartDir(self._folder / bytes(self._chunks["name"][self._firsts[number]]).hex())
+        return PartDir(self._folder / bytes(self._chunks["name"][self._first_chunks[number]]).hex())
 
     def part_at(self, row: int) -> tuple[int, int]:
-        """The part that holds a row, and that part's first row."""
-        number = bisect_right(self._firsts, bisect_right(self._row_starts, row) - 1) - 1
-        return number, self._row_starts[self._firsts[number]]
+        """Return the number of the part that holds a row, and that part's first row."""
+        part = bisect_right(self._first_chunks, self._chunk_of_row(row)) - 1
+        return part, self.first_row_of(part)
+
+    def first_row_of(self, part: int) -> int:
+        return self._row_starts[int(self._first_chunks[part])]
 
     def checksums_before(self, part: int) -> str:
-        """One hash of all the earlier parts."""
-        return hashlib.sha256(self._chunks["sha256"][self._firsts[:part]].tobytes()).hexdigest()
+        """Return one hash of all the parts before this one."""
+        checksums = self._chunks["sha256"][self._first_chunks[:part]]
+        return hashlib.sha256(checksums.tobytes()).hexdigest()
 
     def checksums(self, parts: int) -> list[str]:
         """Return the SHA-256 of each of the first parts."""
-        return [bytes(sha256).hex() for sha256 in self._chunks["sha256"][self._firsts[:parts]]]
+        checksums = self._chunks["sha256"][self._first_chunks[:parts]]
+        return [bytes(checksum).hex() for checksum in checksums]
 
-    def first_row_of(self, part: int) -> int:
-        return self._row_starts[int(self._firsts[part])]
-
-    def token_at_row(self, row: int) -> int:
-        """Where a row starts among all the tokens."""
-        if row >= self._row_starts[-1]:
-            return self._token_starts[-1]
-        chunk = bisect_right(self._row_starts, row) - 1
-        offsets = self._column(chunk, "input_ids").levels[0]
-        return self._token_starts[chunk] + int(offsets[row - self._row_starts[chunk]])
-
-    @cached_property
-    def schema(self) -> pa.Schema:
-        schema = self._map(0)[0]
-        if self.info.repeats:
-            return schema.remove(schema.get_field_index(self.info.repeats.column))
-        return schema
-
-    def _order(self, batch: pa.RecordBatch) -> Array:
-        assert self.info.repeats
-        return repeated_order(as_numpy(batch[self.info.repeats.column]))
-
-    def _batches(self, part: int) -> list[pa.RecordBatch]:
-        batches = self._map(part)[1]
-        if not (repeats := self.info.repeats):
-            return batches
-        return [
-            batch.drop_columns([repeats.column]).take(scalars(self._order(batch), np.int64))
-            for batch in batches
-        ]
-
-    def place_in_file(self, row: int) -> tuple[int, int]:
-        """Return the part that holds a row, and where the part's file has it."""
-        part, first = self.part_at(row)
-        if not self.info.repeats:
-            return part, row - first
-        batches = self._map(part)[1]
-        starts = offsets_of([batch.num_rows for batch in batches])
-        orders = [start + self._order(batch) for start, batch in zip(starts, batches, strict=False)]
-        return part, int(np.concatenate(orders)[row - first])
+    def chunk_sizes(self) -> tuple[Array, Array]:
+        """Return the rows and the tokens of each chunk."""
+        return self._chunks["rows"], self._chunks["tokens"]
 
     def _map(self, part: int) -> tuple[pa.Schema, list[pa.RecordBatch]]:
-        own, path = self._chunks[self._firsts[part] : self._firsts[part + 1]], self.part(part).data
-        counts = ["stored_rows", "stored_tokens"] if self.info.repeats else ["rows", "tokens"]
-        chunks = [chunk for chunk in own[counts].tolist() if chunk[0]]
+        """Map a part's file, and check it against the manifest. No row is repeated."""
+        path = self.part(part).data
         if damage_mark(path).exists():
             raise DamagedError(
                 f"{path} has the wrong checksum. Run the command that made it again."
             )
-        return map_part(path, chunks, int(own["size"][0]))
+        chunks = self._chunks[self._first_chunks[part] : self._first_chunks[part + 1]]
+        fields = ["stored_rows", "stored_tokens"] if self.info.repeats else ["rows", "tokens"]
+        sizes = [(rows, tokens) for rows, tokens in chunks[fields].tolist() if rows]
+        return map_part(path, sizes, int(chunks["size"][0]))
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        schema, _ = self._map(0)
+        if self.info.repeats:
+            return schema.remove(schema.get_field_index(self.info.repeats.column))
+        return schema
+
+    def _repeated_rows(self, batch: pa.RecordBatch) -> Array:
+        """Return a chunk's row numbers, each as often as the row is to come."""
+        assert self.info.repeats
+        return repeated_order(as_numpy(batch[self.info.repeats.column]))
 
     def record_batches(self, first_row: int = 0) -> Iterator[pa.RecordBatch]:
-        """From the part that holds a row on. They are mapped only while they are in use."""
-        parts = range(self.part_at(first_row)[0] if first_row else 0, self.part_count)
-        return (batch for part in parts for batch in self._batches(part))
+        """Yield the chunks from the part that holds a row on. Each is mapped only while in use."""
+        first_part = self.part_at(first_row)[0] if first_row else 0
+        for part in range(first_part, self.part_count):
+            for batch in self._map(part)[1]:
+                if self.info.repeats:
+                    rows = scalars(self._repeated_rows(batch), np.int64)
+                    yield batch.drop_columns([self.info.repeats.column]).take(rows)
+                else:
+                    yield batch
 
-    def spread(self, most: int) -> list[pa.RecordBatch]:
-        """Return the rows of at most so many parts, evenly spread. Each is there only once."""
-        filled = np.flatnonzero(self._chunks["rows"][self._firsts[:-1]])
-        parts = filled[:: max(-(-len(filled) // most), 1)].tolist()
-        return [batch for part in parts for batch in self._map(part)[1]]
+    def spread(self, max_parts: int) -> list[pa.RecordBatch]:
+        """Return the chunks of at most so many parts, evenly spread. No row is repeated."""
+        filled_parts = np.flatnonzero(self._chunks["rows"][self._first_chunks[:-1]])
+        stride = max(math.ceil(len(filled_parts) / max_parts), 1)
+        return [batch for part in filled_parts[::stride].tolist() for batch in self._map(part)[1]]
 
     @property
     def can_be_mapped_whole(self) -> bool:
         return self.part_count <= MAX_MAPPED and not self.info.repeats
 
     def table(self) -> pa.Table:
+        """Return all the rows: over the parts' own files if possible, or else over a copy."""
         if not self.can_be_mapped_whole:
             return spooled(self.record_batches(), self.schema)
         return pa.Table.from_batches(self.record_batches(), self.schema)
 
-    def _forget(self, part: int) -> None:
-        for key in tuple(self._parts.pop(part, _Mapped([], {})).columns):
-            self._columns.pop(key, None)
+    def _unmap(self, part: int) -> None:
+        mapped = self._parts.pop(part, None)
+        if mapped is not None:
+            for key in list(mapped.columns):  # a copy, as another thread may add one
+                self._columns.pop(key, None)
 
-    def _column(self, chunk: int, name: str) -> Column:
-        if (found := self._columns.get((chunk, name))) is None:
-            part = int(self._firsts.searchsorted(chunk, "right")) - 1
-            if (mapped := self._parts.get(part)) is None:
-                mapped = self._parts[part] = _Mapped(self._map(part)[1], {})
-                _in_order_mapped.append((weakref.ref(self), part))
-            batch = mapped.batches[chunk - self._firsts[part]]
-            found = Column(batch[name])
-            if self.info.repeats:
-                found = _RepeatedColumn(found, self._order(batch))
-            mapped.columns[chunk, name] = self._columns[chunk, name] = found
-            while len(_in_order_mapped) > MAX_MAPPED:
-                owner, oldest = _in_order_mapped.popleft()
-                if split := owner():
-                    split._forget(oldest)
-        return found
+    def _column(self, chunk: int, name: str) -> MappedColumn:
+        """Return a chunk's column. Its part stays mapped until MAX_MAPPED newer ones are."""
+        column = self._columns.get((chunk, name))
+        if column is not None:
+            return column
+        part = int(self._first_chunks.searchsorted(chunk, "right")) - 1
+        mapped = self._parts.get(part)
+        if mapped is None:
+            mapped = _MappedPart(self._map(part)[1], {})
+            self._parts[part] = mapped
+            _parts_in_mapping_order.append((weakref.ref(self), part))
+        batch = mapped.batches[chunk - self._first_chunks[part]]
+        column = MappedColumn(batch[name])
+        if self.info.repeats:
+            column = RepeatedColumn(column, self._repeated_rows(batch))
+        self._columns[chunk, name] = column
+        mapped.columns[chunk, name] = column
+        while len(_parts_in_mapping_order) > MAX_MAPPED:
+            owner, oldest_part = _parts_in_mapping_order.popleft()
+            if split := owner():
+                split._unmap(oldest_part)
+        return column
+
+    def _token_offsets(self, chunk: int) -> Array:
+        """Return where each of a chunk's rows starts among its tokens, and where the last ends."""
+        return self._column(chunk, "input_ids").levels[0]
 
     def cells(self, indices: Array, *names: str) -> dict[str, list[Any]]:
-        rows = indices.tolist()
-        chunks = [bisect_right(self._row_starts, row) - 1 for row in rows]
-        places = [(c, row - self._row_starts[c]) for c, row in zip(chunks, rows, strict=True)]
-        for name in names if self.is_slow else ():
-            for chunk, row in places:
-                self._column(chunk, name).touch(row)
-        return {name: [self._column(c, name).cell(row) for c, row in places] for name in names}
+        """Return, for each named column of numbers, its values in these rows."""
+        locations = []
+        for row in indices.tolist():
+            chunk = bisect_right(self._row_starts, row) - 1
+            locations.append((chunk, row - self._row_starts[chunk]))
+        if self.is_slow:
+            for name in names:
+                for chunk, row in locations:
+                    self._column(chunk, name).touch(row)
+        return {
+            name: [self._column(chunk, name).cell(row) for chunk, row in locations]
+            for name in names
+        }
+
+    def place_in_file(self, row: int) -> tuple[int, int]:
+        """Return the part that holds a row, and the row's number in that part's file."""
+        part, first_row = self.part_at(row)
+        if not self.info.repeats:
+            return part, row - first_row
+        _, batches = self._map(part)
+        starts = offsets_of([batch.num_rows for batch in batches])[:-1]
+        file_rows = [
+            start + self._repeated_rows(batch) for start, batch in zip(starts, batches, strict=True)
+        ]
+        return part, int(np.concatenate(file_rows)[row - first_row])
 
     def values(self, row: int, names: list[str]) -> dict[str, Any]:
-        """Of any type, as Python's."""
-        part, place = self.place_in_file(row)
+        """Return one row's values in columns of any type, as Python objects."""
+        part, file_row = self.place_in_file(row)
         table = pa.Table.from_batches(self._map(part)[1])
-        return {name: table[name][place].as_py() for name in names}
+        return {name: table[name][file_row].as_py() for name in names}
 
-    def length_runs(self, start: int, stop: int) -> Iterator[Array]:
-        """The tokens of each row in a range. It reads the parts' offsets, and no token."""
-        at = self.part_at(start)[1] if start else 0
+    def lengths_by_chunk(self, start: int, stop: int) -> Iterator[Array]:
+        """Yield the lengths of a range of rows. It reads the parts' offsets, and no token."""
+        first_row = self.part_at(start)[1] if start else 0
         for batch in self.record_batches(start):
-            if at >= stop:
+            if first_row >= stop:
                 return
-            yield Column(batch["input_ids"]).lengths()[max(start - at, 0) : stop - at]
-            at += batch.num_rows
+            lengths = MappedColumn(batch["input_ids"]).lengths()
+            yield lengths[max(start - first_row, 0) : stop - first_row]
+            first_row += batch.num_rows
 
     @cached_property
     def lengths(self) -> Array:
-        runs = self.length_runs(0, self._row_starts[-1])
-        return np.concatenate([np.empty(0), *runs], dtype=np.int32, casting="unsafe")
+        """The length of every row."""
+        by_chunk = self.lengths_by_chunk(0, self._row_starts[-1])
+        return np.concatenate([np.empty(0), *by_chunk], dtype=np.int32, casting="unsafe")
 
     def lengths_at(self, indices: Array) -> Array:
+        """Return the lengths of some rows. Of a large split, it maps only the parts with them."""
         if self.part_count < MANY_PARTS:
             return np.asarray(self.lengths[indices])
         cells = self.cells(indices, "input_ids")["input_ids"]
-        return np.array([max(map(len, c)) if isinstance(c, list) else len(c) for c in cells])
+        # A cell that is a list holds several choices.
+        return np.array(
+            [max(map(len, cell)) if isinstance(cell, list) else len(cell) for cell in cells]
+        )
 
     def tokens(self, start: int, stop: int, name: str = "input_ids") -> list[Array]:
         """Return a run of tokens, as one view for each chunk that it lies in."""
         views = []
         while start < stop:
-            chunk = bisect_right(self._token_starts, start) - 1
+            chunk = self._chunk_of_token(start)
             base = self._token_starts[chunk]
             views.append(np.asarray(self._column(chunk, name).memory[start - base : stop - base]))
             start = self._token_starts[chunk + 1]
         return views
+
+    def tokens_to_end_of_chunk(self, start: int) -> Array:
+        return self.tokens(start, self._token_starts[self._chunk_of_token(start) + 1])[0]
 
     def token_views(self, starts: Array, stops: Array, name: str = "input_ids") -> list[memoryview]:
         """Return one view for each run of tokens. No run may be empty."""
@@ -321,41 +283,41 @@ class StoredSplit:
         """Return a copy of several runs of tokens, end to end. No run may be empty."""
         return join_views(self.token_views(starts, stops))
 
+    def token_at_row(self, row: int) -> int:
+        """Return the position of a row's first token."""
+        if row >= self._row_starts[-1]:
+            return self._token_starts[-1]
+        chunk = self._chunk_of_row(row)
+        offset = self._token_offsets(chunk)[row - self._row_starts[chunk]]
+        return self._token_starts[chunk] + int(offset)
+
     def row_at(self, position: int) -> int:
-        """The row that holds a token."""
-        chunk = bisect_right(self._token_starts, position) - 1
-        offsets = self._column(chunk, "input_ids").levels[0]
-        within = position - self._token_starts[chunk]
-        return self._row_starts[chunk] + int(np.searchsorted(offsets, within, "right")) - 1
+        """Return the row that holds a token."""
+        chunk = self._chunk_of_token(position)
+        offset = position - self._token_starts[chunk]
+        row_in_chunk = int(self._token_offsets(chunk).searchsorted(offset, "right")) - 1
+        return self._row_starts[chunk] + row_in_chunk
 
     def extent_at(self, position: int) -> tuple[int, int]:
-        """Where the row that holds a token starts and ends."""
-        chunk = bisect_right(self._token_starts, position) - 1
+        """Return the positions at which the row that holds a token starts and ends."""
+        chunk = self._chunk_of_token(position)
         row = self.row_at(position) - self._row_starts[chunk]
-        start, stop = self._column(chunk, "input_ids").levels[0][row : row + 2].tolist()
+        start, stop = self._token_offsets(chunk)[row : row + 2].tolist()
         return self._token_starts[chunk] + start, self._token_starts[chunk] + stop
 
-    def chunk_sizes(self) -> tuple[Array, Array]:
-        """Return the rows and the tokens of each record batch."""
-        return self._chunks["rows"], self._chunks["tokens"]
-
     def row_edges(self, chunk: int) -> Array:
-        """Return where a record batch's rows start among all the tokens, and where it ends."""
-        return np.asarray(self._token_starts[chunk] + self._column(chunk, "input_ids").levels[0])
+        """Return the positions at which a chunk's rows start, and that at which it ends."""
+        return np.asarray(self._token_starts[chunk] + self._token_offsets(chunk))
 
     def starts_row(self, start: int, stop: int) -> Array:
-        """Mark the tokens of a run that are the first of their row."""
-        marks = np.zeros(stop - start, bool)
+        """Return, for each token of a run, whether it is the first of its row."""
+        is_first = np.zeros(stop - start, bool)
         position = start
         while position < stop:
-            chunk = bisect_right(self._token_starts, position) - 1
+            chunk = self._chunk_of_token(position)
             base = self._token_starts[chunk]
-            offsets = self._column(chunk, "input_ids").levels[0]
+            offsets = self._token_offsets(chunk)
             first, last = offsets.searchsorted([position - base, stop - base])
-            marks[offsets[first:last] + base - start] = True
+            is_first[offsets[first:last] + base - start] = True
             position = self._token_starts[chunk + 1]
-        return marks
-
-    def chunk_from(self, start: int) -> Array:
-        """The tokens from a position to the end of its chunk."""
-        return self.tokens(start, self._token_starts[bisect_right(self._token_starts, start)])[0]
+        return is_first

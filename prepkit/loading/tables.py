@@ -11,47 +11,54 @@ from prepkit.loading.views.rows import any_column
 from prepkit.store.manifest import step_column_name
 
 SOURCE = "source"
-_ROWS_PER_PICK = 1 << 16
+_ORDER_BATCH_SIZE = 1 << 16
 
 
 def _with_one_type(tables: list[pa.Table], name: str) -> list[pa.Table]:
-    """Only a column whose type differs among the sources, such as an id, is copied."""
-    cells = [t[name].to_pylist() if name in t.column_names else [None] * len(t) for t in tables]
-    if name == "prompt" and len({isinstance(c, str) for some in cells for c in some}) > 1:
+    """Return the tables with a copy of one column, in a type that holds all of their values."""
+    cells: list[object] = []
+    for table in tables:
+        cells += table[name].to_pylist() if name in table.column_names else [None] * len(table)
+    if name == "prompt" and len({isinstance(cell, str) for cell in cells}) > 1:
         raise InputError(
             "Some sources' prompts are chats and others' are text, and a trainer takes one kind. "
             "Prepare all of them with the same --chat-template."
         )
-    column = any_column([cell for some in cells for cell in some])
-    starts = offsets_of(list(map(len, tables))).tolist()
-    return [
-        table.select([other for other in table.column_names if other != name]).append_column(
-            name, column.slice(start, len(table))
-        )
-        for table, start in zip(tables, starts, strict=False)
-    ]
+    column = any_column(cells)
+    retyped = []
+    start = 0
+    for table in tables:
+        others = table.select([other for other in table.column_names if other != name])
+        retyped.append(others.append_column(name, column.slice(start, len(table))))
+        start += len(table)
+    return retyped
 
 
 def joined_table(feed: RowSampler, epoch: int) -> pa.Table:
-    """Return every source's rows once, each with its source's name."""
+    """Return every source's rows once, each with its source's name.
+
+    Only a column whose type differs among the sources, such as an id, is copied.
+    """
     tables = [view.table(epoch) for view in feed.views]
     names = list(dict.fromkeys(name for table in tables for name in table.column_names))
     for name in names:
-        if len({t.schema.field(name).type for t in tables if name in t.column_names}) > 1:
+        types = {table.schema.field(name).type for table in tables if name in table.column_names}
+        if len(types) > 1:
             tables = _with_one_type(tables, name)
-    column = step_column_name(SOURCE, names)
-    named = [
-        table.append_column(column, pa.repeat(name, len(table)))
+    source_column = step_column_name(SOURCE, names)
+    with_sources = [
+        table.append_column(source_column, pa.repeat(name, len(table)))
         for name, table in zip(feed.names, tables, strict=True)
     ]
-    return pa.concat_tables(named, promote_options="default")
+    return pa.concat_tables(with_sources, promote_options="default")
 
 
 def row_order(feed: RowSampler, rows: int, epoch: int) -> Array:
-    """Return where a mixture's first rows lie in `joined_table`."""
-    firsts = offsets_of(list(map(len, feed.views)))
+    """Return where a mixture's first rows lie in the table that `joined_table` makes."""
+    first_rows = offsets_of(list(map(len, feed.views)))
     order = [np.empty(0, np.int64)]
-    for start in range(0, rows, _ROWS_PER_PICK):
-        picks = feed.picks(start, min(start + _ROWS_PER_PICK, rows), epoch, Shuffle(enabled=True))
-        order.append(firsts[picks.sources] + picks.rows)
+    for start in range(0, rows, _ORDER_BATCH_SIZE):
+        stop = min(start + _ORDER_BATCH_SIZE, rows)
+        indices = feed.picks(start, stop, epoch, Shuffle(enabled=True))
+        order.append(first_rows[indices.sources] + indices.rows)
     return np.concatenate(order)

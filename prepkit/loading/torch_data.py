@@ -5,19 +5,22 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from prepkit.loading.dataset import Rows, Tensors
-from prepkit.loading.mixture import Mixture, Streams
+from prepkit.loading.dataset import SplitDataset, Tensors
+from prepkit.loading.iterable_mixture import IterableMixture
+from prepkit.loading.mixture import Mixture
 
 
-class TorchRows(Rows, Dataset[Tensors]):
-    pass
+class TorchRows(SplitDataset, Dataset[Tensors]):
+    """The rows of one split, as a torch dataset."""
 
 
 class TorchMixture(Mixture, Dataset[Tensors]):
-    pass
+    """A mixture of prepared sources, as a torch dataset."""
 
 
-class TorchStreams(Streams, IterableDataset[Any]):
+class TorchIterableMixture(IterableMixture, IterableDataset[Any]):
+    """A mixture of plain iterables, as a torch dataset."""
+
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         # Some iterables share themselves among workers and some do not, so either would be wrong.

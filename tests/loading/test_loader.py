@@ -17,7 +17,7 @@ from support.resumable import loaders
 from support.tiny import tiny_model
 
 import prepkit
-from prepkit.loading.devices import as_tensors, cross_narrow
+from prepkit.loading.devices import as_tensors, copy_then_widen
 from prepkit.loading.order import BLOCKS_PER_WINDOW, Shuffle
 
 
@@ -222,7 +222,7 @@ def test_narrow_arrays_widen_to_the_same_tensors(prepared, options):
     batch = prepkit.load(prepared["prose"], **options).view.rows([0, 1])
     assert batch["input_ids"].itemsize < 8
     assert batch["input_ids"].max() > 2**15
-    crossed = {name: cross_narrow(name, v, torch.device("cpu")) for name, v in batch.items()}
+    crossed = {name: copy_then_widen(name, v, torch.device("cpu")) for name, v in batch.items()}
     torch.testing.assert_close(crossed, as_tensors(batch))
 
 

@@ -11,9 +11,9 @@ pytestmark = pytest.mark.slurm
 
 PROGRAM = """
 import os, sys
-from prepkit.loading.ranks import place
+from prepkit.loading.ranks import resolve_rank
 with open(sys.argv[1], "a") as file:
-    print(*place(None, None), file=file)
+    print(*resolve_rank(None, None), file=file)
 """
 
 

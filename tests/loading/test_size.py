@@ -37,7 +37,7 @@ def test_opening_reads_no_list_of_parts_and_mappings_are_bounded(many, monkeypat
 def test_a_damaged_part_is_named_when_it_is_first_read(many, tmp_path):
     copy = shutil.copytree(many, tmp_path / "copy")
     parts = sorted(copy.glob("train/*/data.arrow"))
-    assert len(parts) > opening._CHECK_BATCH_SIZE
+    assert len(parts) > opening._MAX_PARTS_CHECKED_AT_OPENING
     parts[7].write_bytes(parts[7].read_bytes()[:-8])
     rows = prepkit.load(copy, numpy=True)
     with pytest.raises(prepkit.InputError, match=parts[7].parent.name):
@@ -50,7 +50,7 @@ def test_a_stored_packing_is_the_one_made_in_memory(many, tmp_path, monkeypatch,
     copy = shutil.copytree(many, tmp_path / "copy", ignore=shutil.ignore_patterns(".index"))
     expected = tokens(prepkit.load(copy, seq_len=40, pack=pack, numpy=True))
     monkeypatch.setattr(packed_rows, "STORED_FROM", 1)
-    monkeypatch.setattr(packed_rows, "_AT_ONCE", 64)
+    monkeypatch.setattr(packed_rows, "_PIECES_IN_MEMORY", 64)
     monkeypatch.setenv("PREPKIT_CACHE", str(tmp_path / "cache"))
     if not is_writable:  # also for root
         (copy / ".index").touch()

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from prepkit.errors import InputError, unknown
-from prepkit.loading.views import blocks, packed, rows
-from prepkit.loading.views.base import Options, View
+from prepkit.loading.views import blocks, noisy_blocks, packed, rows
+from prepkit.loading.views.base import View, ViewOptions
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, MAX_SEQ_LEN, NOISY_LAYOUTS, Layout, Manifest
 from prepkit.store.paths import OutputDir
 
@@ -16,8 +16,8 @@ __all__ = ["View", "open_view"]
 _VIEWS: dict[Layout, type[View]] = {
     "rows": rows.RowView,
     "blocks": blocks.BlockView,
-    "masked_blocks": blocks.MaskedBlockView,
-    "corrupted_blocks": blocks.CorruptedBlockView,
+    "masked_blocks": noisy_blocks.MaskedBlockView,
+    "corrupted_blocks": noisy_blocks.CorruptedBlockView,
     "masked_rows": rows.MaskedRowView,
     "sentence_pairs": rows.SentencePairView,
     "preferences": rows.PreferenceView,
@@ -25,7 +25,7 @@ _VIEWS: dict[Layout, type[View]] = {
 }
 
 
-def _require_infillable(output: OutputDir, manifest: Manifest, options: Options) -> None:
+def _require_infillable(output: OutputDir, manifest: Manifest, options: ViewOptions) -> None:
     if not 0 <= options.fim_rate <= 1:
         raise InputError(f"fim_rate must be from 0 to 1, not {options.fim_rate}.")
     if manifest.layout != "blocks" or options.pack:
@@ -42,13 +42,16 @@ def _require_infillable(output: OutputDir, manifest: Manifest, options: Options)
 
 def _require_suited(view: View) -> None:
     """Refuse the options that a view would not act on."""
-    options, layout = view.options, view.manifest.layout
-    made = f"{view.output.root} was made by the recipe {view.manifest.recipe['name']}"
+    options = view.options
+    layout = view.manifest.layout
+    made_by = f"{view.output.root} was made by the recipe {view.manifest.recipe['name']}"
     has_token_labels = layout == "rows" and view.padding.named("token_labels")
     if options.shift and not (layout == "blocks" or has_token_labels):
-        raise InputError(f"shift is for next-token labels, as lm and sft give, and {made}.")
+        raise InputError(f"shift is for next-token labels, as lm and sft give, and {made_by}.")
     if options.positions and not options.pack and (layout != "blocks" or options.fim_rate):
-        raise InputError(f"positions is for an lm output's blocks, without fim_rate, and {made}.")
+        raise InputError(
+            f"positions is for an lm output's blocks, without fim_rate, and {made_by}."
+        )
     if options.shuffle_documents and (layout not in DOCUMENT_LAYOUTS or options.pack):
         raise InputError(
             "shuffle_documents is for the blocks of lm, mlm and span. Other rows, and packed "
@@ -61,7 +64,8 @@ def _require_suited(view: View) -> None:
 
 
 def _require_numbers(view: View, name: str) -> None:
-    kept = [other for other, column in view.stored_columns.items() if column.meaning == "kept"]
+    """Refuse a column that was not kept, or that does not have numbers in every row."""
+    kept = view.stored_columns_meaning("kept")
     if name not in kept:
         raise unknown("kept column", name, kept)
     for batch in view.stored.record_batches():
@@ -75,30 +79,31 @@ def _require_numbers(view: View, name: str) -> None:
             )
 
 
-def open_view(output: OutputDir, manifest: Manifest, split: str, **given: Any) -> View:
-    """`given` are fields of Options, where None means the default."""
+def open_view(output: OutputDir, manifest: Manifest, split: str, **arguments: Any) -> View:
+    """Return a split's training rows. `arguments` are ViewOptions' fields; None is the default."""
     if manifest.layout == "text":
         raise InputError(
             f"{output.root} holds text and no ids. Give it to --data with --recipe lm to tokenize "
             "it, or open it with datasets.load_from_disk."
         )
-    given = {name: value for name, value in given.items() if value is not None}
-    options = replace(Options(manifest.seq_len), **given)
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    options = replace(ViewOptions(manifest.seq_len), **arguments)
     if not 2 <= options.seq_len <= MAX_SEQ_LEN:
         raise InputError(
             f"seq_len must be at least 2, and at most {MAX_SEQ_LEN:,}; not {options.seq_len}."
         )
-    if ("mask_rate" in given or options.whole_words) and manifest.layout not in NOISY_LAYOUTS:
+    asks_for_masks = "mask_rate" in arguments or options.whole_words
+    if asks_for_masks and manifest.layout not in NOISY_LAYOUTS:
         raise InputError(
             f"mask_rate and whole_words are for masked outputs, and {output.root} was made by "
             f"the recipe {manifest.recipe['name']}."
         )
     if not 0 <= options.mask_rate < 1:
         raise InputError(f"mask_rate must be from 0 to below 1, not {options.mask_rate}.")
-    kind = _VIEWS[manifest.layout] if options.pack is None else packed.PackedView
+    view_class = _VIEWS[manifest.layout] if options.pack is None else packed.PackedView
     if options.fim_rate:
         _require_infillable(output, manifest, options)
-        kind = blocks.InfillBlockView
-    view = kind(output, manifest, split, options)
+        view_class = noisy_blocks.InfillBlockView
+    view = view_class(output, manifest, split, options)
     _require_suited(view)
     return view

@@ -2,7 +2,7 @@
 
 from copy import copy
 from itertools import accumulate, pairwise
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,19 +10,24 @@ import pyarrow as pa
 from prepkit.errors import InputError, unknown
 from prepkit.kernels.columns import Array
 from prepkit.kernels.ragged import Ragged
-from prepkit.loading.packed_rows import PackedPieces, Packing
+from prepkit.loading.mapped_columns import join_views
+from prepkit.loading.packed_rows import InMemoryPacking, Packing
 from prepkit.loading.packing import PACKERS
 from prepkit.loading.padding import Batch
-from prepkit.loading.stored import join_views
 from prepkit.loading.views.base import TOKEN_LABELS, View
 from prepkit.loading.views.packed_batches import PackedRows
 
 
 def _token_labels(view: View) -> str | None:
-    return next((n for n in view.names if view.stored_columns[n].meaning == "token_labels"), None)
+    """Return the name of the stored column that has a label for each token, if there is one."""
+    for name in view.stored_columns_meaning("token_labels"):
+        if name in view.batch_columns:
+            return name
+    return None
 
 
 def why_not_packable(view: View) -> str | None:
+    """Return the reason why a view's rows cannot be packed, or None if they can."""
     manifest = view.manifest
     if manifest.tokenizer.family != "causal":
         return (
@@ -37,33 +42,44 @@ def why_not_packable(view: View) -> str | None:
 
 
 class PackedView(View):
-    makes: ClassVar = TOKEN_LABELS
+    """Rows that each hold several pieces. A piece is a document, or `seq_len` tokens of one."""
+
+    added_columns: ClassVar = TOKEN_LABELS
     joins_rows = True
 
     def open(self) -> None:
         if self.options.pack not in PACKERS:
             raise unknown("packing", str(self.options.pack), PACKERS)
-        if why := why_not_packable(self):
-            raise InputError(f"{self.output.root} cannot be packed: {why}. Load it without pack=.")
+        if reason := why_not_packable(self):
+            raise InputError(
+                f"{self.output.root} cannot be packed: {reason}. Load it without pack=."
+            )
         self._labels = _token_labels(self)
         if self._labels and self.seq_len < self.manifest.seq_len:
-            runs = self.stored.length_runs(0, self.stored.info.rows)
-            if any(lengths.max(initial=0) > self.seq_len for lengths in runs):
+            by_chunk = self.stored.lengths_by_chunk(0, self.stored.info.rows)
+            if any(lengths.max(initial=0) > self.seq_len for lengths in by_chunk):
                 self.require_room()
         self._pack(())
 
     def _pack(self, breaks: tuple[int, ...]) -> None:
-        shape = str(self.options.pack), self.seq_len, self.output.index, self.manifest.fingerprint
-        spans = pairwise((0, *breaks, self.stored.info.rows))
-        self._packings: list[Packing | PackedPieces] = [
-            Packing(self.stored, range(*span), *shape) for span in spans
+        """Pack the documents between each two breaks apart from the others."""
+        self._packings: list[Packing | InMemoryPacking] = [
+            Packing(
+                self.stored,
+                documents=range(start, stop),
+                packer=str(self.options.pack),
+                width=self.seq_len,
+                folder=self.output.index,
+                version=self.manifest.fingerprint,
+            )
+            for start, stop in pairwise((0, *breaks, self.stored.info.rows))
         ]
         self._first_rows = list(accumulate(map(len, self._packings), initial=0))
 
-    def in_segments(self, breaks: tuple[int, ...]) -> "PackedView":
-        other = copy(self)
-        other._pack(breaks)
-        return other
+    def in_segments(self, breaks: tuple[int, ...]) -> Self:
+        view = copy(self)
+        view._pack(breaks)
+        return view
 
     @property
     def can_join_batches(self) -> bool:
@@ -75,19 +91,22 @@ class PackedView(View):
     def token_runs(self, indices: Array) -> tuple[Array, Array]:
         starts, lengths = self._pieces(indices).values.T
         order = np.argsort(starts)
-        starts, stops = starts[order], (starts + lengths)[order]
+        starts = starts[order]
+        lengths = lengths[order]
+        stops = starts + lengths
         # The pieces of a document that was longer than a row are joined again.
-        goes_on = (starts[1:] == stops[:-1]) & (lengths[order][:-1] == self.seq_len)
-        for place in np.flatnonzero(goes_on).tolist():
-            goes_on[place] = self.stored.extent_at(int(stops[place]))[0] < stops[place]
+        goes_on = (starts[1:] == stops[:-1]) & (lengths[:-1] == self.seq_len)
+        for piece in np.flatnonzero(goes_on).tolist():
+            next_document_start, _ = self.stored.extent_at(int(stops[piece]))
+            goes_on[piece] = next_document_start < stops[piece]
         return starts[np.append(True, ~goes_on)], stops[np.append(~goes_on, True)]
 
-    def with_rest(self, starts: Array, stops: Array) -> "PackedView":
-        other = copy(self)
-        rest = PackedPieces(starts, stops, str(self.options.pack), self.seq_len)
-        other._packings = [*self._packings, rest]
-        other.rest_rows = len(rest)
-        return other
+    def with_leftovers(self, starts: Array, stops: Array) -> Self:
+        view = copy(self)
+        leftovers = InMemoryPacking(starts, stops, str(self.options.pack), self.seq_len)
+        view._packings = [*self._packings, leftovers]
+        view.leftover_rows = len(leftovers)
+        return view
 
     def _pieces(self, indices: Array) -> Ragged:
         """Return the start and the length of each piece of each of these rows."""

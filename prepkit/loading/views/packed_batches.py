@@ -7,7 +7,7 @@ import numpy as np
 from prepkit.kernels.columns import IGNORE, Array, id_dtype, offsets_of
 from prepkit.kernels.ragged import Ragged
 from prepkit.loading.padding import Batch, boundary_columns
-from prepkit.loading.views.base import Options, counting, shifted
+from prepkit.loading.views.base import ViewOptions, positions_within, shifted
 
 
 class PackedRows:
@@ -29,7 +29,7 @@ class PackedRows:
         labels: Array | None,
         piece_lengths: Ragged,
         padding: Array,
-        options: Options,
+        options: ViewOptions,
     ) -> None:
         self._ids = ids
         self._labels = labels
@@ -52,7 +52,7 @@ class PackedRows:
         self._positions = starts_in_row[:-1].repeat(self._lengths).reshape(ids.shape)
         np.subtract(np.arange(width, dtype=id_dtype(width)), self._positions, out=self._positions)
         if options.segment_ids:
-            self._segment_ids = np.insert(counting(piece_lengths.lengths) + 1, row_ends, 0)
+            self._segment_ids = np.insert(positions_within(piece_lengths.lengths) + 1, row_ends, 0)
 
     def batch(self, start: int, stop: int, *, wide: bool, boundaries: bool) -> Batch:
         """Return a range of the rows as a batch.
