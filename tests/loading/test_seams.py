@@ -222,7 +222,7 @@ def test_infilled_documents_pack_and_mix_with_prose(build):
             ids = [*ids[1:second], *ids[third + 1 : -1], *ids[second + 1 : third], END]
             infilled += 1
         assert ids == [*plain, END]
-    assert 15 < infilled < 45 and f"{infilled} document(s) have" in str(code.manifest.notices)
+    assert 15 < infilled < 45 and f"{infilled} documents have" in str(code.manifest.notices)
     outputs = {"code": code, "prose": build("lm", prose(9, 99), "gpt2", add_tokens=marks)}
     rows = prepkit.mix({n: prepkit.load(o.path, pack="best_fit") for n, o in outputs.items()})
     assert (whole(rows)["input_ids"] == middle).sum() == infilled
