@@ -280,7 +280,10 @@ class StoredSplit:
         return views
 
     def gather(self, starts: Array, stops: Array) -> Array:
-        """Return a copy of several runs of tokens, end to end. No run may be empty."""
+        """Return a copy of several runs of tokens, end to end."""
+        is_filled = starts < stops
+        if not is_filled.all():
+            return self.gather(starts[is_filled], stops[is_filled])
         return join_views(self.token_views(starts, stops))
 
     def token_at_row(self, row: int) -> int:

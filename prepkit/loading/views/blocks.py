@@ -102,8 +102,7 @@ class BlockView(View):
         return [stored for run in runs for stored in self._shuffled.within(*run)]
 
     def _gather(self, runs: list[TokenRun]) -> Array:
-        filled = [(start, stop) for start, stop in self._as_stored(runs) if start < stop]
-        starts, stops = np.array(filled, np.int64).reshape(-1, 2).T
+        starts, stops = np.array(self._as_stored(runs), np.int64).reshape(-1, 2).T
         return self.stored.gather(starts, stops)
 
     def _starts_document(self, runs: list[TokenRun]) -> Array:
