@@ -28,7 +28,7 @@ from prepkit.sources.formats.warc import read_warc
 from prepkit.sources.records import Piece
 from prepkit.sources.storage.files import pin_local
 from prepkit.stages import stages_of
-from prepkit.steps.quality_rules import carried_settings
+from prepkit.steps.quality_rules import bundled_settings
 from prepkit.tokenize.engines import ENVIRONMENT
 
 FINEWEB = {"quality": ["gopher,fineweb"], "clean": ["c4,pii"]}
@@ -103,7 +103,7 @@ def texts_by_language(work, scratch):
     for code in [*dict(counts.most_common(5)), "zh"]:
         of_language = [row["text"] for row in rows if row["language"] == code]
         step = max(len(of_language) // TEXTS_A_LANGUAGE, 1)
-        by_name[carried_settings().names[code][0]] = of_language[::step][:TEXTS_A_LANGUAGE]
+        by_name[bundled_settings().names[code][0]] = of_language[::step][:TEXTS_A_LANGUAGE]
     return by_name
 
 
@@ -123,7 +123,7 @@ def beside_datatrove(work, data, scratch):
         "pages": [pages[n] for n in english],
         "texts": texts,
         "settings": {
-            name: msgspec.to_builtins(carried_settings().settings[name]) for name in texts
+            name: msgspec.to_builtins(bundled_settings().settings[name]) for name in texts
         },
         "timed": texts_in(web),
         "tokenizer": str(work / "tokenizers/gpt2/tokenizer.json"),

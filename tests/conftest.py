@@ -22,6 +22,7 @@ from support import DATA, ROOT, prose, write_jsonl
 from support.building import Builder
 from support.cluster import slurm
 from support.faults import Gated
+from support.in_process import work_in_this_process
 
 import prepkit
 from prepkit.cli import main
@@ -45,6 +46,14 @@ NEEDS = {
     "cuda": "needs a CUDA GPU",
     "slow": "takes long: run `make test-all`",
 }
+
+
+# What these test does not depend on processes, so their runs start none, which saves a second each.
+_IN_PROCESS = (
+    *("export/", "loading/", "plan/", "recipes/", "review/", "steps/", "sources/fields/"),
+    *("sources/formats/", "sources/benchmarks/", "job/test_catalogue", "released/test_recipes"),
+    *("test_compat", "test_examples"),
+)
 
 
 def _has(need):
@@ -75,6 +84,7 @@ def pytest_configure(config):
     compileall.compile_dir(ROOT / "prepkit", quiet=2)
     for need, reason in NEEDS.items():
         config.addinivalue_line("markers", f"{need}: {reason}")
+    config.addinivalue_line("markers", "processes: its runs use a real pool of workers")
     config.addinivalue_line("markers", "quick_one_in(n): its other cases are slow ones")
 
 
@@ -96,6 +106,15 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # what torch and transformers have made by now is never garbage
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    is_in_process = item.path.relative_to(ROOT / "tests").as_posix().startswith(_IN_PROCESS)
+    if not is_in_process or item.get_closest_marker("processes"):
+        return (yield)
+    with work_in_this_process():
+        return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

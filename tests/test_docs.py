@@ -17,7 +17,7 @@ from support.tiny import saved_model
 from tools import options_page
 
 import prepkit
-from prepkit.cli import _COMMANDS, app
+from prepkit.cli import app, command_functions
 from prepkit.job.job_file import with_profile
 from prepkit.job.options import Job, Slurm
 from prepkit.recipes import OFFERED
@@ -134,7 +134,7 @@ def test_three_real_sources_go_to_lora_steps_and_a_score(bash, clone):
 
 
 def test_the_examples_in_the_help_parse():
-    for command in _COMMANDS:
+    for command in command_functions():
         example = re.search(r"Example: (?:\w+=\$\()?prepkit ([^>)\n]*)", command.__doc__)
         assert app.parse_args(shlex.split(example[1]), exit_on_error=False)[0] is command
 

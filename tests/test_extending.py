@@ -32,7 +32,7 @@ ADDED = [
     ("recipes", "toy_recipe", '"lm:LanguageModel",', '"toy_recipe:Length",'),
     ("steps", "toy_steps", '"holdout:Holdout",', '"toy_steps:Split",'),
     ("steps", "toy_steps", '"where:Where",', '"toy_steps:Letters",'),
-    ("steps", "toy_steps", '"sample:Sample",', '"toy_steps:Longest",'),
+    ("steps", "toy_steps", '"sample:FractionSample",', '"toy_steps:Longest",'),
 ]
 TEXTS = prose(7)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prepkit.errors import DamagedError, InputError
-from prepkit.launch.overlap import surveyed
+from prepkit.launch.overlap import with_snapshots
 from prepkit.launch.run import Run
 from prepkit.stages import STAGES
 from prepkit.store.commit import discard
@@ -73,7 +73,7 @@ def _live_runs(save_dir: SaveDir, cutoff: float) -> list[Run]:
     """Return the runs that are at work or queued, or were planned after `cutoff` and may yet be."""
     return [
         run
-        for run, jobs in surveyed(Run.all(save_dir))
+        for run, jobs in with_snapshots(Run.all(save_dir))
         if jobs.is_live
         or any(not element.ended for element in jobs.elements)
         or (jobs.is_unqueued and jobs.launch.created >= cutoff)

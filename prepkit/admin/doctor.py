@@ -15,15 +15,8 @@ from prepkit.errors import PrepkitError
 from prepkit.job.options import Slurm
 from prepkit.launch.run import EVERY_STAGE
 from prepkit.launch.slurm import scheduler
-from prepkit.launch.slurm.requests import (
-    Directives,
-    Request,
-    Site,
-    check_options,
-    gpu_gres,
-    kind_of,
-    usual_request,
-)
+from prepkit.launch.slurm.options import Directives, check_options, gpu_gres
+from prepkit.launch.slurm.requests import JobRequest, Site, kind_of, usual_request
 from prepkit.launch.slurm.script import python_of, render
 from prepkit.launch.slurm.submit import clean_environment, variants
 from prepkit.launch.survey import SCHEDULER_SECONDS
@@ -48,7 +41,7 @@ def _scheduler_findings(site: Site) -> Iterator[Finding]:
 
 
 def _probe_script(
-    folder: Path, request: Request, slurm: Slurm, site: Site, lock_is_held: bool
+    folder: Path, request: JobRequest, slurm: Slurm, site: Site, lock_is_held: bool
 ) -> str:
     """Return the sbatch script that runs the probes on a node, which answer in `folder`."""
     # Where the request leaves its gres out, the partition may still give it a GPU.

@@ -12,14 +12,12 @@ from prepkit.errors import unknown
 from prepkit.job.options import Slurm
 from prepkit.launch.run import EVERY_STAGE, START_MARK, Run
 from prepkit.launch.slurm import script
+from prepkit.launch.slurm.options import Directives, gpu_gres, joined_gres
 from prepkit.launch.slurm.requests import (
-    Directives,
-    Request,
+    JobRequest,
     Site,
     by_job,
     directives,
-    gpu_gres,
-    joined_gres,
     kind_of,
     request_for,
     usual_request,
@@ -60,7 +58,7 @@ def find_template(name: str) -> Template:
     return templates()[name]
 
 
-def _request_for_run(step: str, slurm: Slurm, run: Run, site: Site) -> Request:
+def _request_for_run(step: str, slurm: Slurm, run: Run, site: Site) -> JobRequest:
     """Return what a stage's script asks of Slurm, sized for the work that a run has planned."""
     usual = usual_request(step, slurm)
     stages = by_job(run.stages).get(step)
@@ -78,7 +76,7 @@ def _request_for_run(step: str, slurm: Slurm, run: Run, site: Site) -> Request:
     return replace(request, megabytes=min(1024 + per_cpu * request.cpus, limit))
 
 
-def _request(template: Template, slurm: Slurm, run: Run | None, site: Site | None) -> Request:
+def _request(template: Template, slurm: Slurm, run: Run | None, site: Site | None) -> JobRequest:
     """Return what a template's script asks of Slurm."""
     if run and site:
         request = _request_for_run(template.step, slurm, run, site)

@@ -71,12 +71,6 @@ def command_functions() -> list[Callable[..., int | None]]:
     return list(map(resolve_name, _COMMAND_PATHS.values()))
 
 
-def __getattr__(name: str) -> object:
-    if name == "_COMMANDS":
-        return command_functions()
-    raise AttributeError(name)
-
-
 def _import_commands(command: str | None) -> None:
     """Import the command that is named, or else all of them, as the help shows their summaries."""
     names = [command] if command in _COMMAND_PATHS else list(_COMMAND_PATHS)

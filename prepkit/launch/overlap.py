@@ -16,7 +16,7 @@ _HEALTHY_STATES = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETED"}
 RunSnapshots = list[tuple[Run, JobsSnapshot]]
 
 
-def surveyed(runs: Iterable[Run]) -> Iterator[tuple[Run, JobsSnapshot]]:
+def with_snapshots(runs: Iterable[Run]) -> Iterator[tuple[Run, JobsSnapshot]]:
     """Yield each readable run with the state of its jobs. Slurm is asked once for each user."""
     queue = QueueCache()
     for run in runs:
@@ -37,7 +37,7 @@ def others_building(run: Run, *, or_unqueued: bool = False, or_later: bool = Fal
         if other.number < run.number or (or_later and other != run)
     ]
     building = []
-    for other, snapshot in surveyed(others[-_RECENT_RUNS:]):
+    for other, snapshot in with_snapshots(others[-_RECENT_RUNS:]):
         is_waiting = or_unqueued and snapshot.is_unqueued and not other.cancel_mark.exists()
         with suppress(InputError):  # its plan is damaged
             if (snapshot.is_building or is_waiting) and other.plan.stale:

@@ -13,10 +13,15 @@ from typing import TypeVar
 
 from prepkit.errors import DamagedError, InputError, is_disk_full
 from prepkit.launch.node import is_running
-from prepkit.launch.records import Attempt, RunOptions, damaged_run, job_id_of
-from prepkit.launch.records import Launch as Launch
-from prepkit.launch.records import SlurmJob as SlurmJob
-from prepkit.launch.records import StageInterval as StageInterval
+from prepkit.launch.records import (
+    Attempt,
+    Launch,
+    RunOptions,
+    SlurmJob,
+    StageInterval,
+    damaged_run,
+    job_id_of,
+)
 from prepkit.launch.run_options import save_options
 from prepkit.plan.bundles import BundleWriter, in_bundles
 from prepkit.plan.plan import Failure, Plan
@@ -260,7 +265,7 @@ class Run:
         with self.ignoring_write_errors():
             write_json(self.folder / "times" / f"{digest(intervals[0])[:16]}.json", intervals)
 
-    def spells(self) -> list[StageInterval]:
+    def intervals(self) -> list[StageInterval]:
         """Return when each element worked, in order.
 
         Where no such record is left, each element's last attempt stands for its work.

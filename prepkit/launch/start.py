@@ -25,7 +25,7 @@ from prepkit.launch.overlap import (
     is_on_course,
     is_same_work,
     refuse_loss_to_come,
-    surveyed,
+    with_snapshots,
 )
 from prepkit.launch.records import Launch, RunOptions
 from prepkit.launch.run import Run, store_draft
@@ -137,7 +137,7 @@ class PlannedJob:
         """Return the latest run, if there is nothing to build and it made just these outputs."""
         if self.has_work:
             return None
-        for run, snapshot in surveyed(Run.all(self.plan.save_dir)[-1:]):
+        for run, snapshot in with_snapshots(Run.all(self.plan.save_dir)[-1:]):
             with suppress(InputError):  # it is damaged
                 if snapshot.is_live:
                     is_usable = or_live

@@ -22,14 +22,12 @@ from prepkit.launch.run import EVERY_STAGE, Run
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.requests import kind_of
 from prepkit.launch.slurm.script import setup_failures
-from prepkit.launch.slurm.shares import do_step, finish_stage, position_in_array
+from prepkit.launch.slurm.shares import do_step, position_in_array
 from prepkit.launch.worker import Worker, log, logging_to
 from prepkit.store.network import is_outage
 
 _UNCERTAIN_WAIT_SECONDS = 900
 _MAX_RESTARTS_AFTER_OUTAGES = 3
-
-_finish = finish_stage
 
 
 class _TimeIsUp(BaseException):

@@ -36,7 +36,8 @@ from prepkit.sources.slicing import uncut
 from prepkit.sources.split_names import held_out_splits, in_usual_order
 from prepkit.sources.storage.files import names_hub_dataset
 from prepkit.steps import STEP_OPTIONS, STEPS
-from prepkit.steps.base import Benchmark, ColumnStep, Options, Rewrite, Step, StepContext
+from prepkit.steps.base import ColumnStep, Options, Rewrite, Step
+from prepkit.steps.context import Benchmark, StepContext
 from prepkit.steps.opened_files import version_of
 from prepkit.store.keys import key_of
 from prepkit.store.manifest import DOCUMENT_LAYOUTS

@@ -160,7 +160,9 @@ def _targets(
     real_models = [
         model for _, dataset, model in pairs if model and not _stand_in_for(dataset, model)
     ]
-    staged_by_key = stage_tokenizers(real_models, context.save_dir, context.mirror)
+    staged_by_key = stage_tokenizers(
+        real_models, context.save_dir, context.mirror, tries_engines=False
+    )
 
     new_salt = secrets.token_hex(8) if context.rebuild else None
     targets = []

@@ -36,7 +36,7 @@ class Recipe(RecordReader, frozen=True, kw_only=True):
     keeps_whole_questions: ClassVar[bool] = False  # in a held-out split, also past `seq_len`
     head: ClassVar[str | None] = None  # of a model that takes its batches, if they do not tell
     # For each count of its own: whether it is a warning, and what follows a 1 and other numbers.
-    counted: ClassVar[dict[str, Any]] = {}
+    counted: ClassVar[dict[str, tuple[bool, str, str]]] = {}
 
     overlong: Literal["cut", "drop"] | UnsetType = UNSET
     control_tokens: Literal["keep", "text"] | UnsetType = UNSET  # unset: see control_tokens.py

@@ -121,7 +121,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
 
     summary: ClassVar = "Pairs, triplets or scored pairs, for an embedding model"
     options: ClassVar = (TEXT_COLUMN, LABEL_COLUMN, NEGATIVES, COLUMN_PREFIX, *POLICIES)
-    counted: ClassVar[dict[str, Any]] = {
+    counted: ClassVar = {
         "unused_negatives": (
             False,
             "negative past --negatives was left out",

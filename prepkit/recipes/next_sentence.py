@@ -6,7 +6,7 @@ away.
 
 import re
 from itertools import pairwise
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -86,7 +86,7 @@ class NextSentence(RowRecipe, frozen=True, kw_only=True, tag="nsp"):
     layout: ClassVar[Layout] = "sentence_pairs"
     summary: ClassVar = "Masked sentence pairs, true or false, as BERT learns"
     options: ClassVar = (TEXT_COLUMN, CONTROL_TOKENS)
-    counted: ClassVar[dict[str, Any]] = {
+    counted: ClassVar = {
         "split_sentences": (
             False,
             "sentence is longer than half a row, and continues in the next",

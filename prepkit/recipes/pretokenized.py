@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -98,7 +98,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
     layout: ClassVar[Layout] = "blocks"
     summary: ClassVar = "Your own input_ids, with or without labels"
     options: ClassVar = (TEXT_COLUMN,)
-    counted: ClassVar[dict[str, Any]] = {
+    counted: ClassVar = {
         "unended_documents": (
             False,
             "document had no end token, and was given one",

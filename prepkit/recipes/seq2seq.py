@@ -97,7 +97,7 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
 
     summary: ClassVar = "A target text for a source text"
     options: ClassVar = (TEXT_COLUMN, TARGET_COLUMN, *_OPTIONS, *POLICIES)
-    counted: ClassVar[dict[str, Any]] = {
+    counted: ClassVar = {
         "copied_targets": (
             False,
             "target is the same as its source",

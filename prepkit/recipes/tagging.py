@@ -101,7 +101,7 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     default_seq_len: ClassVar = 512
     takes_conll: ClassVar = True
     points_into_text: ClassVar = True
-    counted: ClassVar[dict[str, Any]] = {
+    counted: ClassVar = {
         "further_windows": (
             False,
             "row continues a sentence that is longer than a row",

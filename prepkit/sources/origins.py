@@ -1,7 +1,7 @@
 """From a record's position in a slice to its file and line, which only the source knows."""
 
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
@@ -58,7 +58,7 @@ def is_cheap_to_read(stored: dict[str, Any], lines: tuple[int, int] | None) -> b
 
 def _batches(
     slice_: Slice, first_line: int | None, cuts: Path
-) -> Iterator[tuple[int, list[Record]]]:
+) -> Iterator[tuple[int, Sequence[Record]]]:
     """Yield a slice's records in batches, each with the position of its first.
 
     A share of a cut file is read from the file itself where that can be done, so that the file is

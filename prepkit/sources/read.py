@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
@@ -60,7 +60,7 @@ def _is_json_lines(file: File) -> bool:
 
 class NumberedBatch(NamedTuple):
     start: int  # its first record's position in the slice
-    records: Any  # a Sequence[Record]
+    records: Sequence[Record]
 
 
 class SliceReader:

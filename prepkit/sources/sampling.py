@@ -55,7 +55,7 @@ class Rewrites:
         self._results[source] = payloads
         return payloads
 
-    def apply(self, records: list[Record]) -> Documents:
+    def apply(self, records: Sequence[Record]) -> Documents:
         """Return the documents that the rewrites make of some records."""
         document_ids = []  # each one's record, and its number among that record's documents
         rewritten = []

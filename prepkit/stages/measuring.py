@@ -19,7 +19,7 @@ from prepkit.sources.rewritten import write_rewritten
 from prepkit.stages.encoders import with_encoder
 from prepkit.stages.results import SliceResults
 from prepkit.stages.rows import count_tokens
-from prepkit.steps.base import Batch, Measure, Rewrite
+from prepkit.steps.base import Measure, MeasureBatch, Rewrite
 from prepkit.steps.selection import HAS_VALUE, Selection, stored_type, with_gaps
 from prepkit.store.column_files import ColumnFile, ColumnWriter, new_column_file
 from prepkit.store.network import names_in
@@ -147,7 +147,7 @@ class _MeasuringPass:
         for name in step.reads:
             rows = columns[self._lane.provider_of(name)][indices]
             columns_read[name] = (rows[name], rows[HAS_VALUE])
-        batch = Batch(
+        batch = MeasureBatch(
             documents=documents.take(indices),
             parts=parts,
             columns=columns_read,

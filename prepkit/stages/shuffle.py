@@ -52,7 +52,7 @@ def _allow_many_open_files() -> None:
 class GroupSlice:
     """One slice as a Compare sees it: its stored columns, and a place to write the result.
 
-    The protocol `steps.base.ComparedSlice` describes each method.
+    The protocol `steps.groups.ComparedSlice` describes each method.
     """
 
     def __init__(self, plan: Plan, task: SliceTask, slot: int) -> None:
@@ -135,7 +135,7 @@ class GroupSlice:
 class ShuffleGroup:
     """One group of slices in one round, with its ways to talk to the other groups.
 
-    The protocol `steps.base.Group` describes each method.
+    The protocol `steps.groups.SliceGroup` describes each method.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ from collections import Counter
 from prepkit.errors import counted
 from prepkit.plan.plan import OutputPlan
 from prepkit.steps import RULES
-from prepkit.steps.base import Report
+from prepkit.steps.base import StepReport
 from prepkit.store.manifest import BenchmarkInfo, SplitInfo, added_up
 from prepkit.store.parts import Receipt
 
@@ -41,7 +41,7 @@ def _harsh_rule_warning(output: OutputPlan, splits: dict[str, SplitInfo]) -> str
 
 def report_steps(
     output: OutputPlan, splits: dict[str, SplitInfo], receipts: list[Receipt]
-) -> Report:
+) -> StepReport:
     """Gather the steps' reports into one. A step that finds the output unsound raises an error."""
     warnings: list[str] = []
     notices = drop_lines(splits, list(RULES))
@@ -59,7 +59,7 @@ def report_steps(
         benchmarks += report.benchmarks
         originals.update(dict(report.originals))
         scores += report.scores
-    return Report(
+    return StepReport(
         warnings=tuple(warnings),
         notices=tuple(notices),
         benchmarks=tuple(benchmarks),

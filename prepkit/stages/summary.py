@@ -161,9 +161,9 @@ def _row_messages(output: OutputPlan, splits: dict[str, SplitInfo]) -> Messages:
         limit = "their limits" if output.recipe.has_own_limits else f"{description.seq_len} tokens"
         cut_tokens = counted(counts.get("cut_tokens", 0), "token")
         notices.append(f"shortened {counted(shortened, 'row')} to {limit} ({cut_tokens} cut)")
-    for name, (is_warning, *wording) in (_COUNTED | output.recipe.counted).items():
+    for name, (is_warning, singular, plural) in (_COUNTED | output.recipe.counted).items():
         if count := counts.get(name):
-            line = counted(count, wording[0], wording[-1])
+            line = counted(count, singular, plural)
             if is_warning:
                 warnings.append(line)
             else:

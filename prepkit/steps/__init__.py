@@ -32,7 +32,7 @@ _LISTED = [
     "repeated_lines:RepeatedLines",
     "score:Score",
     "rank:Rank",
-    "sample:Sample",
+    "sample:FractionSample",
     "budget:RecordSample",
     "repeat:Repeat",
     "budget:Budget",

@@ -21,8 +21,7 @@ from prepkit.sources.documents import Documents, bad_record
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.parts import Part, prose_of
 from prepkit.sources.rewritten import Rewriter
-from prepkit.steps.context import Benchmark as Benchmark
-from prepkit.steps.context import StepContext as StepContext
+from prepkit.steps.context import StepContext
 from prepkit.steps.groups import SliceGroup
 from prepkit.store.column_files import Notes
 from prepkit.store.keys import key_of
@@ -60,7 +59,7 @@ class Condition(NamedTuple):
     applies_to_all: bool = False  # also to the documents that have no value, whose rows are zero
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """What a step tells the user about one output, and adds to its manifest."""
 
     warnings: tuple[str, ...] = ()
@@ -169,9 +168,9 @@ class Step(Struct, frozen=True, kw_only=True, tag_field="step"):
         """Say what would be lost if a new version of an output replaced the old, if anything."""
         return None
 
-    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> StepReport:
         """Sum up an output, from each part's `findings`. Raise InputError if it is unsound."""
-        return Report()
+        return StepReport()
 
 
 class Rewrite(Step, frozen=True, kw_only=True):
@@ -240,7 +239,7 @@ class ColumnStep(Step, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Batch:
+class MeasureBatch:
     """The documents that a Measure is given."""
 
     documents: Documents
@@ -274,7 +273,7 @@ class Measure(ColumnStep, frozen=True, kw_only=True):
     # A costly one gets only the documents that are still selected and have no value yet.
     is_costly: ClassVar[bool] = False
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         """Return a row of `columns` for each document."""
         raise NotImplementedError
 

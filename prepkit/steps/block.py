@@ -19,7 +19,7 @@ from prepkit.sources.fields.usage import Roles
 from prepkit.sources.formats.lines import BARE_CR, lines_of
 from prepkit.sources.records import Piece
 from prepkit.sources.storage.files import pin_local
-from prepkit.steps.base import Batch, Condition, Measure, Options, Report
+from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, StepReport
 from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
 from prepkit.store.digest import has_size
@@ -169,7 +169,7 @@ class Block(Measure, frozen=True, kw_only=True, tag="block"):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([("block_result", "u1")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         results = np.full(len(batch), _ALLOWED, np.uint8)
         lookups: list[tuple[int, int, int]] = []  # a hash, its document, and the result of a hit
         for index in range(len(batch)):
@@ -198,8 +198,8 @@ class Block(Measure, frozen=True, kw_only=True, tag="block"):
     def findings(self, columns: Array, notes: Notes, reached: Array) -> int:
         return int(np.count_nonzero((columns["block_result"] == _NO_URL) & reached))
 
-    def report(self, findings: list[int], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[int], splits: dict[str, SplitInfo]) -> StepReport:
         if not sum(findings):
-            return Report()
+            return StepReport()
         records = counted(sum(findings), "record has", "records have")
-        return Report(warnings=(f"{records} no URL, which --block cannot check",))
+        return StepReport(warnings=(f"{records} no URL, which --block cannot check",))

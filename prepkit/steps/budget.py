@@ -15,7 +15,7 @@ import numpy as np
 from prepkit.declarations import Option, flag
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
-from prepkit.steps.base import Compare, Condition, Options, Report, Role
+from prepkit.steps.base import Compare, Condition, Options, Role, StepReport
 from prepkit.steps.context import StepContext
 from prepkit.steps.groups import ComparedSlice, SliceGroup
 from prepkit.steps.sample import SAMPLE_HASH, SAMPLE_KEY_LIMIT, sample_keys
@@ -183,14 +183,14 @@ class RecordSample(_Quota, frozen=True, kw_only=True, tag=SAMPLE_RECORDS):
             return np.asarray(columns[TOKEN_COUNT] > 0, np.int64)
         return np.ones(len(columns[SAMPLE_HASH]), np.int64)
 
-    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> StepReport:
         warnings = [
             f"{split} has only {info.kept:,} of the {self.amount:,} records asked for"
             for split, info in splits.items()
             if not (info.held_out or info.drawn or SAMPLE_RECORDS in info.dropped)
             and info.kept < self.amount
         ]
-        return Report(warnings=tuple(warnings))
+        return StepReport(warnings=tuple(warnings))
 
 
 class Budget(_Quota, frozen=True, kw_only=True, tag="budget"):
@@ -230,7 +230,7 @@ class Budget(_Quota, frozen=True, kw_only=True, tag="budget"):
     def sizes(self, columns: dict[str, Array]) -> Array:
         return np.asarray(columns[TOKEN_COUNT] * columns.get(REPEATS, 1))
 
-    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> StepReport:
         warnings = []
         for split, info in splits.items():
             tokens = (info.repeats or info).tokens
@@ -238,4 +238,4 @@ class Budget(_Quota, frozen=True, kw_only=True, tag="budget"):
                 continue
             shortfall = f"only {tokens:,} of" if tokens else "fewer than"
             warnings.append(f"{split} has {shortfall} the {self.amount:,} tokens asked for")
-        return Report(warnings=tuple(warnings))
+        return StepReport(warnings=tuple(warnings))

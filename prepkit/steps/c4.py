@@ -12,7 +12,7 @@ from prepkit.kernels.columns import Array
 from prepkit.kernels.quality_words import SENTENCE_ENDS
 from prepkit.kernels.words import UNSPACED
 from prepkit.sources.removals import REMOVAL, without
-from prepkit.steps.base import Batch, Condition, Measure, Options, Role
+from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, Role
 from prepkit.steps.clean import C4, cleanings_in
 from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
@@ -148,7 +148,7 @@ class C4Lines(Measure, frozen=True, kw_only=True, tag=C4):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([("c4_verdict", "u1")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         verdicts = []
         removals = []
         for row, text in zip(batch.documents.rows.tolist(), batch.texts, strict=True):

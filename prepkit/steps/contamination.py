@@ -16,7 +16,7 @@ from prepkit.kernels.benchmark_index import BenchmarkIndex, BenchmarkItem
 from prepkit.kernels.columns import Array
 from prepkit.kernels.instructions import without_instructions
 from prepkit.sources.storage.files import split_places
-from prepkit.steps.base import Batch, Condition, Measure, Options, Report, Resources
+from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, Resources, StepReport
 from prepkit.steps.benchmark_items import read_items
 from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
@@ -126,7 +126,7 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([("first_item", "<i4")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         index = _load_index(self.items_path)
         texts = [
             "\n\n".join([part.text for part in parts if part.kind in ("prose", "quoted")])
@@ -157,10 +157,10 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
         held = {(name, number) for row, name, number in notes.get("held", ()) if reached[row]}
         return {"held": sorted(held), "too_short": notes.get("too_short", {})}
 
-    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> StepReport:
         if not findings:
             warning = "--decontaminate leaves held-out splits whole, and there is no other split"
-            return Report(warnings=(warning,))
+            return StepReport(warnings=(warning,))
         held = {(name, number) for finding in findings for name, number in finding["held"]}
         counts = Counter(name for name, _ in held)
         too_short = max((finding["too_short"] for finding in findings), key=len)
@@ -175,4 +175,4 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
                 f"{name}: {found_count} of its {counted(info.items, 'item')} found; "
                 f"{info.too_short:,} too short to look for"
             )
-        return Report(notices=tuple(notices), benchmarks=tuple(benchmarks.items()))
+        return StepReport(notices=tuple(notices), benchmarks=tuple(benchmarks.items()))

@@ -14,7 +14,7 @@ from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import utf8
 from prepkit.kernels.sorting import sortable_bits
 from prepkit.sources.documents import MALFORMED
-from prepkit.steps.base import Batch, Condition, Options
+from prepkit.steps.base import Condition, MeasureBatch, Options
 from prepkit.steps.context import StepContext
 from prepkit.steps.duplicate_search import COPY_GROUP, LEAST_PREFERRED, PREFERENCE
 from prepkit.steps.duplicates import drops_copies
@@ -75,7 +75,7 @@ class DedupWithin(_DedupExpression, frozen=True, kw_only=True, tag="dedup_within
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(COPY_GROUP, "<u8"), (self._failure_column, "?")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         results = self.results(batch)
         # 7, 7.0 and "7" are one value.
         texts = (str(result).removesuffix(".0") for result in results)
@@ -132,7 +132,7 @@ class Prefer(_DedupExpression, frozen=True, kw_only=True, tag="prefer"):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(PREFERENCE, "<u8"), (self._failure_column, "?")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         """Return each document's preference: the lowest wins, and one with no value comes last."""
         results = self.results(batch)
         numbers = np.array(list(map(_as_number, results)), np.float64)

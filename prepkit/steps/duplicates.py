@@ -14,7 +14,7 @@ from prepkit.errors import InputError, blaming, unknown
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import MIN_SIMILARITY
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.steps.base import Compare, Condition, Options, Report, Role
+from prepkit.steps.base import Compare, Condition, Options, Role, StepReport
 from prepkit.steps.context import StepContext
 from prepkit.steps.duplicate_candidates import send_candidate_pairs, send_keys
 from prepkit.steps.duplicate_decisions import publish_edges, write_duplicates
@@ -146,11 +146,11 @@ class CopySearch(Compare, frozen=True, kw_only=True):
             copies[f"{cause['dataset']}, {cause['split']}"] += int(count)
         return dict(copies)
 
-    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[Any], splits: dict[str, SplitInfo]) -> StepReport:
         if any(info.dropped.keys() & self.rules.keys() for info in splits.values()):
-            return Report(originals=tuple(added_up(filter(None, findings)).items()))
+            return StepReport(originals=tuple(added_up(filter(None, findings)).items()))
         first_reason = next(iter(self.rules))
-        return Report(notices=(f"no {first_reason.replace('_', ' ')} was found",))
+        return StepReport(notices=(f"no {first_reason.replace('_', ' ')} was found",))
 
 
 class Duplicates(CopySearch, frozen=True, kw_only=True, tag="duplicates"):

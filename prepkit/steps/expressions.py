@@ -18,7 +18,7 @@ from prepkit.sources.documents import Documents
 from prepkit.sources.fields.lookup import names_in
 from prepkit.sources.fields.usage import Roles
 from prepkit.steps import sql
-from prepkit.steps.base import Batch, Measure, Options, Report
+from prepkit.steps.base import Measure, MeasureBatch, Options, StepReport
 from prepkit.steps.column_values import ABSENT, search_for_values, values_in, with_fields
 from prepkit.steps.context import StepContext
 from prepkit.steps.sql_values import (
@@ -69,10 +69,10 @@ def _column_names(sample: Documents) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _trial_batch(sample: Documents, context: StepContext) -> Batch:
+def _trial_batch(sample: Documents, context: StepContext) -> MeasureBatch:
     """Return the sample as a batch in which the other steps' columns have no values yet."""
     has_value = np.zeros(len(sample), bool)
-    return Batch(
+    return MeasureBatch(
         documents=sample,
         parts=[],
         columns={
@@ -180,7 +180,7 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
         """Return a document's result, or a RecordError if no document may have that."""
         return result
 
-    def _tried_on(self, sample: Batch) -> Self:
+    def _tried_on(self, sample: MeasureBatch) -> Self:
         """Return the step as it works on a sample, or raise InputError.
 
         Texts that look like times are read as times, unless the expression works only on texts.
@@ -199,7 +199,7 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
         step.results(sample, are_checked=not any(operand.is_of_step for operand in operands))
         return step
 
-    def _require_sound(self, sample: Batch, *, is_strict: bool) -> None:
+    def _require_sound(self, sample: MeasureBatch, *, is_strict: bool) -> None:
         """Raise InputError if the expression is at fault, and not some record.
 
         It is if its types do not fit, or if it fails on all records. With `is_strict`, one will do.
@@ -233,7 +233,7 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
         return tuple(operand.name for operand in self.operands if operand.is_of_step)
 
     def _typed_values(
-        self, operand: Operand, batch: Batch
+        self, operand: Operand, batch: MeasureBatch
     ) -> Iterator[tuple[Any, SqlType] | RecordError]:
         """Yield each document's value of an operand with its type, or why it cannot be read."""
         if operand.is_of_step:
@@ -258,7 +258,7 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
                 )
 
     def _group_by_types(
-        self, batch: Batch
+        self, batch: MeasureBatch
     ) -> tuple[dict[tuple[SqlType, ...], _TypedRows], dict[int, RecordError]]:
         """Group the documents by their operands' types. Also return each unreadable one's error."""
         columns = [list(self._typed_values(operand, batch)) for operand in self.operands]
@@ -296,7 +296,7 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
         middle = len(rows) // 2
         return self._evaluate(types, rows[:middle]) + self._evaluate(types, rows[middle:])
 
-    def results(self, batch: Batch, *, are_checked: bool = True) -> list[Any]:
+    def results(self, batch: MeasureBatch, *, are_checked: bool = True) -> list[Any]:
         """Return each document's result. Where bad records are skipped, it may be a RecordError."""
         groups, errors = self._group_by_types(batch)
         results: list[Any] = [None] * len(batch)
@@ -315,8 +315,8 @@ class ExpressionStep(Measure, frozen=True, kw_only=True):
     def findings(self, columns: Array, notes: Notes, reached: Array) -> dict[str, Any]:
         return {"seen": list(notes.get("seen", ()))}
 
-    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> StepReport:
         for name, known in self.unseen.items():
             if not any(name in finding["seen"] for finding in findings):
                 raise _no_column(name, known, self.tag())
-        return Report()
+        return StepReport()

@@ -13,7 +13,7 @@ from prepkit.errors import InputError, NotReadyError
 from prepkit.kernels.columns import Array
 from prepkit.kernels.quality import measure_quality
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.steps.base import Batch, Condition, Measure, Options
+from prepkit.steps.base import Condition, Measure, MeasureBatch, Options
 from prepkit.steps.context import StepContext
 from prepkit.steps.language import LANGUAGE, LANGUAGE_SCORE, LANGUAGE_TYPE, NO_LANGUAGE, judged_text
 from prepkit.steps.quality_rules import (
@@ -22,7 +22,7 @@ from prepkit.steps.quality_rules import (
     MIN_LANGUAGE_SCORE,
     RULES,
     LanguageSettings,
-    carried_settings,
+    bundled_settings,
     families_in,
     read_settings,
     thresholds_in,
@@ -53,14 +53,14 @@ def _all_settings(path: str | None) -> dict[str, LanguageSettings]:
     user_settings = read_json(Path(path), dict[str, LanguageSettings]) if path else {}
     if user_settings is None:
         raise NotReadyError(f"{path} is not there, or is cut short.")
-    return carried_settings().settings | user_settings
+    return bundled_settings().settings | user_settings
 
 
 def _settings_name(code: str, text: str) -> str:
     """Return FineWeb-2's name for a language. Where it has two scripts, the text decides."""
     if code == "en":
         return _ENGLISH
-    names = carried_settings().names.get(code, [code])
+    names = bundled_settings().names.get(code, [code])
     if len(names) == 1:
         return names[0]
     letters = "".join(filter(str.isalpha, judged_text(text)))
@@ -106,7 +106,7 @@ class FineWeb2(Measure, frozen=True, kw_only=True, tag=FINEWEB2):
         user_settings: dict[str, LanguageSettings] = {}
         for location in split_commas(options.get("language_settings")):
             user_settings |= read_settings(Path(location).expanduser())
-        name = digest(carried_settings(), user_settings)[:32]
+        name = digest(bundled_settings(), user_settings)[:32]
         path = context.data.save_dir.pinned / f"{name}.json"
         if user_settings:
             context.pinned_files[path] = msgspec.json.encode(user_settings)
@@ -141,7 +141,7 @@ class FineWeb2(Measure, frozen=True, kw_only=True, tag=FINEWEB2):
             measures["stop_words"] = [sum(word in text for word in stop_words) for text in texts]
         return measures
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         languages, _ = batch.columns[LANGUAGE]
         scores, _ = batch.columns[LANGUAGE_SCORE]
         codes = [code.decode() for code in languages.tolist()]

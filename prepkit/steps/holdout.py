@@ -21,7 +21,7 @@ from prepkit.sources.fields.lookup import is_null, optional_value, require_colum
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.records import Slice
 from prepkit.sources.sampling import SAMPLED_RECORDS
-from prepkit.steps.base import OTHER_SPLIT, Batch, Condition, Measure, Options, Role
+from prepkit.steps.base import OTHER_SPLIT, Condition, Measure, MeasureBatch, Options, Role
 from prepkit.steps.context import StepContext
 from prepkit.steps.holdout_keys import GroupingTexts, common_keys, key_of_text, keys_of, moved_keys
 from prepkit.store.column_files import ColumnFile, Notes, new_column_file
@@ -244,7 +244,7 @@ class Holdout(Measure, frozen=True, kw_only=True, tag="holdout"):
         """Return whether a key goes to validation. A moved key goes to the other side."""
         return self._is_in_range(key) != (key in _unpacked_keys(self.moved))
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         keys: dict[int, int | None] = {}  # by record: its documents stay with its first
         rows = []
         for index, position in enumerate(batch.documents.positions.tolist()):

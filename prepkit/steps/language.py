@@ -14,7 +14,7 @@ from prepkit.kernels.columns import Array
 from prepkit.kernels.language import NgramModel, class_probabilities
 from prepkit.kernels.words import CharacterTable, code_points
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.steps.base import Batch, Condition, Measure, Options, Resources
+from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, Resources
 from prepkit.steps.classifiers import load_fasttext
 from prepkit.steps.context import StepContext
 from prepkit.steps.model_files import PinnedModel, pin_model
@@ -154,7 +154,7 @@ class Language(Measure, frozen=True, kw_only=True, tag=LANGUAGE):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(LANGUAGE, LANGUAGE_TYPE), (LANGUAGE_SCORE, "<f4")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         texts = list(map(judged_text, batch.texts))
         columns = np.zeros(len(texts), self.columns)
         if self.model:

@@ -9,7 +9,7 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, blaming, unknown
 from prepkit.kernels.columns import Array
 from prepkit.kernels.quality import measure_quality
-from prepkit.steps.base import Batch, Condition, Measure, Options, Report
+from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, StepReport
 from prepkit.steps.clean import C4, cleanings_in
 from prepkit.steps.context import StepContext
 from prepkit.steps.quality_rules import (
@@ -103,7 +103,7 @@ class Quality(Measure, frozen=True, kw_only=True, tag="quality"):
         names = dict.fromkeys(rule.column for rule in self._rules)
         return np.dtype([*((name, "<f8") for name in names), (self._foreign_column, "?")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         texts = batch.texts
         measures = measure_quality(texts, ENGLISH_STOP_WORDS, with_ngrams=GOPHER in self.families)
         columns = np.empty(len(texts), self.columns)
@@ -126,7 +126,7 @@ class Quality(Measure, frozen=True, kw_only=True, tag="quality"):
         foreign = np.count_nonzero(columns[self._foreign_column] & reached)
         return int(foreign), int(np.count_nonzero(reached))
 
-    def report(self, findings: list[tuple[int, int]], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[tuple[int, int]], splits: dict[str, SplitInfo]) -> StepReport:
         foreign = sum(count for count, _ in findings)
         judged = sum(count for _, count in findings)
         cause = (
@@ -140,8 +140,8 @@ class Quality(Measure, frozen=True, kw_only=True, tag="quality"):
                 "with --language en."
             )
         if foreign > _MANY_FOREIGN * judged:
-            return Report(warnings=(f"{cause}. To keep those, give --quality fineweb2",))
-        return Report()
+            return StepReport(warnings=(f"{cause}. To keep those, give --quality fineweb2",))
+        return StepReport()
 
 
 class QualityOfCleaned(Quality, frozen=True, kw_only=True, tag="cleaned_quality"):

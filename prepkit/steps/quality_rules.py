@@ -142,7 +142,7 @@ class BundledSettings(NamedTuple):
 
 
 @cache
-def carried_settings() -> BundledSettings:
+def bundled_settings() -> BundledSettings:
     text = resources.files(__package__).joinpath("fineweb2.tsv").read_text("utf-8")
     lines = [line for line in text.split("\n") if line and not line.startswith("#")]
     bundled = BundledSettings(settings={}, names={})

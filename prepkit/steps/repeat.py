@@ -9,7 +9,7 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
 from prepkit.sources.documents import MALFORMED
-from prepkit.steps.base import Batch, Condition, Options, Role
+from prepkit.steps.base import Condition, MeasureBatch, Options, Role
 from prepkit.steps.context import StepContext
 from prepkit.steps.expressions import ExpressionStep, is_number_type
 from prepkit.steps.sample import SAMPLE_HASH, SAMPLE_KEY_LIMIT, sample_keys
@@ -72,7 +72,7 @@ class Repeat(ExpressionStep, frozen=True, kw_only=True, tag=REPEAT):
             )
         return result
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         results = self.results(batch)
         times = [_UNTESTABLE if isinstance(result, RecordError) else result for result in results]
         whole, fraction = np.divmod(np.array(times, float), 1)

@@ -12,7 +12,7 @@ from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import utf8
 from prepkit.sources.removals import REMOVAL
-from prepkit.steps.base import Batch, Compare, Condition, Measure, Options, Role
+from prepkit.steps.base import Compare, Condition, Measure, MeasureBatch, Options, Role
 from prepkit.steps.context import StepContext
 from prepkit.steps.duplicates import LINES, LINES_REMOVED, dedup_modes
 from prepkit.steps.groups import ComparedSlice, SliceGroup
@@ -61,7 +61,7 @@ class LineHashes(Measure, frozen=True, kw_only=True, tag="line_hashes"):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(_LINE_COUNT, "<u4"), (_TEXT_LENGTH, "<u4")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         spans = []
         hashes = []
         sizes = []

@@ -9,7 +9,7 @@ from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import SignedPart, signature_type, signatures_of
 from prepkit.sources.parts import Part
 from prepkit.sources.records import Fields
-from prepkit.steps.base import Batch, Measure, Options, Role
+from prepkit.steps.base import Measure, MeasureBatch, Options, Role
 from prepkit.steps.context import StepContext
 from prepkit.steps.duplicate_search import RESULT
 from prepkit.steps.duplicates import PROMPT, CopySearch, dedup_modes, key_columns
@@ -66,7 +66,7 @@ class PromptSignature(Measure, frozen=True, kw_only=True, tag=PROMPT_SIGNATURE):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(PROMPT_SIGNATURE, f"V{signature_type(has_minhash=False).itemsize}")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         return signatures_of(list(map(_prompt_of, batch.parts)), has_minhash=False).view(
             self.columns
         )

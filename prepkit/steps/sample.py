@@ -11,7 +11,7 @@ from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import utf8
 from prepkit.kernels.words import mix_bits
-from prepkit.steps.base import Batch, Condition, Measure, Options, Role
+from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, Role
 from prepkit.steps.context import StepContext
 from prepkit.store.column_files import Notes
 
@@ -27,7 +27,7 @@ def sample_keys(hashes: Array, seed: int) -> Array:
     return (mix_bits(hashes ^ salt) >> np.uint64(2)).view(np.int64)
 
 
-class Sample(Measure, frozen=True, kw_only=True, tag="sample"):
+class FractionSample(Measure, frozen=True, kw_only=True, tag="sample"):
     """Hashes each document's text for all the steps that sample, and applies --sample."""
 
     options: ClassVar = (
@@ -70,7 +70,7 @@ class Sample(Measure, frozen=True, kw_only=True, tag="sample"):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(SAMPLE_HASH, "<u8")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         texts = (
             text or " ".join(part.text for part in parts)  # a document of ids has no prose
             for text, parts in zip(batch.texts, batch.parts, strict=True)

@@ -9,7 +9,7 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, counted, unknown
 from prepkit.kernels.columns import Array
 from prepkit.sources.fields.lookup import has_column, split_commas
-from prepkit.steps.base import Batch, Measure, Options, Report, Resources
+from prepkit.steps.base import Measure, MeasureBatch, Options, Resources, StepReport
 from prepkit.steps.classifiers import load_classifier, load_fasttext
 from prepkit.steps.context import StepContext
 from prepkit.steps.model_files import LABEL_PREFIX, PinnedModel, pin_model
@@ -131,7 +131,7 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(self.name, "<f4"), (self._truncated_column, "?")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         columns = np.zeros(len(batch), self.columns)
         if self.model.is_fasttext:
             assert self.label
@@ -151,7 +151,7 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
         histogram = {f"{edge:.2f}": int(n) for edge, n in zip(edges, counts, strict=True)}
         return notes | {"scored": len(scores), "long": int(truncated), "histogram": histogram}
 
-    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> StepReport:
         scored = sum(finding["scored"] for finding in findings)
         truncated = sum(finding["long"] for finding in findings)
         notice = f"{self.name}: scored {counted(scored, 'record')}"
@@ -164,4 +164,4 @@ class Score(Measure, frozen=True, kw_only=True, tag="score"):
             )
         histogram = added_up(finding.get("histogram", {}) for finding in findings)
         ordered = {edge: histogram[edge] for edge in sorted(histogram, key=float)}
-        return Report(notices=(notice,), scores=((self.name, ordered),))
+        return StepReport(notices=(notice,), scores=((self.name, ordered),))

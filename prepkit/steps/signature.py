@@ -9,7 +9,7 @@ from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import signature_type, signatures_of, utf8
 from prepkit.kernels.words import mix_bits
 from prepkit.sources.documents import Documents
-from prepkit.steps.base import Batch, Measure, Options, Role
+from prepkit.steps.base import Measure, MeasureBatch, Options, Role
 from prepkit.steps.context import StepContext
 from prepkit.steps.duplicate_search import RECORD_HASH, RECORD_POSITION, SIGNATURE
 from prepkit.steps.duplicates import copy_mode
@@ -50,7 +50,7 @@ class Signature(Measure, frozen=True, kw_only=True, tag="signature"):
         width = signature_type(self.has_minhash).itemsize
         return np.dtype([(SIGNATURE, f"V{width}"), (RECORD_HASH, "<u8"), (RECORD_POSITION, "<u4")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         compared = [
             [
                 (part.role, part.text, part.kind == "prose")

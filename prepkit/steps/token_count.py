@@ -13,7 +13,15 @@ import numpy as np
 from prepkit.declarations import Option, flag
 from prepkit.errors import InputError, counted
 from prepkit.kernels.columns import Array
-from prepkit.steps.base import LEFT_TO_RECIPE, Batch, Condition, Measure, Options, Resources, Role
+from prepkit.steps.base import (
+    LEFT_TO_RECIPE,
+    Condition,
+    Measure,
+    MeasureBatch,
+    Options,
+    Resources,
+    Role,
+)
 from prepkit.steps.context import StepContext
 from prepkit.steps.duplicates import LINES, LINES_REMOVED, dedup_modes, drops_copies
 from prepkit.store.column_files import Notes
@@ -88,7 +96,7 @@ class TokenCount(Measure, frozen=True, kw_only=True, tag="token_count"):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([(TOKEN_COUNT, "<i8"), ("shortest_side", "<i8"), ("longest_side", "<i8")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         return batch.count_tokens(batch.documents).view(self.columns).reshape(-1)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:

@@ -9,7 +9,7 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, counted
 from prepkit.kernels.columns import Array
 from prepkit.sources.documents import MALFORMED
-from prepkit.steps.base import Batch, Condition, Report, Role
+from prepkit.steps.base import Condition, MeasureBatch, Role, StepReport
 from prepkit.steps.expressions import ExpressionStep
 from prepkit.store.column_files import Notes
 from prepkit.store.manifest import SplitInfo
@@ -45,7 +45,7 @@ class Where(ExpressionStep, frozen=True, kw_only=True, tag=WHERE):
     def columns(self) -> np.dtype[Any]:
         return np.dtype([("where_result", "i1")])
 
-    def measure(self, batch: Batch) -> Array:
+    def measure(self, batch: MeasureBatch) -> Array:
         def code(result: object) -> int:
             if isinstance(result, RecordError):
                 return _UNTESTABLE
@@ -65,9 +65,9 @@ class Where(ExpressionStep, frozen=True, kw_only=True, tag=WHERE):
         nulls = int(np.count_nonzero((columns["where_result"] == _NULL) & reached))
         return super().findings(columns, notes, reached) | {"nulls": nulls}
 
-    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> Report:
+    def report(self, findings: list[dict[str, Any]], splits: dict[str, SplitInfo]) -> StepReport:
         super().report(findings, splits)
         if nulls := sum(finding["nulls"] for finding in findings):
             records = counted(nulls, "record, which was", "records, which were")
-            return Report(warnings=(f"--where is null for {records} dropped",))
-        return Report()
+            return StepReport(warnings=(f"--where is null for {records} dropped",))
+        return StepReport()

@@ -26,7 +26,7 @@ from prepkit.store.versioned import read_versioned as read_versioned
 
 # It enters every part's name. Raise it when cached parts may be wrong: each output is then built
 # again once. Sealed outputs stay readable, as that depends on FORMAT_VERSION alone.
-BUILD_VERSION = 2
+BUILD_VERSION = 3
 MAX_SEQ_LEN = 1 << 24
 SCORE_BIN = 0.02  # the width of a bin in a score's histogram
 

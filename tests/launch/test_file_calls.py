@@ -10,8 +10,8 @@ import pytest
 from support import write_jsonl
 from support.corpora import document
 
-from prepkit.launch import steps
 from prepkit.launch.run import Run
+from prepkit.launch.slurm.shares import finish_stage
 from prepkit.launch.worker import Worker
 
 CURATED = ("--dedup", "near")
@@ -68,7 +68,7 @@ def test_an_element_of_a_plain_array_does_not_scan_the_run_for_each_other_elemen
         with calls_under(run.save_dir.root) as paths:
             for stage in run.stages:
                 if "curate" in stage.job:
-                    steps._finish(run, worker, stage, 0, 50)
+                    finish_stage(run, worker, stage, 0, 50)
         return len(paths)
 
     assert 0 < calls(100) <= calls(5) + 5

@@ -72,7 +72,7 @@ def test_an_array_with_gaps_does_everything_and_cuts_a_file_once(
 def test_a_cancelled_runs_queued_jobs_do_nothing(cli, queue, planned):
     seen = queue("--hold", READY / "cpu-array.sbatch", planned)
     unseen = queue("--hold", "--array=0", "--job-name=mine", READY / "cpu-array.sbatch", planned)
-    assert f"Cancelled run-1 (jobs {seen})" in cli("cancel", planned).stdout
+    assert f"Cancelled run-1 (job {seen})" in cli("cancel", planned).stdout
     slurm("scontrol", "release", unseen)
     wait_until(lambda: not {seen, unseen} & set(slurm("squeue", "-ho", "%F").split()))
     found = status(cli, planned)

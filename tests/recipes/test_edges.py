@@ -155,4 +155,4 @@ def test_regression(classify, save_dir):
     assert prepkit.load(save_dir / "bert/c")[1]["labels"].dtype == torch.float32
     assert stored(save_dir / "bert/c")["labels"] == [0.5, -1, 2.25]
     assert math.isnan(stored(save_dir / "bert/c", "test")["labels"][0])
-    assert "have no score" in classify([0.5, None], test=[None], expect=2).stderr
+    assert "has no score" in classify([0.5, None], test=[None], expect=2).stderr

@@ -43,7 +43,7 @@ def test_an_unused_field_is_never_quoted(build, cli, tmp_path, recipe, record):
 def test_a_report_replaces_only_a_report(build, cli, tmp_path):
     output, page = build("lm", ["Fog"], "gpt2").path, tmp_path / "index.html"
     page.write_text("<h1>My page</h1>")
-    assert "no prepkit report" in cli("report", output, "--to", page).stderr
+    assert "not a prepkit report" in cli("report", output, "--to", page).stderr
     assert page.read_text() == "<h1>My page</h1>"
     page.unlink()
     assert [cli("report", output, "--to", page).returncode for _ in range(2)] == [0, 0]

@@ -9,7 +9,7 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 from support.corpora import drops, numbered
 from support.crawls import WEB, train_fasttext
 
-from prepkit.steps.quality_rules import carried_settings
+from prepkit.steps.quality_rules import bundled_settings
 
 SENTENCES = {
     "en": "the keeper of the lighthouse went down to the harbour and waited with his dog for boats "
@@ -91,7 +91,7 @@ def test_a_fasttext_model_tells_more_languages_whose_settings_are_read(build, tm
     texts = numbered([prose_in("de"), prose_in("ru")])
     (entry,) = drops(build("text", texts, None, **options))
     assert "no settings for qaa_Cyrl" in entry.because
-    settings = vars_of(carried_settings().settings["rus_Cyrl"])
+    settings = vars_of(bundled_settings().settings["rus_Cyrl"])
     (tmp_path / "qaa_Cyrl.yml").write_text(
         "".join(f"{k}: {json.dumps(v)}\n" for k, v in settings.items())
     )
@@ -110,7 +110,7 @@ def vars_of(settings):
 def test_the_carried_settings_are_fineweb2s():
     lines = gzip.decompress((WEB / "fineweb2-settings.jsonl.gz").read_bytes()).splitlines()
     published = {entry.pop("language"): entry for entry in map(json.loads, lines)}
-    carried = carried_settings()
+    carried = bundled_settings()
     assert len(carried.names) > 130
     for name, settings in carried.settings.items():
         assert json.loads(json.dumps(vars_of(settings))) == published[name]

@@ -52,7 +52,7 @@ def test_without_its_manifest_an_output_is_neither_replaced_nor_cleaned(
     HARMS[harm](corpus_output / "manifest.json")
     assert "has lost its manifest.json" in lm(other, expect=2).stderr
     cli("clean", "--older-than", 0, "--save-dir", save_dir)
-    assert "0 of 1 parts to build" in lm(ours).stdout
+    assert "0 of 1 part to build" in lm(ours).stdout
     HARMS[harm](corpus_output / "manifest.json")
     lm(other, "--overwrite")
     assert stored(corpus_output)["input_ids"] == gpt2_documents(prose(6))
@@ -103,7 +103,7 @@ def test_files_that_are_harmed_while_a_run_waits(waiting, cli, monkeypatch):
     do(run, "tokenize")
     shutil.rmtree(next(run.save_dir.root.glob("bert/text/train/*")))
     other = waiting(name="other")
-    HARMS["cut short"](next(run.save_dir.tokenizers.glob("*/engine.json")))
+    HARMS["cut short"](next(run.save_dir.tokenizers.glob("*/backend.json")))
     monkeypatch.setattr("prepkit.stages.encoders._loaded", {})  # as in a new process
     do(other, "tokenize")
     assert "it stages the tokenizer again" in other.failure("bert/other").message

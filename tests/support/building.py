@@ -51,8 +51,8 @@ class Builder:
 
     def job(self, job):
         """Build a whole job, with engines however little text it has, and return its plan."""
-        planned = plan_job(job)
         with patch.multiple(encoders, MAX_LOADED=100, MIN_ENGINE_BYTES=0, _loaded=self._encoders):
+            planned = plan_job(job)
             planned.build_in_process()
         return planned.plan
 

@@ -273,4 +273,4 @@ def test_unknown_and_control_tokens_are_counted(run, save_dir, tmp_path):
     counts = manifest(save_dir / "bert/dna")["splits"]["train"]["counts"]
     assert (counts["unknown_tokens"], counts["control_tokens_as_text"]) == (5, 1)
     assert "may not suit this text" in result.stdout
-    assert "1 special token(s)" in result.stdout
+    assert "1 special token written" in result.stdout

@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-from functools import partial
 
 import pytest
 from support import TOKENIZERS, command, prose, write_jsonl
@@ -11,7 +10,6 @@ from support.kinds import saved_kind
 
 from prepkit.job.options import Job
 from prepkit.launch import start
-from prepkit.plan import planner
 from prepkit.store.paths import SaveDir
 from prepkit.tokenize import staging
 from prepkit.tokenize.aliases import parse_model
@@ -54,10 +52,8 @@ def test_a_newer_commit_or_a_damaged_copy_is_staged_again(stage, tmp_path, monke
 
 
 @pytest.fixture
-def planned_tokenizer(tmp_path, monkeypatch):
+def planned_tokenizer(tmp_path):
     """Plans a job of some records in one save folder. Gives its tokenizer and its first part."""
-    untried = partial(staging.stage_tokenizers, tries_engines=False)
-    monkeypatch.setattr(planner, "stage_tokenizers", untried)
 
     def plan(records):
         data = tmp_path / f"{records}.jsonl"

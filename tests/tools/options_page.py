@@ -5,7 +5,7 @@ import re
 from dataclasses import fields
 
 import prepkit
-from prepkit.cli import _COMMANDS, app
+from prepkit.cli import app, command_functions
 from prepkit.job.job_file import MixTable
 from prepkit.job.options import GROUPS, Data, Job, Slurm, flag
 from prepkit.steps.quality_rules import ENGLISH_RULES
@@ -56,7 +56,7 @@ def _options():
 
 def _commands():
     shared_options = {"what": "the options above", "slurm": "Slurm's options"}
-    for command in _COMMANDS:
+    for command in command_functions():
         name = command.__name__.rstrip("_")
         parameters = inspect.signature(command).parameters
         rows = [

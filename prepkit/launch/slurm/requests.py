@@ -9,20 +9,19 @@ from math import ceil
 from prepkit.errors import unknown
 from prepkit.job.options import Slurm
 from prepkit.launch.slurm import scheduler
-from prepkit.launch.slurm.options import Directives as Directives
-from prepkit.launch.slurm.options import check_options as check_options
 from prepkit.launch.slurm.options import (
+    Directives,
     cluster_of,
     format_megabytes,
     gpu_count,
+    gpu_gres,
+    joined_gres,
     omitted_options,
     other_gres,
     parse_megabytes,
     passed_through,
     requested_gpus,
 )
-from prepkit.launch.slurm.options import gpu_gres as gpu_gres
-from prepkit.launch.slurm.options import joined_gres as joined_gres
 from prepkit.launch.slurm.scheduler import Partition
 from prepkit.stages import STAGES
 from prepkit.stages.base import Stage
@@ -46,7 +45,7 @@ _USUAL_ARRAY_LIMIT = 1001  # Slurm's default
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class JobRequest:
     """What one job asks Slurm for. The CPUs, memory and time are those of each element."""
 
     step: str
@@ -73,7 +72,7 @@ def kind_of(step: str) -> type[Stage]:
     return STAGES.get(name, main_kind)
 
 
-def directives(request: Request, slurm: Slurm) -> Directives:
+def directives(request: JobRequest, slurm: Slurm) -> Directives:
     """Return a job's sbatch options, by their long names."""
     passed = passed_through(slurm)
     has_gpus = gpu_gres(request.gres) or any(name.startswith("gpus") for name in passed)
@@ -140,7 +139,7 @@ class Site:
         )
 
 
-def usual_request(step: str, slurm: Slurm) -> Request:
+def usual_request(step: str, slurm: Slurm) -> JobRequest:
     """Return a step's request from the options alone, with no plan to size it by."""
     kind = kind_of(step)
     partition = slurm.partition
@@ -158,7 +157,7 @@ def usual_request(step: str, slurm: Slurm) -> Request:
 
     cpus = (slurm.cpus or DEFAULT_CPUS) if kind.is_array else 1
     default_megabytes = max(_BASE_MEGABYTES + _UNPLANNED_MEGABYTES_PER_CPU * cpus, _TORCH_MEGABYTES)
-    return Request(
+    return JobRequest(
         step=step,
         elements=(slurm.max_jobs or _UNPLANNED_ELEMENTS) if kind.is_array else 1,
         partition=partition,
@@ -183,7 +182,7 @@ def _gpus_of(stages: list[Stage], slurm: Slurm) -> str | None:
     return requested_gpus(slurm) or (f"gpu:{needed}" if needed else None)
 
 
-def _array_request(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
+def _array_request(stages: list[Stage], slurm: Slurm, site: Site) -> JobRequest:
     """Return the request of an array whose elements share the items of some stages."""
     widest = max(stages, key=lambda stage: len(stage.items))
     item_count = len(widest.items)
@@ -227,7 +226,7 @@ def _array_request(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
     return request
 
 
-def _single_request(stage: Stage, slurm: Slurm, site: Site) -> Request:
+def _single_request(stage: Stage, slurm: Slurm, site: Site) -> JobRequest:
     """Return the request of a stage in one process. --mem and --time only raise the estimates."""
     request = usual_request(stage.name, slurm)
     limits = site.limits(request.partition)
@@ -238,14 +237,14 @@ def _single_request(stage: Stage, slurm: Slurm, site: Site) -> Request:
     return replace(request, megabytes=min(megabytes, limits.megabytes), minutes=minutes)
 
 
-def request_for(stages: list[Stage], slurm: Slurm, site: Site) -> Request:
+def request_for(stages: list[Stage], slurm: Slurm, site: Site) -> JobRequest:
     """Return the request of the job that some stages share."""
     if stages[0].is_array:
         return _array_request(stages, slurm, site)
     return _single_request(stages[0], slurm, site)
 
 
-def requests_for(jobs: dict[str, list[Stage]], slurm: Slurm, site: Site) -> list[Request]:
+def requests_for(jobs: dict[str, list[Stage]], slurm: Slurm, site: Site) -> list[JobRequest]:
     """Return the request of each of a run's jobs.
 
     --mem and --time are sized for the arrays. The other jobs take them only where no array is

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from prepkit.errors import InputError
 from prepkit.job.options import Slurm
 from prepkit.launch.slurm.options import Directives
-from prepkit.launch.slurm.requests import Request, directives
+from prepkit.launch.slurm.requests import JobRequest, directives
 
 _SETUP_STATUSES = "PREPKIT_SETUP"
 
@@ -62,7 +62,7 @@ def _directive_line(name: str, value: str | int) -> str:
 
 def render(
     name: str,
-    request: Request,
+    request: JobRequest,
     slurm: Slurm,
     command: str,
     options: Directives,
@@ -88,7 +88,7 @@ def render(
     return "\n".join(lines) + "\n"
 
 
-def step_options(request: Request, slurm: Slurm, *, is_array: bool, to: str = "") -> Directives:
+def step_options(request: JobRequest, slurm: Slurm, *, is_array: bool, to: str = "") -> Directives:
     """Return the options for an array, and for the signal on which an element requeues itself.
 
     Args:

@@ -19,7 +19,14 @@ from prepkit.launch.run import EVERY_STAGE, Run
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.executor import Executor, runner
 from prepkit.launch.slurm.options import gpu_gres, joined_gres, other_gres, requested_gpus
-from prepkit.launch.slurm.requests import Request, Site, by_job, directives, kind_of, requests_for
+from prepkit.launch.slurm.requests import (
+    JobRequest,
+    Site,
+    by_job,
+    directives,
+    kind_of,
+    requests_for,
+)
 from prepkit.launch.slurm.script import python_of, render, step_options
 from prepkit.launch.steps import submitted
 from prepkit.stages.base import Stage
@@ -61,15 +68,15 @@ def clean_environment(extra: dict[str, str] | None = None) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _partition_phrase(request: Request) -> str:
+def _partition_phrase(request: JobRequest) -> str:
     return f"partition {request.partition}" if request.partition else "the default partition"
 
 
-def _refuses(request: Request) -> str:
+def _refuses(request: JobRequest) -> str:
     return f"Slurm refuses the {request.step} job in {_partition_phrase(request)}"
 
 
-def _gres_variants(request: Request, slurm: Slurm) -> Iterator[tuple[Request, str]]:
+def _gres_variants(request: JobRequest, slurm: Slurm) -> Iterator[tuple[JobRequest, str]]:
     """Yield a request, and then the same with fewer or more generic resources."""
     yield request, ""
     gpu = gpu_gres(request.gres)
@@ -83,7 +90,7 @@ def _gres_variants(request: Request, slurm: Slurm) -> Iterator[tuple[Request, st
         yield replace(request, gres=others), ""  # the check can run on a CPU
 
 
-def variants(request: Request, slurm: Slurm) -> Iterator[tuple[Request, str]]:
+def variants(request: JobRequest, slurm: Slurm) -> Iterator[tuple[JobRequest, str]]:
     """Yield a request, and then what may do in its place, each with the warning to give for it."""
     no_mem = f"Slurm refuses the {request.step} job with --mem, so it names none (see --omit)."
     for variant, warning in _gres_variants(request, slurm):
@@ -92,11 +99,11 @@ def variants(request: Request, slurm: Slurm) -> Iterator[tuple[Request, str]]:
             yield replace(variant, omitted=variant.omitted | {"mem"}), f"{warning} {no_mem}".strip()
 
 
-def _total_elements(requests: list[Request]) -> int:
+def _total_elements(requests: list[JobRequest]) -> int:
     return sum(request.elements for request in requests)
 
 
-def _widest(requests: list[Request]) -> Request:
+def _widest(requests: list[JobRequest]) -> JobRequest:
     return max(requests, key=lambda request: request.elements)
 
 
@@ -125,10 +132,10 @@ class Submission:
         if requested_gpus(slurm) and not some_array_has_gpus:
             log.warning("No array of this run can use a GPU, so none holds one.")
 
-    def _job_name(self, request: Request) -> str:
+    def _job_name(self, request: JobRequest) -> str:
         return f"prepkit-{request.step}-{self._name_suffix}"
 
-    def _script(self, request: Request, slurm: Slurm, dependencies: Sequence[str] = ()) -> str:
+    def _script(self, request: JobRequest, slurm: Slurm, dependencies: Sequence[str] = ()) -> str:
         is_array = request.elements > 1
         log_path = str(self._run.log("%A_%a" if is_array else "%j"))
         options = step_options(request, slurm, is_array=is_array)
@@ -143,24 +150,24 @@ class Submission:
         command = f"{shlex.join(srun)} {runner(python_of(slurm), self._run.logs)}"
         return render(self._job_name(request), request, slurm, command, options)
 
-    def shown_script(self, request: Request) -> str:
+    def shown_script(self, request: JobRequest) -> str:
         """Return the script with no setup line and no exported value, as they may be secret."""
         numbers = range(1, len(self._slurm.setup or []) + 1)
         hidden = [f": setup line {number}, which is not shown" for number in numbers]
         script = self._script(request, replace(self._slurm, setup=hidden))
         return without_secrets(re.sub(r"(?m)^(#SBATCH --export=).*=.*", r"\1...", script))
 
-    def _refusal(self, request: Request, elements: int = 1) -> str | None:
+    def _refusal(self, request: JobRequest, elements: int = 1) -> str | None:
         """Return why Slurm would refuse a request with so many elements, if it would."""
         script = self._script(replace(request, elements=elements), self._slurm)
         return scheduler.refusal(script, self._site.cluster)
 
-    def _request_with(self, step: str, slurm: Slurm) -> Request:
+    def _request_with(self, step: str, slurm: Slurm) -> JobRequest:
         """Return what one of the run's jobs would ask for under other options."""
         requests = requests_for(self._stages_by_job, slurm, self._site)
         return next(request for request in requests if request.step == step)
 
-    def _in_default_partition(self, request: Request) -> Request | None:
+    def _in_default_partition(self, request: JobRequest) -> JobRequest | None:
         """Return a job that needs no GPU as the default partition takes it, if that does."""
         if requested_gpus(self._slurm):  # this user has chosen to hold GPUs
             return None
@@ -170,7 +177,7 @@ class Submission:
         moved = self._request_with(request.step, elsewhere)
         return None if self._refusal(moved) else moved
 
-    def _first_accepted(self, request: Request) -> tuple[Request | None, str]:
+    def _first_accepted(self, request: JobRequest) -> tuple[JobRequest | None, str]:
         """Return the first variant that Slurm takes, and why it refused the request itself."""
         reason = ""
         for variant, warning in variants(request, self._slurm):
@@ -191,7 +198,7 @@ class Submission:
             return variant, reason
         return None, reason
 
-    def _accepted_gpu_check(self, request: Request) -> tuple[Request | None, str]:
+    def _accepted_gpu_check(self, request: JobRequest) -> tuple[JobRequest | None, str]:
         """As `_first_accepted`, but a check that can get no GPU runs beside the other jobs."""
         accepted, reason = self._first_accepted(request)
         if accepted and not gpu_gres(accepted.gres):
@@ -205,7 +212,7 @@ class Submission:
             log.warning("The check will run on the CPU: %s.", self.no_gpu)
         return accepted, reason
 
-    def _accepted(self, request: Request) -> Request | None:
+    def _accepted(self, request: JobRequest) -> JobRequest | None:
         """Return a request as Slurm takes it. A refused check gives None; any other job raises."""
         kind = kind_of(request.step)
         if kind.needs_gpu:
@@ -229,11 +236,11 @@ class Submission:
         self._leave_out(request, reason)
         return None
 
-    def _leave_out(self, request: Request, reason: str) -> None:
+    def _leave_out(self, request: JobRequest, reason: str) -> None:
         self.unqueued[request.step] = reason.rstrip(".")
         log.warning("The %s stage will not run: %s.", request.step, self.unqueued[request.step])
 
-    def _as_one_job(self, requests: list[Request]) -> Request:
+    def _as_one_job(self, requests: list[JobRequest]) -> JobRequest:
         """Return the request of a single job that does the work of them all."""
         widest = _widest(requests)
         host = next((request for request in requests if request.uses_gpus), widest)
@@ -253,7 +260,7 @@ class Submission:
             megabytes=max(request.megabytes for request in requests),
         )
 
-    def _within_quota(self, requests: list[Request]) -> list[Request]:
+    def _within_quota(self, requests: list[JobRequest]) -> list[JobRequest]:
         """Shrink the arrays if a QOS limits queued jobs. It counts throttled elements too."""
         widest = _widest(requests)
         total = min(_total_elements(requests), self._site.array_limit)
@@ -304,7 +311,7 @@ class Submission:
             run.leave_mark(run.cancel_mark)
             raise
 
-    def _queue_job(self, request: Request, dependencies: list[str]) -> SlurmJob:
+    def _queue_job(self, request: JobRequest, dependencies: list[str]) -> SlurmJob:
         name = self._job_name(request)
         folder = str(self._run.folder)
         script = self._script(request, self._slurm, dependencies)

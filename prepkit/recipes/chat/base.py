@@ -55,7 +55,7 @@ class ChatRecipe(ChatReader, frozen=True, kw_only=True):
     families: ClassVar[tuple[str, ...]] = ("causal",)  # of the tokenizers that it takes
     trains_answers: ClassVar = True
     simple_forms: ClassVar[tuple[SimpleForm, ...]] = ()  # those that `parse_simple` takes
-    counted: ClassVar[dict[str, Any]] = {
+    counted: ClassVar = {
         "rows_with_omitted_reasoning": (
             False,
             "row has reasoning in earlier turns, which the chat template leaves out",

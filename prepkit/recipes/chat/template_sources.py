@@ -16,7 +16,9 @@ _MAX_PATH_LENGTH = 4000  # a whole template may have been given in place of its 
 
 def _templates_of_model(name: str, data: SlicedData) -> dict[str, str]:
     try:
-        (staged,) = stage_tokenizers([parse_model(name)], data.save_dir, data.mirror).values()
+        (staged,) = stage_tokenizers(
+            [parse_model(name)], data.save_dir, data.mirror, tries_engines=False
+        ).values()
     except InputError as error:
         raise InputError(f"--chat-template {name} is neither a file nor chatml. {error}") from None
     if "default" not in staged.chat_templates:

@@ -5,7 +5,8 @@ from statistics import median
 from typing import NamedTuple
 
 from prepkit.errors import InputError
-from prepkit.launch.run import Run, StageInterval
+from prepkit.launch.records import StageInterval
+from prepkit.launch.run import Run
 from prepkit.store.paths import OutputDir, SaveDir
 
 _MAX_RUNS = 3
@@ -65,7 +66,7 @@ def _run_time(run: Run, outputs: set[OutputDir]) -> RunTime | None:
     try:
         # By their paths under the save folder, which may have been moved.
         built = {OutputDir(run.save_dir.root / output.path) for output in run.plan.stale}
-        intervals = run.spells() if built & outputs else []
+        intervals = run.intervals() if built & outputs else []
     except (InputError, OSError):  # the outputs are sound without a run's record
         return None
     if not intervals:

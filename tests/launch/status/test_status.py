@@ -10,7 +10,7 @@ from prepkit.cli import status_view
 from prepkit.errors import InputError
 from prepkit.job.options import Job
 from prepkit.launch import survey
-from prepkit.launch.run import Launch, SlurmJob
+from prepkit.launch.records import Launch, SlurmJob
 from prepkit.launch.slurm import scheduler
 from prepkit.launch.slurm.scheduler import Element
 from prepkit.launch.start import plan_job
@@ -77,7 +77,7 @@ def test_throughput_and_time_left(gated):
     assert "3/5 parts" in watcher.stdout.readline()
     gated.do("open")
     assert status["megabytes_per_second"] > 0 < status["seconds_left"]
-    assert "done, 1 of 1 outputs done" in watcher.communicate()[0]
+    assert "done, 1 of 1 output done" in watcher.communicate()[0]
     assert (process.wait(), watcher.returncode) == (0, 0)
 
 

@@ -144,9 +144,9 @@ def test_preview_the_run_and_inspect_print_the_reading(cli, run, save_dir, tmp_p
         cli("preview", *flags, "--save-dir", save_dir).stdout,
         cli("inspect", output).stdout,
     ):
-        assert "Question as user turn; answer as answer; unused: id" in shown
+        assert "Question as user turn; answer; unused: id" in shown
     tokens = len(stored(output)["input_ids"][0])
-    assert ran.endswith(f"Ready: 1 rows, {tokens} tokens: {output}\n")
+    assert ran.endswith(f"Ready: 1 row, {tokens} tokens: {output}\n")
     assert "GPU" not in ran
 
 
