@@ -59,7 +59,7 @@ def test_scontrol_requeue(cluster, gated, cli):
     gated.finishes()
 
 
-@quick_on(None)
+@quick_on("plain")
 def test_a_real_time_limit_requeues(cluster, gated, cli):
     jobs = gated.held_job("--time", 1)
     gated.wait_held()
@@ -92,8 +92,8 @@ def test_one_element_of_four_runs_out_of_time_for_good(cluster, gated, cli):
     gated.finishes()
 
 
-@quick_on(None)
-@pytest.mark.parametrize("requeues", [True, False])
+@quick_on("accounting")
+@pytest.mark.parametrize("requeues", [True, slow(False)])
 def test_a_node_crash(cluster, gated, cli, requeues):
     jobs = gated.held_job(*([] if requeues else ["--sbatch", "no-requeue"]))
     node = slurm("squeue", "-ho", "%N", "-j", jobs["tokenize"]).strip()

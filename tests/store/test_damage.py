@@ -200,9 +200,9 @@ def random_faults(*arguments):
     return {fault for fault, count in json.loads(result.stdout).items() if count}
 
 
-@pytest.mark.slow
-def test_random_faults_never_change_the_bytes(tmp_path):
-    assert {"kill", "time limit", "lost"} <= random_faults(tmp_path, 1000)
+@pytest.mark.parametrize("faults", [15, slow(1000)])
+def test_random_faults_never_change_the_bytes(tmp_path, faults):
+    assert {"kill", "time limit", "lost"} <= random_faults(tmp_path, faults)
 
 
 @pytest.mark.slow

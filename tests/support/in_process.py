@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 from prepkit.launch import local, worker
@@ -14,13 +15,13 @@ _encoders = {}
 def _shared_encoder(plan, tokenizer):
     """A tokenizer stays loaded from one test to the next, whichever save folder links to it."""
     staged = plan.tokenizers[tokenizer]
-    key = tokenizer, os.path.realpath(staged.folder), os.path.basename(staged.engine_folder)
+    key = tokenizer, Path(staged.folder).resolve(), Path(staged.engine_folder).name
     if key not in _encoders:
         _encoders[key] = Encoder(staged)
     return _encoders[key]
 
 
-def _items_in_turn(items, workers, work, died, watch):
+def _items_in_turn(items, workers, work, on_death, watch):
     for item in items:
         watch([item])
         work(item)
