@@ -8,7 +8,6 @@ from itertools import islice
 from typing import TypeVar
 
 _MAX_THREADS = 32
-_QUICK_START_TASKS = 2  # these have one item each
 _FAST_TASKS_TO_RECOVER = 64
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -53,29 +52,31 @@ def prefetched(
     pending = deque[Future[tuple[list[Output], bool]]]()
     pool_size = threads
     pool = ThreadPoolExecutor(pool_size, "prepkit-loader")
-    submitted = 0
+    items_at_a_time = 1  # for a quick start, and while storage is slow
+    is_slow = False
     fast_in_a_row = 0
     try:
         while True:
             while len(pending) <= pool_size:
-                is_bulk = submitted >= _QUICK_START_TASKS and pool_size == threads
-                task = list(islice(items, items_per_task if is_bulk else 1))
+                task = list(islice(items, items_at_a_time))
                 if not task:
                     break
                 pending.append(pool.submit(_timed, work, task))
-                submitted += 1
             if not pending:
                 return
             was_ready = pending[0].done()
             results, was_slow = pending.popleft().result()
             fast_in_a_row = 0 if was_slow else fast_in_a_row + 1
             new_size = pool_size
-            if was_slow and not was_ready and pool_size < _MAX_THREADS:
+            if was_slow and not was_ready:
+                is_slow = True
                 set_slow(True)
-                new_size = min(2 * pool_size, _MAX_THREADS)
+                new_size = max(min(2 * pool_size, _MAX_THREADS), threads)
             elif fast_in_a_row == _FAST_TASKS_TO_RECOVER:
+                is_slow = False
                 set_slow(False)
                 new_size = threads
+            items_at_a_time = 1 if is_slow else items_per_task
             if new_size != pool_size:
                 pool.shutdown(wait=False)  # it finishes what it has
                 pool_size = new_size

@@ -9,13 +9,14 @@ from prepkit.errors import InputError
 from prepkit.loading.feed import EpochSteps, RowIndices
 from prepkit.loading.padding import Batch, PendingBatch, as_one_row, keep_documents_apart, pending
 from prepkit.loading.views.packed import PackedView
-from prepkit.loading.views.packed_batches import PackedRows
+from prepkit.loading.views.packed_batches import PackedBatch
 
-# A thread hands several steps over at once. Packed rows may be more, as they come without the
+# A thread hands several steps over at once. Packed ones may be more, as they come without the
 # columns that follow from their ids.
 _TOKENS_PER_HANDOVER = 1 << 18
-_PACKED_TOKENS_PER_HANDOVER = 1 << 19
 _MAX_STEPS_PER_HANDOVER = 16
+_PACKED_BYTES_PER_HANDOVER = 4 << 20
+_MAX_PACKED_STEPS_PER_HANDOVER = 64
 
 
 class RankReader:
@@ -49,11 +50,13 @@ class RankReader:
         self._can_join_batches = len(widths) == 1 and all(view.can_join_batches for view in views)
         self._packed_view = None
         tokens = _TOKENS_PER_HANDOVER
+        max_steps = _MAX_STEPS_PER_HANDOVER
         if len(views) == 1 and isinstance(views[0], PackedView) and not indices:
             self._packed_view = views[0]
-            tokens = _PACKED_TOKENS_PER_HANDOVER
+            tokens = _PACKED_BYTES_PER_HANDOVER // views[0].bytes_per_token
+            max_steps = _MAX_PACKED_STEPS_PER_HANDOVER
         tokens_per_step = steps.batch_size // world_size * max(widths)
-        self.steps_per_handover = min(max(tokens // tokens_per_step, 1), _MAX_STEPS_PER_HANDOVER)
+        self.steps_per_handover = min(max(tokens // tokens_per_step, 1), max_steps)
 
     def _rows_of_rank(self, global_batch: RowIndices) -> RowIndices:
         if self._world_size == 1:
@@ -83,8 +86,8 @@ class RankReader:
             return self._finish(*self._filler(global_batch))
         return self._finish(self._feed.read(indices), indices)
 
-    def _packed_batch(self, rows: PackedRows, start: int, stop: int, wide: bool) -> Batch:
-        batch = rows.batch(start, stop, wide=wide, boundaries=True)
+    def _packed_batch(self, packed: PackedBatch, wide: bool) -> Batch:
+        batch = packed.columns(wide=wide, boundaries=True)
         return as_one_row(batch) if self._feed.flatten else batch
 
     def read(self, global_batches: list[RowIndices]) -> list[PendingBatch]:
@@ -97,13 +100,13 @@ class RankReader:
         sizes = [len(step.rows) for step in steps]
         if 0 in sizes or not self._can_join_batches:
             return list(map(self._read_step, global_batches))
-        ranges = pairwise(accumulate(sizes, initial=0))
         if self._packed_view is not None:
-            rows = self._packed_view.read(np.concatenate([step.rows for step in steps]))
-            return [partial(self._packed_batch, rows, start, stop) for start, stop in ranges]
+            batches = self._packed_view.read(np.concatenate([step.rows for step in steps]), sizes)
+            return [partial(self._packed_batch, packed) for packed in batches]
         if len(steps) == 1:
             return [self._read_step(global_batches[0])]
         joined = self._feed.read(RowIndices(*map(np.concatenate, zip(*steps, strict=True))))
+        ranges = pairwise(accumulate(sizes, initial=0))
         return [
             self._finish({name: values[start:stop] for name, values in joined.items()}, step)
             for step, (start, stop) in zip(steps, ranges, strict=True)

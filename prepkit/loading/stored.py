@@ -11,7 +11,7 @@ from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -257,34 +257,39 @@ class StoredSplit:
     def tokens_to_end_of_chunk(self, start: int) -> Array:
         return self.tokens(start, self._token_starts[self._chunk_of_token(start) + 1])[0]
 
-    def token_views(self, starts: Array, stops: Array, name: str = "input_ids") -> list[memoryview]:
-        """Return one view for each run of tokens. No run may be empty."""
+    def token_views(
+        self, starts: Array, stops: Array, name: str = "input_ids"
+    ) -> Iterator[memoryview]:
+        """Return one view for each run of tokens, as it is asked for. No run may be empty."""
         edges = np.frombuffer(self._token_starts, np.int64)
-        next_chunks = edges.searchsorted(starts, "right")
-        chunks = next_chunks - 1
-        bases = edges[chunks]
+        chunks = edges[1:].searchsorted(starts, "right")
         chunk_list = chunks.tolist()
         memory = {chunk: self._column(chunk, name).memory for chunk in set(chunk_list)}
+        bases = edges[chunks]
         runs = zip(chunk_list, (starts - bases).tolist(), (stops - bases).tolist(), strict=True)
-        views = [memory[chunk][start:stop] for chunk, start, stop in runs]
+        views = (memory[chunk][start:stop] for chunk, start, stop in runs)
+        if self.is_slow or (stops > edges[1:][chunks]).any():
+            return map(partial(self._whole_run, name), views, starts.tolist(), stops.tolist())
+        return views
+
+    def _whole_run(
+        self, name: str, in_first_chunk: memoryview, start: int, stop: int
+    ) -> memoryview:
+        """Return a run that may go on into later chunks, or that may have to wait for storage."""
+        views = [in_first_chunk]
+        if len(in_first_chunk) < stop - start:
+            views = [piece.data for piece in self.tokens(start, stop, name)]
         if self.is_slow:
             for view in views:
                 touch(np.asarray(view))
-        # The few runs that go on into the next chunk are copied.
-        for run in (stops > edges[next_chunks]).nonzero()[0].tolist():
-            pieces = self.tokens(int(starts[run]), int(stops[run]), name)
-            if self.is_slow:
-                for piece in pieces:
-                    touch(piece)
-            views[run] = join_views([piece.data for piece in pieces]).data
-        return views
+        return views[0] if len(views) == 1 else join_views(views).data
 
     def gather(self, starts: Array, stops: Array) -> Array:
         """Return a copy of several runs of tokens, end to end."""
         is_filled = starts < stops
         if not is_filled.all():
             return self.gather(starts[is_filled], stops[is_filled])
-        return join_views(self.token_views(starts, stops))
+        return join_views(list(self.token_views(starts, stops)))
 
     def token_at_row(self, row: int) -> int:
         """Return the position of a row's first token."""

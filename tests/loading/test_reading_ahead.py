@@ -1,5 +1,6 @@
 """Reading several steps at once, or on more threads, changes no batch."""
 
+import gc
 import threading
 import time
 from itertools import islice
@@ -62,6 +63,16 @@ def test_slow_storage_gives_the_same_batches(prepared, options):
     rows.view.stored.is_slow = True
     for batch, wanted in zip(prepkit.loader(rows, 3, workers=0), expected, strict=True):
         assert_same(batch, wanted)
+
+
+def test_reading_many_packed_steps_does_not_set_the_garbage_collector_off(prepared):
+    view = prepkit.load(prepared["prose"], seq_len=2, pack="greedy", numpy=True).view
+    rows = np.arange(2048) % len(view)
+    view.read(rows, [128] * 16)  # which maps the parts
+    gc.collect(0)
+    collections = gc.get_stats()[0]["collections"]
+    view.read(rows, [128] * 16)
+    assert gc.get_stats()[0]["collections"] == collections
 
 
 def test_the_extra_threads_go_once_storage_is_quick_again():

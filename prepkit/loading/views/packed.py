@@ -1,21 +1,23 @@
 """Several documents in one row, kept apart by position ids that start again."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from copy import copy
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from prepkit.errors import InputError, unknown
-from prepkit.kernels.columns import Array
+from prepkit.kernels.columns import Array, id_dtype, offsets_of
 from prepkit.kernels.ragged import Ragged
 from prepkit.loading.mapped_columns import join_views
 from prepkit.loading.packed_rows import InMemoryPacking, Packing
 from prepkit.loading.packing import PACKERS
 from prepkit.loading.padding import Batch
-from prepkit.loading.views.base import TOKEN_LABELS, View
-from prepkit.loading.views.packed_batches import PackedRows
+from prepkit.loading.views.base import TOKEN_LABELS, View, positions_within
+from prepkit.loading.views.packed_batches import PackedBatch
 
 
 def _token_labels(view: View) -> str | None:
@@ -125,35 +127,92 @@ class PackedView(View):
         starts = self._pieces(np.array([index])).values[:, 0]
         return list(map(self.stored.row_at, starts.tolist()))
 
-    def _stored_column(self, name: str, pieces: Ragged, padding: Array) -> Array:
-        """Copy the rows' pieces of a stored column into a matrix, with each row's padding."""
-        starts, lengths = pieces.values.T
-        views = self.stored.token_views(starts, starts + lengths, name)
-        filler = np.full(padding.max(), self.padding.fill(name), views[0].format).data
-        padded_rows = padding.nonzero()[0][::-1]  # from the last, so that no place moves
-        row_ends = pieces.offsets[padded_rows + 1].tolist()
-        for row_end, places in zip(row_ends, padding[padded_rows].tolist(), strict=True):
-            views.insert(row_end, filler[:places])
-        return join_views(views).reshape(-1, self.seq_len)
+    @property
+    def bytes_per_token(self) -> int:
+        """How much of a `PackedBatch` each of its tokens takes."""
+        id_bytes = np.dtype(id_dtype(self.manifest.tokenizer.vocab_size)).itemsize
+        return id_bytes + 4 if self._labels else id_bytes
 
-    def read(self, indices: Array) -> PackedRows:
-        """Read the stored columns of these rows, and leave the other columns for later."""
+    def _padded_matrix(
+        self, name: str, views: Iterator[memoryview], count: int, padding: list[tuple[int, int]]
+    ) -> Array:
+        """Copy the next `count` pieces of a stored column into a matrix.
+
+        `padding` says, for each row that is not full, after how many pieces it ends, and where.
+        """
+        # Only one batch's views exist at a time. Thousands would set the garbage collector off.
+        pieces = list(islice(views, count))
+        if padding:
+            filler = np.full(self.seq_len, self.padding.fill(name), pieces[0].format).data
+            for pieces_before, row_length in reversed(padding):
+                pieces.insert(pieces_before, filler[row_length:])
+        return join_views(pieces).reshape(-1, self.seq_len)
+
+    def read(self, indices: Array, sizes: list[int]) -> list[PackedBatch]:
+        """Read these rows as several batches of these sizes. The arithmetic is done for all."""
         pieces = self._pieces(indices)
-        lengths = Ragged(pieces.values[:, 1].copy(), pieces.offsets)
-        padding = self.seq_len - np.add.reduceat(lengths.values, lengths.offsets[:-1])
-        ids = self._stored_column("input_ids", pieces, padding)
-        labels = self._stored_column(self._labels, pieces, padding) if self._labels else None
-        return PackedRows(ids, labels, lengths, padding, self.options)
+        starts, lengths = pieces.values.T
+        stops = starts + lengths
+        id_views = self.stored.token_views(starts, stops)
+        if self._labels:
+            label_views = self.stored.token_views(starts, stops, self._labels)
+
+        # From here on, a row's padding counts as one more document.
+        row_lengths = np.add.reduceat(lengths, pieces.offsets[:-1])
+        (padded_rows,) = (row_lengths < self.seq_len).nonzero()
+        row_ends = pieces.offsets[padded_rows + 1]
+        lengths = np.insert(lengths, row_ends, self.seq_len - row_lengths[padded_rows])
+        edges = offsets_of(lengths).astype(np.int32)
+        starts_in_row = (edges % self.seq_len).astype(id_dtype(self.seq_len))
+        segment_ids = None
+        if self.options.segment_ids:
+            segment_ids = np.insert(positions_within(pieces.lengths) + 1, row_ends, 0)
+
+        first_pieces = pieces.offsets.tolist()
+        padded_list = padded_rows.tolist()
+        row_length_list = row_lengths.tolist()
+        length_list = lengths.tolist()
+        batches = []
+        for start, stop in pairwise(accumulate(sizes, initial=0)):
+            padded_before = bisect_left(padded_list, start)
+            padded = padded_list[padded_before : bisect_left(padded_list, stop)]
+            count = first_pieces[stop] - first_pieces[start]
+            padding = [
+                (first_pieces[row + 1] - first_pieces[start], row_length_list[row])
+                for row in padded
+            ]
+            labels = None
+            if self._labels:
+                labels = self._padded_matrix(self._labels, label_views, count, padding)
+            first = first_pieces[start] + padded_before  # its first document
+            last = first + count + len(padded)
+            batch = PackedBatch(
+                ids=self._padded_matrix("input_ids", id_views, count, padding),
+                labels=labels,
+                padded_rows=[(row - start, row_length_list[row]) for row in padded],
+                lengths=lengths[first:last],
+                starts_in_row=starts_in_row[first:last],
+                segment_ids=None if segment_ids is None else segment_ids[first:last],
+                edges=edges[first : last + 1] - edges[first],
+                longest=max(length_list[first:last]),
+                shift=self.options.shift,
+            )
+            batches.append(batch)
+        return batches
 
     def batch(self, indices: Array, keys: Array) -> Batch:
-        return self.read(indices).batch(0, len(indices), wide=False, boundaries=False)
+        (packed,) = self.read(indices, [len(indices)])
+        return packed.columns(wide=False, boundaries=False)
 
     def _flat(self, indices: Array) -> tuple[Batch, Array]:
         """Return the rows' columns end to end, without padding, and the rows' lengths."""
-        rows = self.read(indices)
-        batch = rows.batch(0, len(indices), wide=False, boundaries=False)
-        is_real = np.arange(self.seq_len) < rows.row_lengths[:, None]
-        return {name: values[is_real] for name, values in batch.items()}, rows.row_lengths
+        (packed,) = self.read(indices, [len(indices)])
+        lengths = np.full(len(indices), self.seq_len)
+        for row, length in packed.padded_rows:
+            lengths[row] = length
+        is_real = np.arange(self.seq_len) < lengths[:, None]
+        batch = packed.columns(wide=False, boundaries=False)
+        return {name: values[is_real] for name, values in batch.items()}, lengths
 
     def table(self, epoch: int) -> pa.Table:
         return self.flat_table(self._flat)
