@@ -336,9 +336,8 @@ def loader(
         group_by_length=group_by_length,
     )
     if steps.feed.size and not steps.count:
-        raise InputError(
-            f"drop_last leaves nothing of {counted(steps.feed.size, 'row')} in batches of {size}."
-        )
+        all_rows = counted(steps.feed.size, "row")
+        raise InputError(f"drop_last leaves nothing of {all_rows} in batches of {size}.")
     return Loader(
         steps,
         partial(RankReader, rank=rank, world_size=world_size, filler=filler, indices=indices),
