@@ -73,7 +73,7 @@ def store_sparse_packing(root, packed_like, seq_len, **loading):
     batches = prepkit.loader(
         prepkit.load(root, "train", seq_len, "best_fit", numpy=True), **loading
     )
-    for _, picks in zip(range(256), batches._steps.since(0, 0), strict=False):
+    for _, picks in zip(range(256), batches._steps.from_step(0, 0), strict=False):
         for row in picks.rows[: loading["batch_size"]].tolist():
             first, starts = row * (pieces // rows), draw.integers(info.tokens - seq_len, size=4)
             whole[2 * pieces + row : 2 * pieces + row + 2] = first, first + 4

@@ -20,7 +20,7 @@ from prepkit.job.options import Job, Slurm, check_ranges, given_options
 from prepkit.launch.run import Run
 from prepkit.launch.start import plan_job
 from prepkit.launch.status.monitor import Monitor, Status
-from prepkit.plan.file_options import with_reading
+from prepkit.plan.file_options import with_file_options
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.splits import settle_splits
 from prepkit.plan.user_files import user_files
@@ -218,7 +218,7 @@ def source(data: Any = None, split: str = "train", **options: Any) -> RawRecords
     with remote.using(secrets):
         context = PlanContext.of(job)
         pinned, _, data_options = user_files(job, context, download=bool(job.download))
-        files = with_reading(settle_splits(pinned, data_options, context), data_options)
+        files = with_file_options(settle_splits(pinned, data_options, context), data_options)
     if split not in files:
         raise unknown("split", split, files)
     document = data_options.document or "line"

@@ -19,7 +19,7 @@ from prepkit.job.options import Job
 from prepkit.kernels.columns import IGNORE
 from prepkit.launch.start import plan_job
 from prepkit.launch.status.monitor import Monitor
-from prepkit.loading.dataset import Indexed
+from prepkit.loading.dataset import IndexedDataset
 from prepkit.loading.devices import Tensors, as_device, as_tensors
 from prepkit.loading.opening import open_output
 from prepkit.loading.torch_data import TorchRows
@@ -147,9 +147,9 @@ def prepare_all_benchmarks(
     return _prepare(tasks, tokenizer_name, max_seq_len, save_dir, use_synthetic_fallback)
 
 
-def _prepared_in(dataset: object) -> Iterator[Indexed]:
+def _prepared_in(dataset: object) -> Iterator[IndexedDataset]:
     """Yield prepkit's rows within a dataset, which may be a Subset or a ConcatDataset of them."""
-    if isinstance(dataset, Indexed):
+    if isinstance(dataset, IndexedDataset):
         yield dataset
     elif isinstance(dataset, Subset):
         yield from _prepared_in(dataset.dataset)

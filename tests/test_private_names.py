@@ -34,7 +34,7 @@ def test_transformers_still_compiles_chat_templates_there():
 
 
 def test_trl_still_has_the_methods_that_are_overridden():
-    """See loading/trainers.py."""
+    """See loading/trl_hooks.py."""
     import trl
 
     for kind in (trl.DPOTrainer, trl.KTOTrainer):

@@ -16,7 +16,7 @@ from prepkit.job.job_file import combine
 from prepkit.job.options import Job, Slurm
 from prepkit.loading.views import open_view
 from prepkit.review.dropped import chosen_reasons, dropped_records
-from prepkit.review.facts import Sample, facts_of, main_split
+from prepkit.review.facts import DecodedRow, facts_of, main_split
 from prepkit.review.preview import preview_job
 from prepkit.review.samples import find_tokenizer, samples_of, text_samples
 from prepkit.review.versions import versions_of
@@ -59,7 +59,7 @@ def _decoded_rows(
     tokenizer: str | None,
     seq_len: int | None,
     pack: str | None,
-) -> list[Sample]:
+) -> list[DecodedRow]:
     if manifest.layout == "text":
         return text_samples(output, manifest, split, rows)
     view = open_view(output, manifest, split, seq_len=seq_len, pack=pack)
@@ -258,7 +258,7 @@ def check(
     from prepkit.loading.check import check_outputs
 
     if model:
-        from prepkit.loading.proof import require_model
+        from prepkit.loading.model_check import require_model
 
         require_model(model)
     report = check_outputs(outputs, batch_size, device, model=model)

@@ -12,10 +12,10 @@ from rich.text import Text
 from prepkit.cli.terminal import Cell, columns, first_few, line
 from prepkit.declarations import flag
 from prepkit.errors import counted
-from prepkit.loading.origins import Origin
+from prepkit.loading.origins import RecordOrigin
 from prepkit.recipes.base import LENGTH_REASONS
 from prepkit.review.dropped import Dropped
-from prepkit.review.facts import PADDINGS, Facts, Lengths, Sample, SplitFacts, cut_off_effect
+from prepkit.review.facts import PADDINGS, DecodedRow, Facts, Lengths, SplitFacts, cut_off_effect
 from prepkit.review.versions import Version, shown
 from prepkit.store.manifest import DOCUMENT_LAYOUTS, Manifest
 from prepkit.store.paths import OutputDir
@@ -159,7 +159,7 @@ def _warnings(warnings: list[str]) -> list[Text]:
     return lines
 
 
-def _samples(samples: list[Sample]) -> list[Text]:
+def _samples(samples: list[DecodedRow]) -> list[Text]:
     """Return decoded rows. Their trained tokens are in colour, or else in brackets."""
     console = Console()
     has_colour = console.is_terminal and not console.no_color and console.color_system is not None
@@ -264,7 +264,7 @@ def versions(output: OutputDir, history: list[Version]) -> list[Text]:
     return lines
 
 
-def training_step(records: list[Origin]) -> list[Text]:
+def training_step(records: list[RecordOrigin]) -> list[Text]:
     rows = [
         (
             record.get("source", ""),

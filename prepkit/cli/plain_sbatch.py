@@ -9,7 +9,7 @@ from pathlib import Path
 from prepkit.admin.templates import find_template, render
 from prepkit.cli.start import JobFlags, SlurmFlags, show_refused
 from prepkit.errors import InputError, unknown, without_secrets
-from prepkit.job.job_file import combine, naming, with_profile
+from prepkit.job.job_file import combine, naming_job_file, with_profile
 from prepkit.job.options import Job, Slurm
 from prepkit.launch.run import EVERY_STAGE, Run
 from prepkit.launch.slurm import scheduler
@@ -57,7 +57,7 @@ def sbatch(
     job, slurm = combine(job_file, what or Job(), slurm or Slurm())
     _, settings = with_profile(job, slurm)
     step = find_template(template).step
-    with naming(job_file, settings):
+    with naming_job_file(job_file, settings):
         check_options(settings, "")
     for text in (*(settings.setup or []), *(settings.sbatch or [])):
         if without_secrets(text) != text:

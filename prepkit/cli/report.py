@@ -6,7 +6,7 @@ from prepkit.cli.targets import outputs_of, targets_of
 from prepkit.cli.terminal import first_few, say
 from prepkit.errors import InputError, require_at_least
 from prepkit.review.report import is_report, write_report
-from prepkit.review.report.mixtures import outlook_of
+from prepkit.review.report.mixtures import forecast_mixture
 from prepkit.store.paths import require_local
 from prepkit.training import mix_table, model_folders
 
@@ -46,7 +46,7 @@ def report(
         table = mix_table(job_file)
         if table.names:
             for model_folder in model_folders(job_file, save_dir):
-                mixtures.append(outlook_of(table, model_folder, steps, batch_size))
+                mixtures.append(forecast_mixture(table, model_folder, steps, batch_size))
     if (steps or batch_size) and not mixtures:
         raise InputError("--steps and --batch-size go with a job file that has a [mix] table.")
     title = first_few([target.name for target in targets], 1)

@@ -7,7 +7,7 @@ from prepkit.errors import InputError
 from prepkit.loading.batches import loader
 from prepkit.loading.model_types import NO_MODEL
 from prepkit.loading.opening import load
-from prepkit.loading.origins import Origin
+from prepkit.loading.origins import RecordOrigin
 from prepkit.store.commit import read_json
 from prepkit.store.manifest import NOISY_LAYOUTS
 from prepkit.training import load_mix
@@ -53,7 +53,7 @@ def records_of_step(
     seed: int | None,
     row_shape: dict[str, Any],
     job_options: dict[str, Any],
-) -> list[Origin]:
+) -> list[RecordOrigin]:
     """Return where each record of a training step came from.
 
     Args:

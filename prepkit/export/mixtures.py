@@ -17,33 +17,35 @@ _TOKENS_PER_ROW_GROUP = 1 << 22
 
 
 def _row_count(mixture: Mixture) -> int:
-    if mixture.feed.size is None:
+    if mixture.sampler.size is None:
         raise InputError(
             "This mixture has no end, so it cannot be written out. Give its [mix] table rows, "
             "tokens, passes or another stop."
         )
-    return mixture.feed.size
+    return mixture.sampler.size
 
 
 def times_drawn(mixture: Mixture) -> dict[str, Array]:
     """Return how often the mixture takes each document of each source."""
-    feed = mixture.feed
-    if len(feed.blend.schedule.steps) > 1:
+    sampler = mixture.sampler
+    if len(sampler.config.schedule.steps) > 1:
         raise InputError("A set of documents cannot follow a schedule. Give [mix] weights.")
-    for name, view in zip(feed.names, feed.views, strict=True):
+    for name, view in zip(sampler.names, sampler.views, strict=True):
         if view.joins_rows or len(view) != view.stored.info.kept:
             raise InputError(
                 f"[mix] draws rows, and those of {name} are not its documents one for one. To "
                 "export its text, choose the amounts with sample_records or token_budget instead."
             )
-    first_rows = offsets_of(feed.sizes)  # of each source, with all sources' rows numbered in turn
-    times = np.bincount(row_order(feed, _row_count(mixture), 0), minlength=first_rows[-1])
-    return dict(zip(feed.names, np.split(times, first_rows[1:-1]), strict=True))
+    first_rows = offsets_of(
+        sampler.sizes
+    )  # of each source, with all sources' rows numbered in turn
+    times = np.bincount(row_order(sampler, _row_count(mixture), 0), minlength=first_rows[-1])
+    return dict(zip(sampler.names, np.split(times, first_rows[1:-1]), strict=True))
 
 
 def _write_table(mixture: Mixture, target: Path) -> None:
     rows = mixture.to_hf().with_format("arrow")
-    width = max(view.seq_len for view in mixture.feed.views)
+    width = max(view.seq_len for view in mixture.sampler.views)
     group_rows = max(_TOKENS_PER_ROW_GROUP // width, 1)
     with (
         new_file(target) as path,

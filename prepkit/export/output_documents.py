@@ -15,7 +15,7 @@ from prepkit.errors import InputError, NotReadyError
 from prepkit.kernels.columns import Array, from_numpy
 from prepkit.kernels.repeats import repeated_order
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.fields.kept import Kept
+from prepkit.sources.fields.kept import KeptColumn
 from prepkit.sources.kept_documents import KeptDocuments
 from prepkit.sources.records import Fields
 from prepkit.steps.selection import HAS_VALUE
@@ -49,9 +49,9 @@ class OutputDocuments:
             if column.meaning == "kept" and name not in manifest.step_columns
         ]
 
-    def _kept_columns(self, part: PartDir, info: PartInfo) -> list[Kept]:
+    def _kept_columns(self, part: PartDir, info: PartInfo) -> list[KeptColumn]:
         schema, _ = map_part(part.data, info.chunks, info.size)
-        return [Kept.of_type(name, schema.field(name).type) for name in self._kept_names]
+        return [KeptColumn.of_type(name, schema.field(name).type) for name in self._kept_names]
 
     def _open_source(self, part: PartDir) -> tuple[KeptDocuments, dict[str, ColumnFile]]:
         """Return a part's documents in their source, and the files of the steps' columns."""

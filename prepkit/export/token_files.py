@@ -11,8 +11,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from prepkit.kernels.columns import Array, offsets_of
+from prepkit.loading.mapped_columns import MappedColumn
 from prepkit.loading.order import permute
-from prepkit.loading.stored import Column
 from prepkit.loading.views import View
 from prepkit.store.commit import new_file
 
@@ -103,7 +103,7 @@ def _write_ids(shard: TokenShard, path: Path, dtype: str) -> list[Array]:
         for batch in stored.record_batches(rows.start):
             if batch_start >= rows.stop:
                 break
-            column = Column(batch["input_ids"])
+            column = MappedColumn(batch["input_ids"])
             first_row = max(rows.start - batch_start, 0)
             offsets = column.levels[0][first_row : rows.stop - batch_start + 1]
             if len(offsets):

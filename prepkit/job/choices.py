@@ -12,18 +12,31 @@ from msgspec import Struct
 
 from prepkit.declarations import flag
 from prepkit.errors import InputError, blaming, unknown
-from prepkit.job.job_file import naming
-from prepkit.job.options import Data, Job, check_ranges, given_options, overlay, split_and_path
-from prepkit.recipes import OFFERED, OPTIONS, AnyRecipe, recipe_named, takers
+from prepkit.job.job_file import naming_job_file
+from prepkit.job.options import (
+    DatasetOptions,
+    Job,
+    check_ranges,
+    given_options,
+    overlay,
+    split_and_path,
+)
+from prepkit.recipes import OFFERED, OPTIONS, AnyRecipe, recipe_named, recipes_with_option
 from prepkit.recipes.base import Recipe
-from prepkit.sources.benchmarks.mirror import HubFolder, Original
+from prepkit.sources.benchmarks.mirror import HubFolder, PublisherDownload
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.records import Shape, Synthetic
 from prepkit.sources.storage.files import COMPRESSIONS, normalise
 from prepkit.steps import STEPS
 from prepkit.steps.base import Rewrite
 from prepkit.store.paths import EXPORT_SUFFIXES, TEXT_FOLDER, folder_name
-from prepkit.tokenize.aliases import ALIASES, DEFAULT_FOR_ALL, Changes, Model, parse_model
+from prepkit.tokenize.aliases import (
+    ALIASES,
+    DEFAULT_FOR_ALL,
+    TokenizerChanges,
+    TokenizerChoice,
+    parse_model,
+)
 
 DEFAULT_TASKS = ("sst2", "mrpc", "qnli")
 DEFAULT_SEQ_LEN = 128
@@ -35,7 +48,7 @@ class Task(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     output: str  # the name of its output's folder
     summary: str
     source: HubFolder
-    original: Original
+    original: PublisherDownload
     splits: tuple[str, ...]
     unlabelled: tuple[str, ...] = ()  # the splits that have no labels
     recipe: AnyRecipe
@@ -101,7 +114,7 @@ def _above_wildcards(pattern: Path) -> Path:
     return path
 
 
-def output_name(data: Data) -> str:
+def output_name(data: DatasetOptions) -> str:
     """Return --name, or else the name of the first file, folder or dataset."""
     if data.name is not None:
         return folder_name("--name", data.name)
@@ -114,7 +127,7 @@ def output_name(data: Data) -> str:
     return folder_name("--name", path.stem.removesuffix(".warc"))  # as of a .warc.wet file
 
 
-def recipe_from_options(data: Data) -> Recipe:
+def recipe_from_options(data: DatasetOptions) -> Recipe:
     """Return the recipe that the options describe, or raise InputError if they do not fit."""
     if data.data and data.dataset:
         raise InputError("Give --data or --dataset, not both.")
@@ -128,41 +141,43 @@ def recipe_from_options(data: Data) -> Recipe:
             raise unknown("recipe", data.recipe, OFFERED)
     options = {name: value for name, value in given_options(data).items() if name in OPTIONS}
     for name in options:
-        if data.recipe not in takers(name):
+        if data.recipe not in recipes_with_option(name):
             with blaming(name):
                 raise InputError(
-                    f"{flag(name)} goes with --recipe {' or '.join(takers(name))}, "
+                    f"{flag(name)} goes with --recipe {' or '.join(recipes_with_option(name))}, "
                     f"not {data.recipe}."
                 )
     return recipe_named(data.recipe, options)
 
 
-def changes_of(data: Data) -> Changes:
+def changes_of(data: DatasetOptions) -> TokenizerChanges:
     """Return the changes to the tokenizer that a dataset's options ask for."""
     options = given_options(data)
     for name in ("eos_token", "pad_token"):
         if name in options and not options[name].strip():
             raise InputError(f"{flag(name)} cannot be blank.")
-    changes = {name: options[name] for name in Changes.__struct_fields__ if name in options}
+    changes = {
+        name: options[name] for name in TokenizerChanges.__struct_fields__ if name in options
+    }
     changes["add_tokens"] = tuple(split_commas(data.add_tokens))
-    return Changes(**changes)
+    return TokenizerChanges(**changes)
 
 
-def for_tasks(job: Job) -> Data:
+def for_tasks(job: Job) -> DatasetOptions:
     """Return those of a job's options that go with the catalogue's tasks too."""
-    return Data(**{name: getattr(job, name) for name in _FOR_ANY_DATASET})
+    return DatasetOptions(**{name: getattr(job, name) for name in _FOR_ANY_DATASET})
 
 
-def output_labels(data: Data, models: list[Model]) -> list[str]:
+def output_labels(data: DatasetOptions, models: list[TokenizerChoice]) -> list[str]:
     """Return the folders that hold a dataset's outputs."""
     if data.recipe and not OFFERED[data.recipe].needs_tokenizer:
         return [TEXT_FOLDER]
     return [model.label for model in models]
 
 
-def _with_job_defaults(job: Job) -> list[Data]:
+def _with_job_defaults(job: Job) -> list[DatasetOptions]:
     """Return a job's datasets, with the job's own options as the defaults of those it lists."""
-    job_options = overlay(Data(), job)
+    job_options = overlay(DatasetOptions(), job)
     listed = job.datasets or []
     # The job's own data is a dataset too, unless it is the default of some that name none.
     is_default = any(not (data.data or data.dataset) for data in listed)
@@ -175,7 +190,7 @@ def _with_job_defaults(job: Job) -> list[Data]:
     return datasets
 
 
-def _refuse_token_options(datasets: list[Data]) -> None:
+def _refuse_token_options(datasets: list[DatasetOptions]) -> None:
     """Raise InputError for an option about tokens, in a job that makes only text."""
     for name in ("seq_len", *_TOKEN_OPTIONS):
         if any(getattr(data, name) is not None for data in datasets):
@@ -187,15 +202,17 @@ def _shared_options_of(job: Job) -> list[str]:
     return [name for name in _SHARED_OPTIONS if getattr(job, name) is not None]
 
 
-def _without_options_for_others(data: Data, job: Job) -> Data:
+def _without_options_for_others(data: DatasetOptions, job: Job) -> DatasetOptions:
     """Return a dataset without those of the job's shared options that its recipe does not take."""
     unset: dict[str, Any] = {
-        name: None for name in _shared_options_of(job) if data.recipe not in takers(name)
+        name: None
+        for name in _shared_options_of(job)
+        if data.recipe not in recipes_with_option(name)
     }
     return replace(data, **unset)
 
 
-def user_datasets(job: Job, job_file: Path | None = None) -> list[Data]:
+def user_datasets(job: Job, job_file: Path | None = None) -> list[DatasetOptions]:
     """Return the user's own datasets, or raise InputError if their options do not fit."""
     datasets = _with_job_defaults(job)
     has_tasks = job.all or job.tasks
@@ -208,18 +225,18 @@ def user_datasets(job: Job, job_file: Path | None = None) -> list[Data]:
             raise InputError("Each of a job's [[datasets]] needs `data` or `dataset`.")
         if (data.config or data.revision) and not data.dataset:
             raise InputError("--config and --revision go with --dataset.")
-        with naming(job_file, data):
+        with naming_job_file(job_file, data):
             check_ranges(data)
             recipe_from_options(data)
     if datasets and job.synthetic:
         raise InputError("--synthetic makes up rows for catalogue tasks, not for your own data.")
-    for field in fields(Data):
+    for field in fields(DatasetOptions):
         if not datasets and field.name not in _FOR_ANY_DATASET and getattr(job, field.name):
             raise InputError(f"{flag(field.name)} goes with your own data: --data or --dataset.")
     return datasets
 
 
-def _require_use_for(name: str, tasks: list[Task], datasets: list[Data]) -> None:
+def _require_use_for(name: str, tasks: list[Task], datasets: list[DatasetOptions]) -> None:
     """Raise InputError unless some task or dataset takes a shared option."""
     fitting = {key: t for key, t in catalogue().items() if OPTIONS[name] in t.recipe.options}
     if any(task in tasks for task in fitting.values()):
@@ -227,11 +244,11 @@ def _require_use_for(name: str, tasks: list[Task], datasets: list[Data]) -> None
     if any(getattr(data, name) is not None for data in datasets):
         return
     uses = [f"the task {key}" for key in list(fitting)[:3]]
-    uses += [f"--recipe {recipe}" for recipe in takers(name)]
+    uses += [f"--recipe {recipe}" for recipe in recipes_with_option(name)]
     raise InputError(f"{flag(name)} goes with {', or with '.join(uses)}.")
 
 
-def chosen_tasks(job: Job, datasets: list[Data]) -> list[Task]:
+def chosen_tasks(job: Job, datasets: list[DatasetOptions]) -> list[Task]:
     """Return the catalogue's tasks that a job names, or the usual ones if it names no data."""
     names = split_commas(job.tasks)
     if job.all and names:
@@ -249,7 +266,7 @@ def chosen_tasks(job: Job, datasets: list[Data]) -> list[Task]:
     return tasks
 
 
-def chosen_models(job: Job) -> list[Model]:
+def chosen_models(job: Job) -> list[TokenizerChoice]:
     """Return the tokenizers that --models and --tokenizer name, or the default ones."""
     choices = split_commas(job.models)
     if job.tokenizer:
@@ -271,7 +288,7 @@ def _require_distinct(names: list[str], remedy: str) -> None:
             raise InputError(f"Two choices would share the folder {name!r}. {remedy}")
 
 
-def require_distinct_names(tasks: list[Task], datasets: list[Data]) -> None:
+def require_distinct_names(tasks: list[Task], datasets: list[DatasetOptions]) -> None:
     names = [task.output for task in tasks] + list(map(output_name, datasets))
     _require_distinct(names, "Give each dataset its own name.")
 

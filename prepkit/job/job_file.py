@@ -14,13 +14,13 @@ import msgspec
 from msgspec import Struct
 
 from prepkit.errors import InputError, RecordError, suggest
-from prepkit.job.options import Data, Job, Slurm, overlay, split_and_path
+from prepkit.job.options import DatasetOptions, Job, Slurm, overlay, split_and_path
 from prepkit.job.urls import refuse_urls
 from prepkit.loading.schedule import Schedule
 from prepkit.recipes import OPTIONS
 from prepkit.recipes.options import TEMPLATE_SUFFIXES
 from prepkit.sources.fields.lookup import split_commas
-from prepkit.sources.storage.files import names_hub_dataset, split_places
+from prepkit.sources.storage.files import names_hub_dataset, split_paths_and_names
 from prepkit.steps import STEP_OPTIONS
 
 _LOAD_ARGUMENTS = ("seq_len", "pack", "shift", "positions", "shuffle_documents")
@@ -103,7 +103,7 @@ class KeyLines:
         return self._lines.get((table, key))
 
 
-T = TypeVar("T", Data, Job, Slurm)
+T = TypeVar("T", DatasetOptions, Job, Slurm)
 
 _DECLARED_OPTIONS = OPTIONS | STEP_OPTIONS
 _LIST_OPTIONS = {
@@ -167,7 +167,7 @@ def from_mapping(
     nested: dict[str, Any] = {}
     if dataset_tables is not None:
         nested["datasets"] = [
-            from_mapping(Data, dataset, f"{where}, datasets", lines, f"datasets {number}")
+            from_mapping(DatasetOptions, dataset, f"{where}, datasets", lines, f"datasets {number}")
             for number, dataset in enumerate(dataset_tables)
         ]
     return replace(options, **nested)
@@ -227,7 +227,7 @@ def _rebase_data(folder: Path, options: Any) -> Any:
             rebased[name] = _rebase_classifier(folder, value)
     if options.map:
         rebased["map"] = _rebase_function(folder, options.map)
-    benchmarks = split_places(options.decontaminate)
+    benchmarks = split_paths_and_names(options.decontaminate)
     rebased["decontaminate"] = [_rebase_benchmark(folder, entry) for entry in benchmarks] or None
     rebased["data"] = [_rebase_files(folder, entry) for entry in options.data or []] or None
     return replace(options, **rebased)
@@ -283,7 +283,7 @@ def combine(path: Path | None, flags: Job, slurm_flags: Slurm) -> tuple[Job, Slu
     return overlay(job, flags), overlay(slurm, slurm_flags)
 
 
-def _line_of(job_file: Path, options: Data | Slurm, option: str) -> int | None:
+def _line_of(job_file: Path, options: DatasetOptions | Slurm, option: str) -> int | None:
     """Return the line that gave an option its value, unless a flag did."""
     job, slurm = read_job_file(job_file)
     tables = {f"datasets {number}": data for number, data in enumerate(job.datasets or [])}
@@ -296,7 +296,7 @@ def _line_of(job_file: Path, options: Data | Slurm, option: str) -> int | None:
 
 
 @contextmanager
-def naming(job_file: Path | None, options: Data | Slurm) -> Iterator[None]:
+def naming_job_file(job_file: Path | None, options: DatasetOptions | Slurm) -> Iterator[None]:
     """Add the job file, and the line of the option at fault, to an InputError from this block."""
     try:
         yield

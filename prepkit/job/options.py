@@ -14,12 +14,12 @@ from cyclopts import Group, Parameter
 
 from prepkit.declarations import Option, flag
 from prepkit.errors import InputError, UsageError, blaming
-from prepkit.recipes import OFFERED, OPTIONS, takers
+from prepkit.recipes import OFFERED, OPTIONS, recipes_with_option
 from prepkit.sources.records import Format
 from prepkit.steps import STEPS
 from prepkit.store.manifest import MAX_SEQ_LEN
 
-T = TypeVar("T", "Data", "Job", "Slurm")
+T = TypeVar("T", "DatasetOptions", "Job", "Slurm")
 C = TypeVar("C")
 
 
@@ -75,7 +75,7 @@ def _at_least(least: float | None) -> Any:
 
 def _recipe_field(option: Option) -> tuple[str, Any, Any]:
     """Return the name, the type and the default of the field for an option of recipes."""
-    with_it = takers(option.name)
+    with_it = recipes_with_option(option.name)
     without_it = [name for name in OFFERED if name not in with_it]
     help_text = option.help
     if len(with_it) <= len(without_it):
@@ -184,7 +184,7 @@ class _TokenFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data(_TokenFlags, _RowFlags, _FileFlags, _StepFlags, _RecipeFlags, _SourceFlags):
+class DatasetOptions(_TokenFlags, _RowFlags, _FileFlags, _StepFlags, _RecipeFlags, _SourceFlags):
     """One dataset of the user's own."""
 
 
@@ -229,7 +229,7 @@ class _FetchingFlags:
 
 @dataclass(frozen=True, kw_only=True)
 @_help_section(_OUTPUTS)
-class Job(_FetchingFlags, _ModelFlags, _TaskFlags, Data):
+class Job(_FetchingFlags, _ModelFlags, _TaskFlags, DatasetOptions):
     """Datasets × tokenizers, and where the outputs go."""
 
     save_dir: str | None = None
@@ -248,7 +248,7 @@ class Job(_FetchingFlags, _ModelFlags, _TaskFlags, Data):
     """Allow replacing an output by a subset, synthetic rows, or another source or tokenizer."""
     test: bool | None = None
     """Print the loader check of the outputs at the end."""
-    datasets: Annotated[list[Data] | None, Parameter(parse=False)] = None
+    datasets: Annotated[list[DatasetOptions] | None, Parameter(parse=False)] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,12 +306,12 @@ def split_and_path(entry: str) -> tuple[str | None, str]:
     return None, entry
 
 
-def given_options(options: Data | Slurm) -> dict[str, Any]:
+def given_options(options: DatasetOptions | Slurm) -> dict[str, Any]:
     """Return the options that have a value, by name."""
     return {name: value for name, value in vars(options).items() if value is not None}
 
 
-def check_ranges(options: Data | Slurm) -> None:
+def check_ranges(options: DatasetOptions | Slurm) -> None:
     """Raise InputError if a number among the options is out of its range."""
     for option in fields(options):
         least = option.metadata.get("least")

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 from prepkit.declarations import flag
 from prepkit.errors import InputError
-from prepkit.job.options import Data, Job, Slurm, given_options, split_and_path
+from prepkit.job.options import DatasetOptions, Job, Slurm, given_options, split_and_path
 from prepkit.recipes import OPTIONS
-from prepkit.sources.storage.files import split_places
+from prepkit.sources.storage.files import split_paths_and_names
 from prepkit.sources.storage.remote import public_url
 from prepkit.steps import STEP_OPTIONS
 
-T = TypeVar("T", Data, Job)
+T = TypeVar("T", DatasetOptions, Job)
 
 # These name something on disk or on the Hub. A URL would be taken for a strange local name.
 _WITHOUT_URLS = (
@@ -21,7 +21,7 @@ _WITHOUT_URLS = (
 )
 
 
-def refuse_urls(options: Data | Slurm) -> None:
+def refuse_urls(options: DatasetOptions | Slurm) -> None:
     """Raise InputError if an option that takes only a path or a name has a URL."""
     for name in _WITHOUT_URLS:
         if "://" in str(getattr(options, name, None)):
@@ -48,7 +48,7 @@ def with_public_urls(options: T) -> T:
     if options.data:
         changes["data"] = list(map(_public_entry, options.data))
     if benchmarks := given_options(options).get("decontaminate"):
-        changes["decontaminate"] = list(map(_public, split_places(benchmarks)))
+        changes["decontaminate"] = list(map(_public, split_paths_and_names(benchmarks)))
     if isinstance(options, Job) and options.datasets:
         changes["datasets"] = list(map(with_public_urls, options.datasets))
     return replace(options, **changes)

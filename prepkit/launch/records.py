@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 from prepkit.errors import DamagedError
 from prepkit.steps import STEP_OPTIONS
-from prepkit.store.manifest import FORMAT_VERSION
+from prepkit.store.versioned import FORMAT_VERSION
 
 PRIVATE_OPTIONS = ("setup", "sbatch", "python")  # people put tokens into them
 

@@ -30,11 +30,12 @@ from prepkit.stages import stages_of
 from prepkit.stages.base import Item, Stage, outputs_of
 from prepkit.store.commit import discard, new_file, read_json, write_json
 from prepkit.store.digest import digest, has_size
-from prepkit.store.manifest import BUILD_VERSION, decode_versioned, read_versioned
+from prepkit.store.manifest import BUILD_VERSION
 from prepkit.store.network import make_folder, names_in, refresh
 from prepkit.store.ownership import OWNER_WRITES, open_trusted
 from prepkit.store.paths import SaveDir
 from prepkit.store.users import CacheUse, record_use
+from prepkit.store.versioned import decode_versioned, read_versioned
 
 EVERY_STAGE = "all"  # the step of a job that does them all
 LOCAL = "local"  # in place of a job's id

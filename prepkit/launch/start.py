@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from prepkit.errors import InputError
-from prepkit.job.job_file import from_mapping, naming, with_profile
-from prepkit.job.options import Data, Job, Slurm, given_options, overlay
+from prepkit.job.job_file import from_mapping, naming_job_file, with_profile
+from prepkit.job.options import DatasetOptions, Job, Slurm, given_options, overlay
 from prepkit.job.urls import with_public_urls
 from prepkit.launch.command_line import command_of, flags_of
 from prepkit.launch.local import heartbeat, run_here
@@ -49,7 +49,7 @@ from prepkit.tokenize.staging import with_engines
 log = logging.getLogger("prepkit")
 
 
-def _options_to_store(options: Data | Slurm) -> dict[str, Any]:
+def _options_to_store(options: DatasetOptions | Slurm) -> dict[str, Any]:
     """Return the options that were given, less the storage options, which may be secret."""
     stored = given_options(options)
     stored.pop("storage_options", None)
@@ -229,7 +229,7 @@ def _find_site(slurm: Slurm, job: Job, job_file: Path | None) -> Site | None:
     if not scheduler.available():
         log.warning("Slurm was not found (no sbatch and srun), so this runs on this machine.")
         return None
-    with naming(job_file, slurm):
+    with naming_job_file(job_file, slurm):
         check_options(slurm, job.save_dir or "")
     return Site(slurm)
 

@@ -11,16 +11,16 @@ import msgspec
 
 from prepkit.errors import InputError, counted, require_at_least
 from prepkit.loading.changes import differences
-from prepkit.loading.dataset import Indexed, Tensors
-from prepkit.loading.feed import EpochSteps, RowIndices
+from prepkit.loading.dataset import IndexedDataset, Tensors
 from prepkit.loading.iterable_mixture import IterableMixture
 from prepkit.loading.order import Shuffle
-from prepkit.loading.origins import Origin, origins_of
+from prepkit.loading.origins import RecordOrigin, origins_of
 from prepkit.loading.padding import Batch, PendingBatch
 from prepkit.loading.prefetch import prefetched
 from prepkit.loading.progress import ResumePoint
 from prepkit.loading.rank_reader import RankReader
 from prepkit.loading.ranks import RankAndSize, require_same_rank, resolve_rank
+from prepkit.loading.sampler import EpochSteps, RowIndices
 
 log = logging.getLogger("prepkit")
 
@@ -123,12 +123,12 @@ class Loader:
             return list(map(self._transfer.send, reader.read(global_batches)))
 
         def set_slow(is_slow: bool) -> None:
-            for view in steps.feed.views:
+            for view in steps.sampler.views:
                 view.stored.is_slow = is_slow
 
         sent_batches = prefetched(
             read_and_send,
-            steps.since(epoch, first_step),
+            steps.from_step(epoch, first_step),
             threads=self._workers,
             items_per_task=reader.steps_per_handover,
             set_slow=set_slow,
@@ -144,7 +144,7 @@ class Loader:
         """Return what decides the global batches, under the names that a state has for it."""
         steps = self._steps
         return {
-            "data": steps.feed.fingerprint[:32],
+            "data": steps.sampler.fingerprint[:32],
             "global_batch_size": steps.batch_size,
             "shuffle": steps.shuffle.enabled,
             "seed": steps.shuffle.seed,
@@ -160,12 +160,12 @@ class Loader:
         """
         steps = self._steps
         details = {
-            "mix": steps.feed.settings(),
+            "mix": steps.sampler.settings(),
             "read": steps.progress(self._epoch, self._step),
             "counted": (self._epoch, self._steps_before(self._epoch)),
         }
         version = STATE_VERSION
-        if point := steps.feed.resume_point:
+        if point := steps.sampler.resume_point:
             details["since"] = point
             is_resized = any(progress.before_resize for progress in point.sources.values())
             version = RESIZED_VERSION if is_resized else CHANGED_VERSION
@@ -200,7 +200,9 @@ class Loader:
                 "one's state_dict(), which allows changes."
             )
         saved_point = msgspec.convert(state["read"], ResumePoint)
-        allowed, refused, point = differences(state, saved_point, settings, self._usual_steps.feed)
+        allowed, refused, point = differences(
+            state, saved_point, settings, self._usual_steps.sampler
+        )
         if refused:
             raise InputError(f"Cannot resume: {'; '.join(refused)}.")
         changes = "; ".join(allowed) or "the sources are in another order"
@@ -234,7 +236,7 @@ class Loader:
             raise InputError(f"Cannot resume: the state is damaged ({error}).") from None
         steps = self._usual_steps
         if point:
-            steps = replace(steps, feed=steps.feed.resumed_at(point, steps.shuffle))
+            steps = replace(steps, sampler=steps.sampler.resumed_at(point, steps.shuffle))
 
         epoch = state["epoch"]
         step = state["step"]
@@ -251,7 +253,7 @@ class Loader:
         else:
             self._go_to(epoch, step)
 
-    def origins(self, step: int) -> list[Origin]:
+    def origins(self, step: int) -> list[RecordOrigin]:
         """Return every record in the global batch of a step, counted from 0 over all epochs."""
         require_at_least(0, step=step)
         usual_count = self._usual_steps.count
@@ -268,10 +270,10 @@ class Loader:
             raise InputError(
                 f"Step {step} was before this run changed. Load a state from that time."
             )
-        return origins_of(steps.feed, next(steps.since(epoch, step_in_epoch)))
+        return origins_of(steps.sampler, next(steps.from_step(epoch, step_in_epoch)))
 
 
-def _transfer_for(rows: Indexed, device: Any) -> Any:
+def _transfer_for(rows: IndexedDataset, device: Any) -> Any:
     if not rows.is_numpy:
         from prepkit.loading.devices import DeviceTransfer
 
@@ -282,7 +284,7 @@ def _transfer_for(rows: Indexed, device: Any) -> Any:
 
 
 def loader(
-    rows: Indexed,
+    rows: IndexedDataset,
     batch_size: int = 32,
     shuffle: bool = True,
     seed: int = 0,
@@ -317,7 +319,7 @@ def loader(
     """
     if isinstance(rows, IterableMixture):
         raise rows.refusal("resume or be shared among ranks, so a loader does not take it")
-    if not isinstance(rows, Indexed):
+    if not isinstance(rows, IndexedDataset):
         kind = type(rows).__name__
         raise InputError(f"loader takes what prepkit.load or prepkit.mix returns, not a {kind}.")
     require_at_least(1, batch_size=batch_size, global_batch_size=global_batch_size)
@@ -329,14 +331,14 @@ def loader(
     if size % world_size:
         raise InputError(f"global_batch_size {size} does not divide among {world_size} ranks.")
     steps = EpochSteps(
-        rows.feed.for_steps_of(size),
+        rows.sampler.for_steps_of(size),
         batch_size=size,
         shuffle=Shuffle(bool(shuffle), int(seed), int(shuffle_block) if shuffle_block else None),
         drop_last=drop_last,
         group_by_length=group_by_length,
     )
-    if steps.feed.size and not steps.count:
-        all_rows = counted(steps.feed.size, "row")
+    if steps.sampler.size and not steps.count:
+        all_rows = counted(steps.sampler.size, "row")
         raise InputError(f"drop_last leaves nothing of {all_rows} in batches of {size}.")
     return Loader(
         steps,

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from prepkit.loading.feed import RowSampler
 from prepkit.loading.order import Shuffle
 from prepkit.loading.progress import ResumePoint, SourceContent, SourceProgress, saved_options
 from prepkit.loading.resizing import resized
+from prepkit.loading.sampler import RowSampler
 from prepkit.loading.views import View
 
 # The order of every pass depends on these.
@@ -91,14 +91,17 @@ def _compare_rows(
 
 
 def differences(
-    state: Mapping[str, Any], saved_point: ResumePoint, settings: dict[str, Any], feed: RowSampler
+    state: Mapping[str, Any],
+    saved_point: ResumePoint,
+    settings: dict[str, Any],
+    sampler: RowSampler,
 ) -> Differences:
     """Compare a saved state with a new loader.
 
     Args:
         saved_point: How far the state's sources had been read.
         settings: The new loader's arguments, under the names that a state has for them.
-        feed: The new loader's sampler, as it starts an epoch.
+        sampler: The new loader's sampler, as it starts an epoch.
     """
     sources = dict(saved_point.sources)  # one that is removed is remembered, and may come back
     changes = Differences([], [], replace(saved_point, sources=sources))
@@ -112,10 +115,10 @@ def differences(
     old_mix = dict(state.get("mix", {}))
     unmatched_names = set(old_mix.pop("sources", [""]))
     shuffle = Shuffle(settings["shuffle"], settings["seed"], settings["shuffle_block"])
-    for source, (name, view) in enumerate(zip(feed.names, feed.views, strict=True)):
+    for source, (name, view) in enumerate(zip(sampler.names, sampler.views, strict=True)):
         saved_name = _saved_name(name, view, sources)
         if saved_name is None:
-            sources[name] = feed.progress_at_start(source, state["epoch"])
+            sources[name] = sampler.progress_at_start(source, state["epoch"])
             if not name:
                 changes.refused.append("the data is other data than any source of the state")
         else:
@@ -126,7 +129,7 @@ def differences(
             changes.allowed.append(f"{_described(name)} is added")
     changes.allowed.extend(f"{_described(name)} is removed" for name in sorted(unmatched_names))
 
-    new_mix = feed.settings()
+    new_mix = sampler.settings()
     for name, old_value in old_mix.items():
         if name not in new_mix or new_mix[name] == old_value:
             continue

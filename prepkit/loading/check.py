@@ -116,7 +116,7 @@ def _check_output(
         ]
         proofs = []
         if model:
-            from prepkit.loading.proof import check_on_model
+            from prepkit.loading.model_check import check_on_model
 
             proofs = check_on_model(output, manifest, model, device)
     except (PrepkitError, OSError, RuntimeError) as error:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from prepkit.loading import scoring
-from prepkit.loading.feed import RowIndices, RowSampler
 from prepkit.loading.order import Shuffle
-from prepkit.loading.origins import Origin, origins_of
+from prepkit.loading.origins import RecordOrigin, origins_of
 from prepkit.loading.padding import (
     Batch,
     as_one_row,
@@ -19,31 +18,34 @@ from prepkit.loading.padding import (
     without_cache,
 )
 from prepkit.loading.provenance import write_provenance
+from prepkit.loading.sampler import RowIndices, RowSampler
 from prepkit.loading.views import View
 from prepkit.store.digest import digest
 
 Tensors = dict[str, Any]  # of torch, or numpy arrays where those were asked for
 
 
-class Indexed:
+class IndexedDataset:
     """The base class of splits and mixtures. A row is a dict of a transformers model's inputs."""
 
-    def __init__(self, feed: RowSampler, *, numpy: bool) -> None:
-        self.feed = feed
+    def __init__(self, sampler: RowSampler, *, numpy: bool) -> None:
+        self.sampler = sampler
         self.is_numpy = numpy
         self.epoch = 0
-        self.synthetic = any(view.manifest.synthetic for view in feed.views)
-        self.label_names = feed.views[0].manifest.label_names
-        self.table_only_columns = {name for view in feed.views for name in view.table_only_columns}
+        self.synthetic = any(view.manifest.synthetic for view in sampler.views)
+        self.label_names = sampler.views[0].manifest.label_names
+        self.table_only_columns = {
+            name for view in sampler.views for name in view.table_only_columns
+        }
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the masks, spans and false pairs that indexing gives."""
         self.epoch = epoch
 
     def __len__(self) -> int:
-        if self.feed.size is None:
+        if self.sampler.size is None:
             raise TypeError("This mixture has no end. Give mix() rows=, or another stop=.")
-        return self.feed.size
+        return self.sampler.size
 
     def _as_output(self, batch: Batch) -> Tensors:
         if self.is_numpy:
@@ -54,22 +56,22 @@ class Indexed:
 
     def row_at(self, position: int) -> RowIndices:
         """Return which row of which source lies at a position."""
-        return self.feed.picks(position, position + 1, self.epoch, Shuffle())
+        return self.sampler.indices_between(position, position + 1, self.epoch, Shuffle())
 
     def _row_at_index(self, index: int) -> RowIndices:
-        positions = range(2**62 if self.feed.size is None else len(self))
+        positions = range(2**62 if self.sampler.size is None else len(self))
         return self.row_at(positions[operator.index(index)])  # as for a list, also from the end
 
-    def origins(self, index: int) -> list[Origin]:
+    def origins(self, index: int) -> list[RecordOrigin]:
         """Return every record in a row, with its `file`, `line` and kept `columns`."""
-        return origins_of(self.feed, self._row_at_index(index))
+        return origins_of(self.sampler, self._row_at_index(index))
 
     def write_provenance(self, folder: str | os.PathLike[str]) -> Path:
         """Write prepkit.json, which names this data, into the folder of a checkpoint."""
-        return write_provenance(Path(folder), self.feed, None)
+        return write_provenance(Path(folder), self.sampler, None)
 
     def __getitem__(self, index: int) -> Tensors:
-        batch = self.feed.read(self._row_at_index(index))
+        batch = self.sampler.read(self._row_at_index(index))
         row = {name: values[0, ...] for name, values in batch.items()}
         return self._as_output(without_cache(row))
 
@@ -83,19 +85,19 @@ class Indexed:
             }
             for row in rows
         ]
-        batch = self.feed.views[0].collate(numpy_rows)
+        batch = self.sampler.views[0].collate(numpy_rows)
         if self.is_numpy:
-            return widen(keep_documents_apart(batch, flatten=self.feed.flatten))
+            return widen(keep_documents_apart(batch, flatten=self.sampler.flatten))
         from prepkit.loading.devices import as_tensors, may_be_scattered, with_finite_loss
 
         if "position_ids" in batch and may_be_scattered():
             tensors = as_tensors(without_cache(as_one_row(batch)))  # its position ids are enough
         else:
-            tensors = as_tensors(keep_documents_apart(batch, flatten=self.feed.flatten))
+            tensors = as_tensors(keep_documents_apart(batch, flatten=self.sampler.flatten))
         return with_finite_loss(tensors) if may_teach_nothing(batch) else tensors
 
 
-class SplitDataset(Indexed):
+class SplitDataset(IndexedDataset):
     """The memory-mapped rows of one split."""
 
     def __init__(self, view: View, *, flatten: bool = False, numpy: bool = False) -> None:
@@ -110,7 +112,7 @@ class SplitDataset(Indexed):
         """Return the rows, unpadded, as a `datasets.Dataset`, over the mapped files if it can."""
         from datasets import Dataset
 
-        fingerprint = digest(self.feed.fingerprint, self.epoch)[:16]
+        fingerprint = digest(self.sampler.fingerprint, self.epoch)[:16]
         return Dataset(self.view.table(self.epoch), fingerprint=fingerprint)
 
     def prompts(self) -> list[list[int]]:

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from prepkit.errors import InputError, require_at_least
 from prepkit.kernels.columns import Array, scalars
-from prepkit.loading.dataset import Indexed, SplitDataset
-from prepkit.loading.feed import RowIndices, RowSampler
+from prepkit.loading.dataset import IndexedDataset, SplitDataset
 from prepkit.loading.mix_config import MixConfig
 from prepkit.loading.order import Shuffle
 from prepkit.loading.progress import PassOrder, ResumePoint
+from prepkit.loading.sampler import RowIndices, RowSampler
 from prepkit.loading.schedule import Interleaving
 from prepkit.loading.tables import SOURCE, joined_table, row_order
 from prepkit.store.digest import digest
@@ -33,7 +33,7 @@ def _batch_format(rows: SplitDataset) -> dict[str, Any]:
         "kinds of labels": [(batch[name].ndim, batch[name].dtype.kind == "f") for name in names],
         "classes": rows.label_names,
         "padding": rows.view.padding,
-        "cu_seq_lens": rows.feed.flatten,
+        "cu_seq_lens": rows.sampler.flatten,
         "numpy": rows.is_numpy,
         "shift": rows.view.options.shift,
     }
@@ -68,24 +68,24 @@ def _require_alike(sources: Mapping[str, SplitDataset]) -> None:
                 )
 
 
-class MixedFeed(RowSampler):
+class MixtureSampler(RowSampler):
     """Chooses and reads the rows of several sources, which take turns by their weights."""
 
-    def __init__(self, sources: Mapping[str, SplitDataset], blend: MixConfig) -> None:
-        arguments = asdict(replace(blend, batch_size=None))
+    def __init__(self, sources: Mapping[str, SplitDataset], config: MixConfig) -> None:
+        arguments = asdict(replace(config, batch_size=None))
         for name in ("tokens", "passes"):  # saved states that never had these must still match
             if not arguments[name]:
                 del arguments[name]
-        fingerprints = [(name, rows.feed.fingerprint) for name, rows in sources.items()]
+        fingerprints = [(name, rows.sampler.fingerprint) for name, rows in sources.items()]
         super().__init__(
             [rows.view for rows in sources.values()],
             digest(fingerprints, arguments),
-            flatten=next(iter(sources.values())).feed.flatten,
+            flatten=next(iter(sources.values())).sampler.flatten,
         )
         self.sources = sources
-        self.blend = blend
+        self.config = config
         self.names = list(sources)
-        self.block_size = blend.block_size
+        self.block_size = config.block_size
 
     @cached_property
     def sizes(self) -> Array:
@@ -98,35 +98,35 @@ class MixedFeed(RowSampler):
         return np.asarray(np.array([view.stored.info.tokens for view in self.views]) / self.sizes)
 
     def settings(self) -> dict[str, Any]:
-        settings = dict(vars(self.blend))
+        settings = dict(vars(self.config))
         del settings["batch_size"]
-        return settings | {"schedule": digest(self.blend.schedule)[:16], "sources": self.names}
+        return settings | {"schedule": digest(self.config.schedule)[:16], "sources": self.names}
 
     def mix_arguments(self) -> dict[str, Any]:
-        return asdict(self.blend) | {"sources": self.names}
+        return asdict(self.config) | {"sources": self.names}
 
     def pass_order(self, source: int, epoch: int) -> PassOrder:
-        return self.blend.seed, epoch, self.names[source]
+        return self.config.seed, epoch, self.names[source]
 
-    def for_steps_of(self, rows: int) -> "MixedFeed":
-        if self.blend.batch_size not in (None, rows):
+    def for_steps_of(self, rows: int) -> "MixtureSampler":
+        if self.config.batch_size not in (None, rows):
             raise InputError(
-                f"The mixture was made for steps of {self.blend.batch_size} rows, not {rows}."
+                f"The mixture was made for steps of {self.config.batch_size} rows, not {rows}."
             )
-        return MixedFeed(self.sources, replace(self.blend, batch_size=rows))
+        return MixtureSampler(self.sources, replace(self.config, batch_size=rows))
 
     @cached_property
     def interleaving(self) -> Interleaving:
-        row_sizes = self.row_tokens if self.blend.by == "tokens" else np.ones(len(self.views))
+        row_sizes = self.row_tokens if self.config.by == "tokens" else np.ones(len(self.views))
         first_step = self.resume_point.step if self.resume_point else 0
-        interleaving = self.blend.interleaving(row_sizes, first_step)
-        if self.blend.passes:
+        interleaving = self.config.interleaving(row_sizes, first_step)
+        if self.config.passes:
             interleaving.limit(self._rows_left(default_passes=np.inf))
         return interleaving
 
     def _rows_left(self, default_passes: float) -> Array:
         """Return how many more rows each source gives before it has made all its passes."""
-        limits = self.blend.passes or [None] * len(self.views)
+        limits = self.config.passes or [None] * len(self.views)
         passes = np.array([limit or default_passes for limit in limits])
         drawn = [self.drawn_at_start(source) for source in range(len(self.views))]
         return np.asarray(np.maximum(np.floor(passes * self.sizes) - drawn, 0))
@@ -144,37 +144,39 @@ class MixedFeed(RowSampler):
 
     @cached_property
     def size(self) -> int | None:
-        blend = self.blend
+        config = self.config
         earlier = self.resume_point or ResumePoint.at_start()
         ends = []
-        if blend.passes:
+        if config.passes:
             ends.append(self.interleaving.end)
-        if blend.rows:
-            ends.append(max(blend.rows - earlier.rows, 0))
-        if blend.stop != "restart":
+        if config.rows:
+            ends.append(max(config.rows - earlier.rows, 0))
+        if config.stop != "restart":
             rows_left = self._rows_left(default_passes=1)
-            ends.append(self.interleaving.end_of(rows_left, of_all=blend.stop == "all"))
+            ends.append(self.interleaving.end_of(rows_left, of_all=config.stop == "all"))
         first_end = min((end for end in ends if end is not None), default=None)
-        if blend.tokens:
-            return self._rows_within(max(blend.tokens - earlier.tokens, 0), first_end)
+        if config.tokens:
+            return self._rows_within(max(config.tokens - earlier.tokens, 0), first_end)
         return first_end
 
     def turns(self, start: int, stop: int, epoch: int) -> tuple[Array, Array]:
-        return self.interleaving.at(self.blend.positions(start, stop, self.size, epoch))
+        return self.interleaving.at(self.config.positions(start, stop, self.size, epoch))
 
     def drawn_before(self, position: int) -> Array:
         return self.interleaving.drawn_before(position)
 
 
-class Mixture(Indexed):
+class Mixture(IndexedDataset):
     """The rows of several prepared sources, in the order of a loader with the default seed."""
 
     resumable = True
-    feed: MixedFeed
+    sampler: MixtureSampler
 
-    def __init__(self, sources: Mapping[str, SplitDataset], blend: MixConfig) -> None:
+    def __init__(self, sources: Mapping[str, SplitDataset], config: MixConfig) -> None:
         _require_alike(sources)
-        super().__init__(MixedFeed(sources, blend), numpy=next(iter(sources.values())).is_numpy)
+        super().__init__(
+            MixtureSampler(sources, config), numpy=next(iter(sources.values())).is_numpy
+        )
         self.names = list(sources)
         self.table_only_columns.add(step_column_name(SOURCE, self.table_only_columns))
         self._cache: tuple[tuple[int, int], RowIndices] | None = None  # by epoch and first position
@@ -184,9 +186,9 @@ class Mixture(Indexed):
         start = position - offset
         if self._cache is None or self._cache[0] != (self.epoch, start):
             stop = start + _POSITIONS_CACHED
-            if self.feed.size:
-                stop = min(stop, self.feed.size)
-            indices = self.feed.picks(start, stop, self.epoch, Shuffle(enabled=True))
+            if self.sampler.size:
+                stop = min(stop, self.sampler.size)
+            indices = self.sampler.indices_between(start, stop, self.epoch, Shuffle(enabled=True))
             self._cache = (self.epoch, start), indices
         return self._cache[1].select(slice(offset, offset + 1))
 
@@ -203,18 +205,20 @@ class Mixture(Indexed):
         from datasets.table import InMemoryTable
 
         require_at_least(1, rows=rows, batch_size=batch_size)
-        feed = self.feed.for_steps_of(batch_size) if batch_size else self.feed
-        ends = [end for end in (rows, feed.size) if end is not None]
+        sampler = self.sampler.for_steps_of(batch_size) if batch_size else self.sampler
+        ends = [end for end in (rows, sampler.size) if end is not None]
         if not ends:
             raise InputError(
                 "This mixture has no end, so it cannot be a table. Give to_hf() rows=, or give the "
                 "mixture rows, tokens, passes or another stop."
             )
-        order = scalars(row_order(feed, min(ends), self.epoch), np.uint64)
+        order = scalars(row_order(sampler, min(ends), self.epoch), np.uint64)
         return Dataset(
-            joined_table(feed, self.epoch),
+            joined_table(sampler, self.epoch),
             indices_table=InMemoryTable(pa.table({"indices": order})),
-            fingerprint=digest(feed.fingerprint, feed.blend.batch_size, ends, self.epoch)[:16],
+            fingerprint=digest(sampler.fingerprint, sampler.config.batch_size, ends, self.epoch)[
+                :16
+            ],
         )
 
     def report(
@@ -222,19 +226,19 @@ class Mixture(Indexed):
     ) -> dict[str, dict[str, float]]:
         """Return what each source gives in so many steps of `batch_size` rows, or in one epoch."""
         require_at_least(1, steps=steps, batch_size=batch_size)
-        feed = self.feed.for_steps_of(batch_size) if batch_size else self.feed
+        sampler = self.sampler.for_steps_of(batch_size) if batch_size else self.sampler
         ends = []
         if steps:
-            if not feed.blend.batch_size:
+            if not sampler.config.batch_size:
                 raise InputError("Give batch_size, the rows in a step of all ranks together.")
-            ends.append(steps * feed.blend.batch_size)
-        if feed.size:
-            ends.append(feed.size)
+            ends.append(steps * sampler.config.batch_size)
+        if sampler.size:
+            ends.append(sampler.size)
         if not ends:
             raise InputError("This mixture has no end. Give the steps and batch_size to report on.")
-        rows = feed.interleaving.drawn_before(min(ends))
-        tokens = rows * feed.row_tokens
-        passes = rows / feed.sizes
+        rows = sampler.interleaving.drawn_before(min(ends))
+        tokens = rows * sampler.row_tokens
+        passes = rows / sampler.sizes
         return {
             name: {
                 "rows": int(rows[source]),

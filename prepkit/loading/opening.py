@@ -139,7 +139,7 @@ def having_split(manifests: Mapping[str, Manifest], split: str) -> list[str]:
 
 def other_split(rows: SplitDataset | Mixture, split: str) -> SplitDataset | Mixture:
     """Open another split of the same outputs in the same way, with each row once."""
-    views = dict(zip(rows.feed.names, rows.feed.views, strict=True))
+    views = dict(zip(rows.sampler.names, rows.sampler.views, strict=True))
     opened = {}
     for name in having_split({name: view.manifest for name, view in views.items()}, split):
         view = views[name]

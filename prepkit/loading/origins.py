@@ -3,23 +3,25 @@
 from collections import defaultdict
 from typing import Any
 
-from prepkit.loading.feed import RowIndices, RowSampler
+from prepkit.loading.sampler import RowIndices, RowSampler
 
-Origin = dict[str, Any]
+RecordOrigin = dict[str, Any]
 
 
-def origins_of(feed: RowSampler, indices: RowIndices) -> list[Origin]:
+def origins_of(sampler: RowSampler, indices: RowIndices) -> list[RecordOrigin]:
     """Return where each record of each row came from, in order."""
     from prepkit.sources.origins import origins_in  # only this needs the readers
 
-    origins: list[Origin] = []
+    origins: list[RecordOrigin] = []
     by_part = defaultdict(list)  # each origin with its row in the part's file
     for number, row in enumerate(indices.rows.tolist()):
         source = int(indices.sources[number])
-        view = feed.views[source]
+        view = sampler.views[source]
         kept_columns = view.stored_columns_meaning("kept")
         for stored_row in view.stored_rows(row, indices.keys[number : number + 1]):
-            origin: Origin = {"source": feed.names[source]} if feed.names[source] else {}
+            origin: RecordOrigin = (
+                {"source": sampler.names[source]} if sampler.names[source] else {}
+            )
             origin["row"] = row
             origin["stored_row"] = stored_row
             origin["columns"] = view.stored.values(stored_row, kept_columns) if kept_columns else {}

@@ -24,7 +24,7 @@ from prepkit.loading.packing import PACKERS, piece_counts, pieces_of
 from prepkit.loading.stored import StoredSplit
 from prepkit.store.arrays import write_array
 from prepkit.store.commit import STALE_SECONDS, discard, lock, temporary_folder
-from prepkit.store.digest import array_bytes, digest, is_whole_array
+from prepkit.store.digest import array_bytes, digest, is_complete_array
 from prepkit.store.network import refresh
 from prepkit.store.paths import users_cache
 
@@ -151,11 +151,11 @@ class Packing:
         """See that the file exists. One rank packs; the others wait for its file, not the lock."""
 
         def is_stored() -> bool:
-            return refresh(path) and is_whole_array(path)
+            return refresh(path) and is_complete_array(path)
 
         def needs_packing() -> bool:
             # A file that is listed and cannot be opened yet is only hidden by a stale name.
-            return not refresh(path) or (path.exists() and not is_whole_array(path))
+            return not refresh(path) or (path.exists() and not is_complete_array(path))
 
         locks = path.with_name(f".locks-{path.stem}-{os.getuid()}")
         next_try = 0.0

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from prepkit.kernels.columns import IGNORE, UNLABELLED, Array
-from prepkit.store.manifest import LABEL_MEANINGS, NUMBER, Columns, Meaning
+from prepkit.store.column_info import LABEL_MEANINGS, NUMBER, Columns, Meaning
 
 Batch = dict[str, Array]
 # A batch that has been read. Called with True, it gives its arrays as `widen` does.

@@ -4,7 +4,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from prepkit.loading.feed import RowSampler
+from prepkit.loading.sampler import RowSampler
 from prepkit.loading.views import View
 from prepkit.store.commit import write_json
 from prepkit.store.index import stored_command
@@ -30,10 +30,10 @@ def _describe_view(view: View) -> dict[str, Any]:
     }
 
 
-def _describe_sources(feed: RowSampler) -> dict[str, Any]:
-    named = zip(feed.names, feed.views, strict=True)
+def _describe_sources(sampler: RowSampler) -> dict[str, Any]:
+    named = zip(sampler.names, sampler.views, strict=True)
     sources = {name or view.manifest.task: _describe_view(view) for name, view in named}
-    return {"fingerprint": feed.fingerprint, "sources": sources, "mix": feed.mix_arguments()}
+    return {"fingerprint": sampler.fingerprint, "sources": sources, "mix": sampler.mix_arguments()}
 
 
 def write_provenance(folder: Path, trained: RowSampler, evaluated: RowSampler | None) -> Path:

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from prepkit.errors import InputError
-from prepkit.loading.feed import EpochSteps, RowIndices
 from prepkit.loading.padding import Batch, PendingBatch, as_one_row, keep_documents_apart, pending
+from prepkit.loading.sampler import EpochSteps, RowIndices
 from prepkit.loading.views.packed import PackedView
 from prepkit.loading.views.packed_batches import PackedBatch
 
@@ -30,7 +30,7 @@ class RankReader:
     def __init__(
         self, steps: EpochSteps, rank: int, world_size: int, *, filler: bool, indices: bool
     ) -> None:
-        self._feed = steps.feed
+        self._sampler = steps.sampler
         self._rank = rank
         self._world_size = world_size
         self._has_filler = filler
@@ -38,14 +38,14 @@ class RankReader:
 
         last_batch_rows = (steps.rows or 0) % steps.batch_size
         needs_filler = filler and 0 < last_batch_rows < world_size
-        if needs_filler and steps.feed.padding.named("score", "class_flags"):
+        if needs_filler and steps.sampler.padding.named("score", "class_flags"):
             raise InputError(
                 "The last batch has fewer rows than there are ranks, and a regression or "
                 "multi-label loss cannot skip a row of padding. Give drop_last=True, or "
                 "filler=False."
             )
 
-        views = steps.feed.views
+        views = steps.sampler.views
         widths = {view.seq_len for view in views}
         self._can_join_batches = len(widths) == 1 and all(view.can_join_batches for view in views)
         self._packed_view = None
@@ -69,26 +69,28 @@ class RankReader:
 
     def _filler(self, global_batch: RowIndices) -> tuple[Batch, RowIndices]:
         """Return a batch for a rank that gets no row: one row of padding, or else none."""
-        example = self._feed.read(global_batch.select(slice(1)))
+        example = self._sampler.read(global_batch.select(slice(1)))
         rows = 1 if self._has_filler else 0
-        blank = self._feed.padding.blank({name: values[:rows] for name, values in example.items()})
+        blank = self._sampler.padding.blank(
+            {name: values[:rows] for name, values in example.items()}
+        )
         no_index = np.full(rows, -1)
         return blank, RowIndices(no_index, no_index, no_index, no_index)
 
     def _finish(self, batch: Batch, indices: RowIndices) -> PendingBatch:
         if self._adds_indices:
             batch |= {"source": indices.sources, "row": indices.rows}
-        return pending(keep_documents_apart(batch, flatten=self._feed.flatten))
+        return pending(keep_documents_apart(batch, flatten=self._sampler.flatten))
 
     def _read_step(self, global_batch: RowIndices) -> PendingBatch:
         indices = self._rows_of_rank(global_batch)
         if not len(indices.rows):
             return self._finish(*self._filler(global_batch))
-        return self._finish(self._feed.read(indices), indices)
+        return self._finish(self._sampler.read(indices), indices)
 
     def _packed_batch(self, packed: PackedBatch, wide: bool) -> Batch:
         batch = packed.columns(wide=wide, boundaries=True)
-        return as_one_row(batch) if self._feed.flatten else batch
+        return as_one_row(batch) if self._sampler.flatten else batch
 
     def read(self, global_batches: list[RowIndices]) -> list[PendingBatch]:
         """Return this rank's batch for each of some steps.
@@ -105,7 +107,7 @@ class RankReader:
             return [partial(self._packed_batch, packed) for packed in batches]
         if len(steps) == 1:
             return [self._read_step(global_batches[0])]
-        joined = self._feed.read(RowIndices(*map(np.concatenate, zip(*steps, strict=True))))
+        joined = self._sampler.read(RowIndices(*map(np.concatenate, zip(*steps, strict=True))))
         ranges = pairwise(accumulate(sizes, initial=0))
         return [
             self._finish({name: values[start:stop] for name, values in joined.items()}, step)

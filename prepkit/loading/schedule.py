@@ -184,7 +184,7 @@ class Interleaving:
         if not self._shares[-1].any():
             self.end = int(self._counts(self._starts[-1:]).sum())
 
-    def outlook(self, positions: Array) -> tuple[Array, Array]:
+    def forecast(self, positions: Array) -> tuple[Array, Array]:
         """Return each source's share at each position, and its rows so far to within one."""
         return self._shares[self._interval_at(positions)], self._counts(positions)
 

@@ -9,7 +9,7 @@ import numpy as np
 from prepkit.errors import InputError, counted
 from prepkit.kernels.columns import IGNORE, Array
 from prepkit.loading.views import View
-from prepkit.store.manifest import Meaning
+from prepkit.store.column_info import Meaning
 
 _CANDIDATES = 20  # starts and ends that are tried in each window, as in transformers' script
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prepkit.errors import InputError
-from prepkit.loading.dataset import Indexed, Tensors
+from prepkit.loading.dataset import IndexedDataset, Tensors
 
 # The trainer would also count negative_2_input_ids among the columns of negative_.
 _NEW_PREFIXES = {"": "anchor_", "negative_": "negative_1_"}
@@ -17,8 +17,8 @@ class SentenceCollator:
     over the anchor's, which is plain `input_ids`.
     """
 
-    def __init__(self, rows: Indexed) -> None:
-        view = rows.feed.views[0]
+    def __init__(self, rows: IndexedDataset) -> None:
+        view = rows.sampler.views[0]
         if view.manifest.recipe["name"] != "embed":
             raise InputError(
                 f"SentenceCollator takes the rows of --recipe embed, and {view.output.root} was "

@@ -28,8 +28,6 @@ from prepkit.store.manifest import SplitInfo
 from prepkit.store.parts import map_part
 from prepkit.store.paths import OutputDir, PartDir, damage_mark
 
-Column = MappedColumn
-
 
 class _MappedPart(NamedTuple):
     """A part's chunks, and those of their columns that have been read, by chunk and name."""
@@ -136,7 +134,7 @@ class StoredSplit:
                 else:
                     yield batch
 
-    def spread(self, max_parts: int) -> list[pa.RecordBatch]:
+    def sample_of_parts(self, max_parts: int) -> list[pa.RecordBatch]:
         """Return the chunks of at most so many parts, evenly spread. No row is repeated."""
         filled_parts = np.flatnonzero(self._chunks["rows"][self._first_chunks[:-1]])
         stride = max(math.ceil(len(filled_parts) / max_parts), 1)

@@ -5,8 +5,8 @@ import pyarrow as pa
 
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array, offsets_of
-from prepkit.loading.feed import RowSampler
 from prepkit.loading.order import Shuffle
+from prepkit.loading.sampler import RowSampler
 from prepkit.loading.views.rows import any_column
 from prepkit.store.manifest import step_column_name
 
@@ -34,12 +34,12 @@ def _with_one_type(tables: list[pa.Table], name: str) -> list[pa.Table]:
     return retyped
 
 
-def joined_table(feed: RowSampler, epoch: int) -> pa.Table:
+def joined_table(sampler: RowSampler, epoch: int) -> pa.Table:
     """Return every source's rows once, each with its source's name.
 
     Only a column whose type differs among the sources, such as an id, is copied.
     """
-    tables = [view.table(epoch) for view in feed.views]
+    tables = [view.table(epoch) for view in sampler.views]
     names = list(dict.fromkeys(name for table in tables for name in table.column_names))
     for name in names:
         types = {table.schema.field(name).type for table in tables if name in table.column_names}
@@ -48,17 +48,17 @@ def joined_table(feed: RowSampler, epoch: int) -> pa.Table:
     source_column = step_column_name(SOURCE, names)
     with_sources = [
         table.append_column(source_column, pa.repeat(name, len(table)))
-        for name, table in zip(feed.names, tables, strict=True)
+        for name, table in zip(sampler.names, tables, strict=True)
     ]
     return pa.concat_tables(with_sources, promote_options="default")
 
 
-def row_order(feed: RowSampler, rows: int, epoch: int) -> Array:
+def row_order(sampler: RowSampler, rows: int, epoch: int) -> Array:
     """Return where a mixture's first rows lie in the table that `joined_table` makes."""
-    first_rows = offsets_of(list(map(len, feed.views)))
+    first_rows = offsets_of(list(map(len, sampler.views)))
     order = [np.empty(0, np.int64)]
     for start in range(0, rows, _ORDER_BATCH_SIZE):
         stop = min(start + _ORDER_BATCH_SIZE, rows)
-        indices = feed.picks(start, stop, epoch, Shuffle(enabled=True))
+        indices = sampler.indices_between(start, stop, epoch, Shuffle(enabled=True))
         order.append(first_rows[indices.sources] + indices.rows)
     return np.concatenate(order)

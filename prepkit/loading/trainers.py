@@ -63,14 +63,14 @@ def _training_table(rows: SplitDataset | Mixture, family: str, args: Any) -> Any
     if isinstance(rows, SplitDataset):
         return rows.to_hf()
     batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    if len(rows.feed.blend.schedule.steps) > 1:
+    if len(rows.sampler.config.schedule.steps) > 1:
         if family in ("KTO", "GRPO"):
             raise InputError(
                 f"{family}Trainer orders the rows itself, so it cannot follow a schedule. Give "
                 "the mixture weights."
             )
         args.train_sampling_strategy = "sequential"
-    if rows.feed.for_steps_of(batch_size).size is not None:
+    if rows.sampler.for_steps_of(batch_size).size is not None:
         return rows.to_hf(batch_size=batch_size)
     if args.max_steps <= 0:
         raise InputError(
@@ -181,9 +181,9 @@ def make_trainer(
     arguments: dict[str, Any],
 ) -> Any:
     """Return a trainer for these rows. `arguments` are the rest of its constructor's."""
-    views = list(trained.feed.views)
+    views = list(trained.sampler.views)
     if evaluated is not None:
-        views += evaluated.feed.views
+        views += evaluated.sampler.views
     # The first output that has saved a tokenizer gives it to the trainer.
     views.sort(key=lambda view: not view.manifest.tokenizer_files)
     folder = views[0].output
@@ -197,7 +197,7 @@ def make_trainer(
             raise InputError(f"trainer() makes the {name} from the output. Name its split.")
     arguments["train_dataset"] = _training_table(trained, family, args)
     if isinstance(evaluated, Mixture):
-        sources = evaluated.feed.sources
+        sources = evaluated.sampler.sources
         arguments["eval_dataset"] = {name: rows.to_hf() for name, rows in sources.items()}
     elif evaluated is not None:
         arguments["eval_dataset"] = evaluated.to_hf()

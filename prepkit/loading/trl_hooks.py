@@ -88,7 +88,9 @@ class _PrepkitDataMixin:
         if self.args.should_save:
             trained, evaluated = self.prepkit_data
             folder = Path(output_dir or self.args.output_dir)
-            write_provenance(folder, trained.feed, None if evaluated is None else evaluated.feed)
+            write_provenance(
+                folder, trained.sampler, None if evaluated is None else evaluated.sampler
+            )
 
     def evaluate(self: Any, eval_dataset: Any = None, *args: Any, **options: Any) -> Any:
         """Evaluate, and add to each source's loss that of all, which early stopping goes by."""

@@ -15,8 +15,8 @@ from msgspec.structs import replace as replace_field
 
 from prepkit.declarations import flag
 from prepkit.errors import InputError, RecordError, SkippableError
-from prepkit.job.options import Data
-from prepkit.plan.file_options import with_reading
+from prepkit.job.options import DatasetOptions
+from prepkit.plan.file_options import with_file_options
 from prepkit.plan.sheets import unrelated_sheets, warn_of_left_out
 from prepkit.plan.translation_files import takes_translations
 from prepkit.recipes import OFFERED
@@ -33,7 +33,9 @@ from prepkit.sources.split_names import held_out_splits
 
 log = logging.getLogger("prepkit")
 
-Attempt = Callable[[Data], object]  # raises InputError unless the first records all read well
+Attempt = Callable[
+    [DatasetOptions], object
+]  # raises InputError unless the first records all read well
 Flags = dict[str, Any]
 
 _MAX_TRIALS = 24
@@ -54,7 +56,7 @@ def _quiet() -> Iterator[None]:
         log.disabled = was_disabled
 
 
-def _works(data: Data, flags: Flags, attempt: Attempt) -> bool:
+def _works(data: DatasetOptions, flags: Flags, attempt: Attempt) -> bool:
     with suppress(InputError), _quiet():
         attempt(replace(data, **flags))
         return True
@@ -73,10 +75,10 @@ def _as_typed(flags: Flags) -> str:
     return shlex.join(words)
 
 
-def _first_file(data: Data, pinned: Files) -> File:
+def _first_file(data: DatasetOptions, pinned: Files) -> File:
     split, files = next(iter(pinned.items()))
     with _quiet():
-        return with_reading({split: files[:1]}, data)[split][0]
+        return with_file_options({split: files[:1]}, data)[split][0]
 
 
 def _first_record(file: File) -> Fields:
@@ -87,7 +89,7 @@ def _first_record(file: File) -> Fields:
     return {}
 
 
-def _with_data_sheets(data: Data, file: File, attempt: Attempt) -> Data:
+def _with_data_sheets(data: DatasetOptions, file: File, attempt: Attempt) -> DatasetOptions:
     """Return the options with --records, if a workbook has sheets that are plainly not data."""
     sheets = list(sheet_tops(file))
     if len(sheets) < 2:
@@ -108,7 +110,7 @@ def _is_one_record(file: File) -> bool:
     return isinstance(document.get("text"), str)
 
 
-def _with_json_place(data: Data, file: File, attempt: Attempt) -> Data:
+def _with_json_place(data: DatasetOptions, file: File, attempt: Attempt) -> DatasetOptions:
     """Return the options with --records, if a JSON document can be read in just one way."""
     places = record_places(file, with_lists=bool(data.columns))
     if not places or (WHOLE not in places and _works(data, {}, attempt)):
@@ -134,7 +136,7 @@ def _with_json_place(data: Data, file: File, attempt: Attempt) -> Data:
     return replace(data, records=places[0]) if is_wrapper else data
 
 
-def only_place(data: Data, pinned: Files, attempt: Attempt) -> Data:
+def with_records_option(data: DatasetOptions, pinned: Files, attempt: Attempt) -> DatasetOptions:
     """Return the options with --records, where the data shows which part of its file to read."""
     file = _first_file(data, pinned)
     if file.records or file.sheets or file.form:
@@ -167,7 +169,7 @@ def _has_title_as_header(file: File, record: Fields) -> bool:
     return any(could_be_header(str(value).split(delimiter)) for delimiter in ";\t|")
 
 
-def _other_readings(data: Data, file: File) -> Iterator[Flags]:
+def _other_readings(data: DatasetOptions, file: File) -> Iterator[Flags]:
     """Yield other formats, recipes and columns to try."""
     recipe = OFFERED[data.recipe or ""]
     record = _first_record(file)
@@ -181,7 +183,7 @@ def _other_readings(data: Data, file: File) -> Iterator[Flags]:
         yield from recipe.remedies(record, list(_text_columns(record)))
 
 
-def _lines_to_skip(data: Data, file: File, attempt: Attempt) -> Flags | None:
+def _lines_to_skip(data: DatasetOptions, file: File, attempt: Attempt) -> Flags | None:
     """Return the least --skip-lines at which a table has the header that the recipe needs."""
     if file.format not in _TABLES or data.columns:  # with --columns, any row would do as the first
         return None
@@ -191,7 +193,7 @@ def _lines_to_skip(data: Data, file: File, attempt: Attempt) -> Flags | None:
     return None
 
 
-def _readable_splits(data: Data, pinned: Files, attempt: Attempt) -> Flags | None:
+def _readable_splits(data: DatasetOptions, pinned: Files, attempt: Attempt) -> Flags | None:
     """Return --splits with those that the recipe can read, if one for training is among them."""
     readable = [split for split in pinned if _works(data, {"splits": [split]}, attempt)]
     trained = [split for split in readable if split not in held_out_splits(pinned)]
@@ -200,7 +202,7 @@ def _readable_splits(data: Data, pinned: Files, attempt: Attempt) -> Flags | Non
     return {"splits": [",".join(readable)]} if trained else None
 
 
-def _advice_on_lists(data: Data, file: File) -> InputError | None:
+def _advice_on_lists(data: DatasetOptions, file: File) -> InputError | None:
     """Return the error for a JSON file whose records are lists, of which no item has a name."""
     if file.format != "json" or file.form or data.columns:
         return None
@@ -223,7 +225,12 @@ def _advice_on_lists(data: Data, file: File) -> InputError | None:
 
 
 def with_advice(
-    error: InputError, data: Data, pinned: Files, attempt: Attempt, *, may_choose_splits: bool
+    error: InputError,
+    data: DatasetOptions,
+    pinned: Files,
+    attempt: Attempt,
+    *,
+    may_choose_splits: bool,
 ) -> InputError:
     """Return the error, with the flags that read the first records if some do."""
     has_remedy = isinstance(error, SkippableError | TitleError)

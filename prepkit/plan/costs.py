@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from prepkit.plan.plan import PartTask
 from prepkit.plan.planner import Draft
-from prepkit.sources.pieces import weight_of
+from prepkit.sources.pieces import text_bytes_of
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import File, Slice
 from prepkit.sources.storage.downloads import download_all, to_download
@@ -65,7 +65,7 @@ def costs_of(draft: Draft) -> Costs:
     cut_files = {
         piece.file for slice_ in slices_to_read(draft) for piece in slice_.pieces if piece.needs_cut
     }
-    cut_bytes = sum(map(weight_of, cut_files)) // 2  # a cut file is compressed
+    cut_bytes = sum(map(text_bytes_of, cut_files)) // 2  # a cut file is compressed
     part_sizes = [_bytes_written_for(task) for task in draft.plan.missing_parts()]
 
     inodes = len(downloaded) + len(cut_files) + len(part_sizes) * _INODES_PER_PART

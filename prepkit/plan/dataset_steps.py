@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from prepkit.declarations import flag
 from prepkit.errors import InputError, UnreachableError, blaming, suggest
 from prepkit.job.choices import catalogue, find_task
-from prepkit.job.options import Data, Job, given_options
-from prepkit.plan.file_options import with_reading
+from prepkit.job.options import DatasetOptions, Job, given_options
+from prepkit.plan.file_options import with_file_options
 from prepkit.plan.inputs import DatasetInput, PlanContext
 from prepkit.plan.lanes import documents_name
 from prepkit.plan.slice_keys import (
@@ -43,7 +43,7 @@ from prepkit.store.keys import key_of
 from prepkit.store.manifest import DOCUMENT_LAYOUTS
 
 
-def step_options(data: Data) -> Options:
+def step_options(data: DatasetOptions) -> Options:
     """Return the options that the user gave for a dataset's steps."""
     return {name: value for name, value in given_options(data).items() if name in STEP_OPTIONS}
 
@@ -121,9 +121,9 @@ class DatasetSteps:
         # The recipe is qa because its reading knows SQuAD's nested files.
         if names_hub_dataset(name):
             repo, _, config = name.partition(":")
-            data = Data(dataset=repo, config=config or None, recipe="qa")
+            data = DatasetOptions(dataset=repo, config=config or None, recipe="qa")
         else:
-            data = Data(data=[name], recipe="qa")
+            data = DatasetOptions(data=[name], recipe="qa")
         try:
             pinned, _, data = user_files(data, self.context)
         except InputError as error:
@@ -133,7 +133,7 @@ class DatasetSteps:
                 f"--decontaminate {name} is not a path, so it was taken for a Hub dataset, as "
                 f"ORG/NAME or ORG/NAME:CONFIG. {error}"
             ) from None
-        files = with_reading(pinned, data)
+        files = with_file_options(pinned, data)
         splits = [split for split in files if split in held_out_splits(files)] or list(files)
         slices = [Slice((Piece(file),)) for split in splits for file in files[split]]
         return Benchmark(slices, text_fields=[])

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from prepkit.declarations import flag
 from prepkit.errors import InputError
-from prepkit.job.options import Data, given_options
+from prepkit.job.options import DatasetOptions, given_options
 from prepkit.plan.sheets import named_sheets
 from prepkit.recipes import OFFERED
 from prepkit.recipes.base import Recipe
@@ -51,7 +51,7 @@ def _parse_delimiter(written: str | None) -> str | None:
     return delimiter
 
 
-def _parse_quote_char(data: Data) -> str | None:
+def _parse_quote_char(data: DatasetOptions) -> str | None:
     quote = data.quote_char
     if quote is None:
         return None
@@ -73,7 +73,7 @@ def _parse_columns(written: list[str] | None) -> tuple[str, ...]:
 class _FileOptions:
     """A dataset's flags for reading files, checked and ready to be put on each file."""
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: DatasetOptions) -> None:
         self._data = data
         self._recipe = OFFERED.get(data.recipe or "", Recipe)
         self._encoding = parse_encoding(data.encoding)
@@ -145,7 +145,7 @@ class _FileOptions:
         return self._for_delimited(file) if file.format in _DELIMITED else file
 
 
-def _refuse_table_options(files: list[File], data: Data) -> None:
+def _refuse_table_options(files: list[File], data: DatasetOptions) -> None:
     """Raise InputError if there is a flag for tables, and only plain text for it to apply to."""
     formats = {file.format for file in files}
     if "text" not in formats or not formats.isdisjoint((*_DELIMITED, "xlsx")):
@@ -159,7 +159,7 @@ def _refuse_table_options(files: list[File], data: Data) -> None:
             )
 
 
-def with_reading(splits: Files, data: Data) -> Files:
+def with_file_options(splits: Files, data: DatasetOptions) -> Files:
     """Return the files, each with those of the flags that bear on its format."""
     options = _FileOptions(data)
     splits = {split: list(map(options.with_format, files)) for split, files in splits.items()}

@@ -7,14 +7,14 @@ from prepkit.errors import InputError
 from prepkit.job.options import Job
 from prepkit.recipes import AnyRecipe
 from prepkit.sources.documents import ReadOptions
-from prepkit.sources.pieces import weight_of
+from prepkit.sources.pieces import text_bytes_of
 from prepkit.sources.records import Fields, File, Piece, SizedSlice, Slice
 from prepkit.sources.sampling import SlicedData
 from prepkit.sources.slicing import DEFAULT_SLICE_BYTES, slice_files
 from prepkit.steps.base import ColumnStep, Options, Role, Step
 from prepkit.store.manifest import FieldUsage, SourceInfo
 from prepkit.store.paths import SaveDir
-from prepkit.tokenize.aliases import Changes
+from prepkit.tokenize.aliases import TokenizerChanges
 
 _TYPICAL_RECORD_BYTES = 4096
 
@@ -33,7 +33,9 @@ class DatasetInput:
     document: str = "line"
     is_task: bool = True
     synthetic: bool = False
-    changes: Changes = field(default_factory=Changes)  # what flags change in the tokenizer
+    changes: TokenizerChanges = field(
+        default_factory=TokenizerChanges
+    )  # what flags change in the tokenizer
     reading: FieldUsage | None = None  # what became of the fields of the first records
     held_out: set[str] = field(default_factory=set)  # by their names; not one that is drawn
     drawn: set[str] = field(default_factory=set)  # from another split, by a step
@@ -111,6 +113,6 @@ class PlanContext:
         """Divide a split's files into slices. With a `limit`, there is only one."""
         if limit:  # the first N records can be found only by reading from the start
             whole = Slice(tuple(map(Piece, files)), document=document, limit=limit)
-            weight = min(sum(map(weight_of, files)), limit * _TYPICAL_RECORD_BYTES)
+            weight = min(sum(map(text_bytes_of, files)), limit * _TYPICAL_RECORD_BYTES)
             return [SizedSlice(whole, weight)]
         return slice_files(files, document, self.slice_bytes)

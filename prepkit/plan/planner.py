@@ -12,8 +12,8 @@ import msgspec
 from prepkit.errors import InputError, blaming
 from prepkit.job import choices
 from prepkit.job.choices import Task, output_name
-from prepkit.job.job_file import naming
-from prepkit.job.options import Data, Job, check_ranges
+from prepkit.job.job_file import naming_job_file
+from prepkit.job.options import DatasetOptions, Job, check_ranges
 from prepkit.plan.bundles import BundleWriter, in_bundles
 from prepkit.plan.dataset_steps import DatasetSteps, check_steps, step_options
 from prepkit.plan.earlier_outputs import earlier_splits
@@ -32,7 +32,7 @@ from prepkit.store.commit import read_json, require_access, require_writable
 from prepkit.store.manifest import BUILD_VERSION, Manifest
 from prepkit.store.paths import TEXT_FOLDER, OutputDir
 from prepkit.store.switch import last_manifest
-from prepkit.tokenize.aliases import Model, stand_in
+from prepkit.tokenize.aliases import TokenizerChoice, stand_in
 from prepkit.tokenize.staged import StagedTokenizer
 from prepkit.tokenize.staging import stage_tokenizers
 
@@ -52,9 +52,11 @@ class Draft(NamedTuple):
     cached_folders: dict[str, list[str]]  # each slice's folder, with the prefixes in use there
 
 
-def _chosen_work(job: Job, job_file: Path | None) -> tuple[list[Task], list[Data], list[Model]]:
+def _chosen_work(
+    job: Job, job_file: Path | None
+) -> tuple[list[Task], list[DatasetOptions], list[TokenizerChoice]]:
     """Check a job's own options. Return its tasks, the user's datasets and the tokenizers."""
-    with naming(job_file, job):
+    with naming_job_file(job_file, job):
         check_ranges(job)
         user_datasets = choices.user_datasets(job, job_file)
         with blaming("tasks"):
@@ -98,7 +100,9 @@ def _counts_tokens(dataset: DatasetInput) -> bool:
     )
 
 
-def _models_for(dataset: DatasetInput, models: list[Model], job: Job) -> list[Model | None]:
+def _models_for(
+    dataset: DatasetInput, models: list[TokenizerChoice], job: Job
+) -> list[TokenizerChoice | None]:
     """Return the tokenizer of each of a dataset's outputs. A text output may need none."""
     if dataset.recipe.needs_tokenizer:
         return [msgspec.structs.replace(model, changes=dataset.changes) for model in models]
@@ -122,7 +126,7 @@ def _earlier_splits(datasets: list[DatasetInput], context: PlanContext) -> list[
     return splits
 
 
-def _stand_in_for(dataset: DatasetInput, model: Model) -> StagedTokenizer | None:
+def _stand_in_for(dataset: DatasetInput, model: TokenizerChoice) -> StagedTokenizer | None:
     """Return the tokenizer that synthetic rows use in place of a real one, if there is one."""
     return stand_in(model) if dataset.synthetic else None
 
@@ -144,7 +148,7 @@ def _last_rebuild_salt(folder: OutputDir, old: Manifest | None) -> str | None:
 
 def _targets(
     datasets: list[DatasetInput],
-    models: list[Model],
+    models: list[TokenizerChoice],
     job: Job,
     context: PlanContext,
     model_folders: bool,
@@ -220,10 +224,12 @@ def make_plan(
     Without `model_folders`, the outputs lie right in the save folder.
     """
     tasks, user_datasets, models = _chosen_work(job, job_file)
-    options_by_name: dict[str, Data] = {task.output: choices.for_tasks(job) for task in tasks}
+    options_by_name: dict[str, DatasetOptions] = {
+        task.output: choices.for_tasks(job) for task in tasks
+    }
     options_by_name |= {output_name(data): data for data in user_datasets}
     for data in options_by_name.values():
-        with naming(job_file, data):
+        with naming_job_file(job_file, data):
             check_steps(step_options(data))
     require_usable = require_access if context.is_dry_run else require_writable
     require_usable(context.save_dir.root)
@@ -238,7 +244,7 @@ def make_plan(
     datasets = []
     for dataset in opened:
         data = options_by_name[dataset.name]
-        with naming(job_file, data):
+        with naming_job_file(job_file, data):
             datasets.append(steps.with_steps(dataset, step_options(data)))
 
     earlier = _earlier_splits(datasets, context)

@@ -7,7 +7,7 @@ from os.path import commonprefix
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, counted
-from prepkit.job.options import Data, given_options
+from prepkit.job.options import DatasetOptions, given_options
 from prepkit.sources.formats.beir import BEIR, CORPUS, QUERIES, SCORED_BEIR, count_irrelevant
 from prepkit.sources.pieces import read_file
 from prepkit.sources.records import File, Files
@@ -30,7 +30,7 @@ def _role_of(path: str) -> str | None:
 class RetrievalSet:
     """The queries, corpus and judgments among the files of a dataset, if it has judgments."""
 
-    def __init__(self, files_by_name: dict[str, File], data: Data) -> None:
+    def __init__(self, files_by_name: dict[str, File], data: DatasetOptions) -> None:
         """`files_by_name` has the paths as the user's folder shows them, before any link."""
         self._form = SCORED_BEIR if given_options(data).get("label_column") else BEIR
         self._names = {file.path: name for name, file in files_by_name.items()}

@@ -8,8 +8,8 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, UnreachableError, suggest
-from prepkit.job.options import Data, split_and_path
-from prepkit.plan.file_options import with_reading
+from prepkit.job.options import DatasetOptions, split_and_path
+from prepkit.plan.file_options import with_file_options
 from prepkit.plan.inputs import PlanContext
 from prepkit.sources.fields.lookup import optional_value, split_commas
 from prepkit.sources.fields.parsing import fields_of
@@ -116,12 +116,14 @@ def _splits_in_sample(files: list[File], context: PlanContext) -> set[str]:
     return names
 
 
-def _split_by_column(pinned: list[File], data: Data, context: PlanContext) -> Files | None:
+def _split_by_column(
+    pinned: list[File], data: DatasetOptions, context: PlanContext
+) -> Files | None:
     """Return the files of each split that their `split` column names, if they have one."""
-    first_file = with_reading({TRAIN: pinned[:1]}, data)[TRAIN][0]
+    first_file = with_file_options({TRAIN: pinned[:1]}, data)[TRAIN][0]
     if not _has_split_column(first_file, context):
         return None
-    files = with_reading({TRAIN: pinned}, data)[TRAIN]
+    files = with_file_options({TRAIN: pinned}, data)[TRAIN]
     chosen = [source for _, source in parse_splits(data.splits)]
     must_be_quick = data.limit or files[0].is_remote
     max_bytes = _MAX_QUICKLY_SCANNED_BYTES if must_be_quick else MAX_SCANNED_BYTES
@@ -153,7 +155,7 @@ def _split_by_column(pinned: list[File], data: Data, context: PlanContext) -> Fi
     return splits
 
 
-def settle_splits(pinned: Files, data: Data, context: PlanContext) -> Files:
+def settle_splits(pinned: Files, data: DatasetOptions, context: PlanContext) -> Files:
     """Return the files of each split, once a `split` column and --splits have had their say."""
     user_named_splits = any(split_and_path(entry)[0] for entry in data.data or [])
     if list(pinned) == [TRAIN] and not user_named_splits:

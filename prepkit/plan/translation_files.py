@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.job.options import Data, given_options
+from prepkit.job.options import DatasetOptions, given_options
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.formats.languages import TRANSLATION, codes_for, language_of
 from prepkit.sources.formats.paired_text import PAIRED_TEXT, SIDES
@@ -27,11 +27,11 @@ _SHORT_CODE = r"[a-z]{2}|[A-Z]{2}"
 _OTHER_EXTENSIONS = {"md", "py", "sh", "js", "db", "gz", "xz", "pq"}
 
 
-def takes_translations(data: Data) -> bool:
+def takes_translations(data: DatasetOptions) -> bool:
     return data.recipe == "seq2seq"
 
 
-def _given_languages(data: Data) -> list[str | None]:
+def _given_languages(data: DatasetOptions) -> list[str | None]:
     """Return the source's and the target's language, where a column's name or a flag gives it."""
     options = given_options(data)
     columns = [*split_commas([options.get("text_column", "")]), "", ""][:2]
@@ -42,14 +42,14 @@ def _given_languages(data: Data) -> list[str | None]:
     return languages
 
 
-def _tag_pattern(data: Data) -> re.Pattern[str]:
+def _tag_pattern(data: DatasetOptions) -> re.Pattern[str]:
     """Return what finds a language or a side in a file's name, such as `en` or `src`."""
     named = sorted(filter(None, _given_languages(data)), key=len, reverse=True)
     tags = "|".join([_LONG_CODE, *map(re.escape, named), *_SIDE_OF_WORD, _SHORT_CODE])
     return re.compile(rf"(?<![^._-])(?:{tags})(?![^._-])")
 
 
-def format_of_language_suffix(data: Data, suffix: str) -> Format | None:
+def format_of_language_suffix(data: DatasetOptions, suffix: str) -> Format | None:
     """Return `text` for an extension such as `.en` or `.src`."""
     tag = suffix.removeprefix(".")
     is_tag = _tag_pattern(data).fullmatch(tag) and tag.lower() not in _OTHER_EXTENSIONS
@@ -68,7 +68,7 @@ def _ways_to_pair(file: File, pattern: re.Pattern[str]) -> list[tuple[str, str]]
     return ways[::-1]
 
 
-def _paired(files: list[File], data: Data) -> list[File]:
+def _paired(files: list[File], data: DatasetOptions) -> list[File]:
     """Return a split's files, with each pair of text files as one."""
     pattern = _tag_pattern(data)
     ways = {file: _ways_to_pair(file, pattern) for file in files if file.format == "text"}
@@ -96,7 +96,7 @@ def _paired(files: list[File], data: Data) -> list[File]:
     return pairs + [file for file in files if file not in ways]
 
 
-def pair_text_files(splits: Files, data: Data) -> Files:
+def pair_text_files(splits: Files, data: DatasetOptions) -> Files:
     """Join the text files whose names differ only in a language, as train.en and train.de do."""
     has_languages = any(_given_languages(data))
     are_txt = all(".txt" in file.path for files in splits.values() for file in files)
@@ -129,7 +129,7 @@ def _short_codes(codes: list[str]) -> list[str]:
     ]
 
 
-def _direction(file: File, data: Data, encoding: str | None) -> tuple[str, str]:
+def _direction(file: File, data: DatasetOptions, encoding: str | None) -> tuple[str, str]:
     """Return the source's and the target's language: as given, or else as the file shows."""
     source, target = _given_languages(data)
     if source and target:
@@ -160,7 +160,9 @@ def _require_languages(file: File, languages: tuple[str, str], encoding: str | N
             )
 
 
-def choose_languages(splits: Files, data: Data, encoding: str | None) -> tuple[Files, Data]:
+def choose_languages(
+    splits: Files, data: DatasetOptions, encoding: str | None
+) -> tuple[Files, DatasetOptions]:
     """Tell each file of translations which languages to read, and the recipe which columns."""
     translated = [[file for file in files if _has_languages(file)] for files in splits.values()]
     translated = [files for files in translated if files]

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError
 from prepkit.job.choices import changes_of, output_name, recipe_from_options
-from prepkit.job.options import Data, given_options
-from prepkit.plan.advice import only_place, with_advice
+from prepkit.job.options import DatasetOptions, given_options
+from prepkit.plan.advice import with_advice, with_records_option
 from prepkit.plan.dataset_steps import DatasetSteps, step_options
-from prepkit.plan.file_options import with_reading
+from prepkit.plan.file_options import with_file_options
 from prepkit.plan.inputs import DatasetInput, PlanContext
 from prepkit.plan.splits import choose_splits, parse_splits, settle_splits
 from prepkit.plan.user_files import user_files
@@ -38,10 +38,14 @@ _MAX_ECHO_FRACTION = 0.95
 
 
 def _slice_and_rewrite(
-    data: Data, pinned: Files, options: ReadOptions, context: PlanContext, steps: DatasetSteps
+    data: DatasetOptions,
+    pinned: Files,
+    options: ReadOptions,
+    context: PlanContext,
+    steps: DatasetSteps,
 ) -> tuple[SlicedData, list[Step]]:
     """Slice the files and plan their rewrites. Return the data as those leave it, and the steps."""
-    files = with_reading(pinned, data)
+    files = with_file_options(pinned, data)
     recipe = recipe_from_options(data)
     for column in recipe.class_columns:
         files = with_one_order(files, column)
@@ -52,7 +56,9 @@ def _slice_and_rewrite(
     return steps.with_rewrites(output_name(data), step_options(data), sliced, recipe)
 
 
-def _with_kept_columns(data: Data, sliced: SlicedData) -> tuple[SlicedData, tuple[str, ...]]:
+def _with_kept_columns(
+    data: DatasetOptions, sliced: SlicedData
+) -> tuple[SlicedData, tuple[str, ...]]:
     """Return the data with its kept columns, and the names that only a step can have."""
     if not data.keep_columns:
         return sliced, ()
@@ -88,7 +94,9 @@ def _refuse_echoes(recipe: Recipe, sample: list[Fields], split: str) -> None:
         )
 
 
-def _fit_recipe(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, FieldUsage, list[Fields]]:
+def _fit_recipe(
+    data: DatasetOptions, sliced: SlicedData
+) -> tuple[FittedRecipe, FieldUsage, list[Fields]]:
     """Fit the recipe to the data. Return it, the fields that it uses, and the first records."""
     fitted = recipe_from_options(data).learn(sliced)
     tracker = FieldTracker(sliced.read_options.roles)
@@ -101,7 +109,7 @@ def _fit_recipe(data: Data, sliced: SlicedData) -> tuple[FittedRecipe, FieldUsag
     return fitted, tracker.reading(), sample
 
 
-def _in_input_format(file: File, data: Data) -> File:
+def _in_input_format(file: File, data: DatasetOptions) -> File:
     """Apply --input-format, which is only for files of text."""
     is_text = file.format not in ("parquet", "arrow")
     if is_text and data.input_format:
@@ -109,13 +117,15 @@ def _in_input_format(file: File, data: Data) -> File:
     return file
 
 
-def _trial(pinned: Files, context: PlanContext, steps: DatasetSteps) -> Callable[[Data], object]:
+def _trial(
+    pinned: Files, context: PlanContext, steps: DatasetSteps
+) -> Callable[[DatasetOptions], object]:
     """Return a function that tries other options on the first records of these files.
 
     It raises InputError unless all of those records are good.
     """
 
-    def try_options(data: Data) -> object:
+    def try_options(data: DatasetOptions) -> object:
         chosen = choose_splits(pinned, data.splits)
         first_files = {split: [_in_input_format(files[0], data)] for split, files in chosen.items()}
         limited = dataclasses.replace(data, limit=SAMPLED_RECORDS)
@@ -129,19 +139,23 @@ def _trial(pinned: Files, context: PlanContext, steps: DatasetSteps) -> Callable
 
 
 def _find_records_and_splits(
-    data: Data, pinned: Files, context: PlanContext, steps: DatasetSteps
-) -> tuple[Data, Files]:
+    data: DatasetOptions, pinned: Files, context: PlanContext, steps: DatasetSteps
+) -> tuple[DatasetOptions, Files]:
     """Return the options and the files of each split, with --splits applied and taken out.
 
     The options gain --records where just one place in a JSON document holds usable records.
     """
     without_splits = dataclasses.replace(data, splits=None)
     if len(pinned) == 1:  # it may have a `split` column, so its records must be found first
-        records = only_place(without_splits, pinned, _trial(pinned, context, steps)).records
+        records = with_records_option(
+            without_splits, pinned, _trial(pinned, context, steps)
+        ).records
         pinned = settle_splits(pinned, dataclasses.replace(data, records=records), context)
     else:
         pinned = settle_splits(pinned, data, context)
-        records = only_place(without_splits, pinned, _trial(pinned, context, steps)).records
+        records = with_records_option(
+            without_splits, pinned, _trial(pinned, context, steps)
+        ).records
     return dataclasses.replace(without_splits, records=records), pinned
 
 
@@ -153,7 +167,7 @@ def _announce_splits(name: str, splits: list[str], held_out: set[str]) -> None:
 
 
 def user_dataset(
-    data: Data, context: PlanContext, steps: DatasetSteps, download: bool
+    data: DatasetOptions, context: PlanContext, steps: DatasetSteps, download: bool
 ) -> DatasetInput:
     """Find and slice a user's files, plan their rewrites, and fit the recipe to the records."""
     recipe_from_options(data)  # only to refuse bad options before any download

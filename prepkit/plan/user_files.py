@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, counted, printable
-from prepkit.job.options import Data, given_options, overlay, split_and_path
-from prepkit.plan.file_options import BINARY_FORMATS, parse_encoding, with_reading
+from prepkit.job.options import DatasetOptions, given_options, overlay, split_and_path
+from prepkit.plan.file_options import BINARY_FORMATS, parse_encoding, with_file_options
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.retrieval_files import RetrievalSet, announce_irrelevant
 from prepkit.plan.sheets import split_by_sheets
@@ -44,8 +44,6 @@ from prepkit.sources.storage.hub_datasets import hub_dataset
 from prepkit.steps import STEPS
 from prepkit.store.manifest import SourceInfo
 from prepkit.store.paths import folder_name
-
-__all__ = ["UserFiles", "user_files", "with_reading"]
 
 log = logging.getLogger("prepkit")
 
@@ -95,7 +93,7 @@ def _split_by_names(entries: list[_DataEntry], taken_paths: set[str]) -> Files:
     return splits
 
 
-def _format_choice(data: Data) -> FormatChoice:
+def _format_choice(data: DatasetOptions) -> FormatChoice:
     """Return --input-format, or else what knows the further extensions that this job takes."""
     if data.input_format:
         return data.input_format
@@ -143,7 +141,7 @@ def _source_info(patterns: list[str], entries: list[_DataEntry]) -> SourceInfo:
     )
 
 
-def _listed_files(data: Data) -> tuple[Files, SourceInfo]:
+def _listed_files(data: DatasetOptions) -> tuple[Files, SourceInfo]:
     """Return the files that --data names, by split."""
     written = [(split, normalise(path)) for split, path in map(split_and_path, data.data or [])]
     split_of_path = {_resolved(pattern): split for split, pattern in written if split}
@@ -194,12 +192,12 @@ def _enough_for_limit(files: list[File], limit: int | None) -> list[File]:
 class UserFiles(NamedTuple):
     """A dataset's files by split, and where they came from."""
 
-    files: Files  # as they are pinned, before `with_reading`
+    files: Files  # as they are pinned, before `with_file_options`
     source: SourceInfo
-    options: Data  # with those that a dataset's card or the files themselves add
+    options: DatasetOptions  # with those that a dataset's card or the files themselves add
 
 
-def _hub_files(data: Data, dataset: str, context: PlanContext) -> UserFiles:
+def _hub_files(data: DatasetOptions, dataset: str, context: PlanContext) -> UserFiles:
     splits, commit, card = hub_dataset(
         dataset,
         data.config,
@@ -209,7 +207,7 @@ def _hub_files(data: Data, dataset: str, context: PlanContext) -> UserFiles:
         mirror=context.mirror,
         streams=context.streams,
     )
-    data = overlay(Data(**options_of(card, dataset)), data)
+    data = overlay(DatasetOptions(**options_of(card, dataset)), data)
     for split, files in splits.items():
         files = [as_in_card(file, card, has_document_flag=bool(data.document)) for file in files]
         splits[split] = _enough_for_limit(files, data.limit)
@@ -234,7 +232,7 @@ def _refuse_crawl_archives(splits: Files) -> None:
             )
 
 
-def user_files(data: Data, context: PlanContext, *, download: bool = False) -> UserFiles:
+def user_files(data: DatasetOptions, context: PlanContext, *, download: bool = False) -> UserFiles:
     """Find and pin the files of --data or --dataset."""
     if data.dataset:
         splits, source, data = _hub_files(data, data.dataset, context)
@@ -249,6 +247,6 @@ def user_files(data: Data, context: PlanContext, *, download: bool = False) -> U
     if not (data.records or any(split_and_path(entry)[0] for entry in data.data or [])):
         splits = split_by_sheets(splits)
     if with_texts := {s: files for s, files in splits.items() if files[0].companions}:
-        announce_irrelevant(with_reading(with_texts, data))
+        announce_irrelevant(with_file_options(with_texts, data))
     ordered = {folder_name("split", split): splits[split] for split in in_usual_order(splits)}
     return UserFiles(ordered, replace(source, limit=data.limit), data)

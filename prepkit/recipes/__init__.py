@@ -53,6 +53,6 @@ def recipe_named(name: str, options: dict[str, Any]) -> Recipe:
     return OFFERED[name].of(options)
 
 
-def takers(option: str) -> list[str]:
+def recipes_with_option(option: str) -> list[str]:
     """Return the names of the recipes that take an option."""
     return [name for name, kind in OFFERED.items() if OPTIONS[option] in kind.options]

@@ -11,7 +11,7 @@ _MIN_ANSWERS = 10
 _MAX_CHANCE = 0.05  # that answers which count from 0 show no 0
 
 
-def place_of_answer(answer: object, choices: list[str], marks: Sequence[Any]) -> int:
+def index_of_answer(answer: object, choices: list[str], marks: Sequence[Any]) -> int:
     """Return the right choice's index. `marks` are what the data calls the choices, if it says."""
     key = label_key(answer)
     keys = [label_key(mark) for mark in marks[: len(choices)]]
@@ -39,7 +39,7 @@ def place_of_answer(answer: object, choices: list[str], marks: Sequence[Any]) ->
     return indices.pop()
 
 
-def require_known_start(answers: list[tuple[object, list[str]]]) -> None:
+def require_known_numbering(answers: list[tuple[object, list[str]]]) -> None:
     """Raise InputError if a sample of answers, each with its choices, may count from 1."""
     numbered = []
     for answer, choices in answers:

@@ -14,7 +14,8 @@ from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.reader import RecordReader
 from prepkit.sources.fields.lookup import optional_value, strings_in
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, Columns, Layout, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, Columns
+from prepkit.store.manifest import Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate, TemplateFiller
 from prepkit.tokenize.staged import StagedTokenizer
@@ -153,7 +154,7 @@ class RowRecipe(Recipe, frozen=True, kw_only=True):
         return replace(self, seq_len=seq_len)
 
 
-def models_limit(staged: StagedTokenizer) -> int:
+def default_row_length(staged: StagedTokenizer) -> int:
     """Return the default row length of a recipe that takes as many tokens as its model does."""
     return min(staged.max_length or MAX_DEFAULT_SEQ_LEN, MAX_DEFAULT_SEQ_LEN)
 

@@ -10,7 +10,7 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from prepkit.errors import InputError, RecordError, counted
-from prepkit.recipes.answer_marks import place_of_answer, require_known_start
+from prepkit.recipes.answer_marks import index_of_answer, require_known_numbering
 from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded, framed_inputs, written_labels
 from prepkit.recipes.labels import label_key
@@ -22,8 +22,8 @@ from prepkit.recipes.options import (
     TARGET_COLUMN,
     TEXT_COLUMN,
     column_names,
+    columns_present,
     passage_in,
-    present,
 )
 from prepkit.recipes.prompted import Prompting, paired_rows
 from prepkit.sources.fields.lookup import (
@@ -33,9 +33,10 @@ from prepkit.sources.fields.lookup import (
     value_of,
 )
 from prepkit.sources.fields.usage import KEPT, Roles
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, TEXT, ColumnInfo, Columns, FieldUsage, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, TEXT, ColumnInfo, Columns
+from prepkit.store.manifest import FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
 
@@ -50,9 +51,11 @@ class ChoiceExample(NamedTuple):
 
 def _choice_columns(sample: list[Fields]) -> tuple[str, ...]:
     """Return the column `choices`, or the columns A, B and so on if the data has only those."""
-    letters = present(sample, ascii_uppercase)
+    letters = columns_present(sample, ascii_uppercase)
     lettered = tuple(takewhile(lambda letter: letter in letters, ascii_uppercase))
-    return lettered if len(lettered) > 1 and not present(sample, ["choices"]) else ("choices",)
+    return (
+        lettered if len(lettered) > 1 and not columns_present(sample, ["choices"]) else ("choices",)
+    )
 
 
 class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
@@ -85,7 +88,7 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         recipe = self
         if self.text_columns and len(self.text_columns) == 1:
             recipe = replace(self, text_columns=(*self.text_columns, *_choice_columns(sample)))
-        if self.has_usual_question and (passages := present(sample, PASSAGE_COLUMNS)):
+        if self.has_usual_question and (passages := columns_present(sample, PASSAGE_COLUMNS)):
             recipe = replace(recipe, passage_column=passages[0])
         choice_counts = Counter[int]()
         answers = []
@@ -99,7 +102,7 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         commonest = choice_counts.most_common(1)[0][0] if choice_counts else 4
         count = min(commonest, len(ascii_uppercase))
         if not self.marks:
-            require_known_start(answers)
+            require_known_numbering(answers)
         elif len(self.marks) != count:
             raise InputError(
                 f"--labels names {counted(len(self.marks), 'choice')}, and the data has {count}."
@@ -125,22 +128,25 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
     def _passage(self, fields: Fields) -> str:
         return passage_in(fields, self.passage_column) if self.passage_column else ""
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         example = self.read(fields)
         if example is None:
             return []
         question = text_of(fields, self._columns[0]) or ""
         if passage := self._passage(fields):
-            prompt = [Part("passage", passage, ties="passage"), Part("question", question)]
+            prompt = [
+                DocumentPart("passage", passage, ties="passage"),
+                DocumentPart("question", question),
+            ]
         else:
-            prompt = [Part("question", question, ties="prompt")]
-        choices = [Part("choice", choice) for choice in example.choices]
+            prompt = [DocumentPart("question", question, ties="prompt")]
+        choices = [DocumentPart("choice", choice) for choice in example.choices]
         return [*prompt, *choices, exact_part("answer", example.answer)]
 
-    def chose_its_prompt(self, usage: FieldUsage) -> bool:
+    def chose_its_columns(self, usage: FieldUsage) -> bool:
         return self.has_usual_question
 
-    def flag_for(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_use(self, name: str, usage: FieldUsage) -> str:
         return f"a --map function that puts it into {self._columns[0]!r}"
 
     @property
@@ -179,7 +185,7 @@ class MultipleChoice(RowRecipe, frozen=True, kw_only=True, tag="choice"):
         if len(texts) < len(choices):
             raise RecordError("one of its choices is null")
         written = value_of(fields, self.target_column or "answer")
-        answer = place_of_answer(written, texts, marks or self.marks)
+        answer = index_of_answer(written, texts, marks or self.marks)
         if question is not None and (passage := self._passage(fields)):
             question = f"{passage}\n\n{question}"
         subject = text_of(fields, "subject") if has_column(fields, "subject") else None

@@ -14,7 +14,7 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, suggest
 from prepkit.kernels.columns import UNLABELLED
 from prepkit.recipes.annotation_tools import REJECTED, find_review_column, is_rejected
-from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, TOO_LONG, RowRecipe, models_limit
+from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, TOO_LONG, RowRecipe, default_row_length
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.label_scan import find_labels, label_cells, text_sides, texts_of
 from prepkit.recipes.labels import DecimalMark, label_key, score_of
@@ -25,17 +25,18 @@ from prepkit.recipes.options import (
     POLICIES,
     TEXT_COLUMN,
     column_names,
-    present,
+    columns_present,
 )
 from prepkit.recipes.reader import FittedRecipe, same_text
 from prepkit.recipes.unused_fields import joining_flag
 from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import fold, optional_value
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import ColumnInfo, Columns, FieldUsage, Meaning, TokenizerInfo
+from prepkit.store.column_info import ColumnInfo, Columns, Meaning
+from prepkit.store.manifest import FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate, TemplateFiller
 from prepkit.tokenize.staged import StagedTokenizer
@@ -127,7 +128,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     def learn(self, data: SlicedData) -> FittedRecipe:
         columns = self.text_columns
         if "text_column" not in data.options:
-            columns = (*columns, *present(data.first_records(), _SECOND_TEXTS)[:1])
+            columns = (*columns, *columns_present(data.first_records(), _SECOND_TEXTS)[:1])
         labels = find_labels(data, columns, self.label_column)
         recipe = replace(self, text_columns=columns, **labels)
         return FittedRecipe(recipe.with_review_column(data.first_records(everywhere=True)))
@@ -138,16 +139,16 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         return replace(self, review_column="answer") if is_prodigys else self
 
     def seq_len_for(self, staged: StagedTokenizer) -> int:
-        return models_limit(staged)
+        return default_row_length(staged)
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         if (example := self.read(fields)) is None:
             return []
         # A pair goes by its passage, or else by its first text, such as a premise or a query.
         is_passage = [fold(name) in PASSAGE_COLUMNS for name in self.text_columns]
         tied_side = is_passage.index(True) if any(is_passage) else 0
         texts = [
-            Part("text", text, ties="passage" if side == tied_side else None)
+            DocumentPart("text", text, ties="passage" if side == tied_side else None)
             for side, text in enumerate(example.texts)
         ]
         return [*texts, exact_part("label", self._label_of(example))]
@@ -176,7 +177,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     def class_columns(self) -> list[str]:
         return [self.label_column]
 
-    def flag_for(self, name: str, reading: FieldUsage) -> str:
+    def flag_to_use(self, name: str, reading: FieldUsage) -> str:
         return joining_flag(name, self.text_columns) if len(self.text_columns) == 1 else "--map"
 
     @property

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError, unknown
-from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, RowRecipe, models_limit
+from prepkit.recipes.base import MAX_DEFAULT_SEQ_LEN, RowRecipe, default_row_length
 from prepkit.recipes.class_lists import FLAG_WORDS
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.labels import label_key, score_of
@@ -22,7 +22,7 @@ from prepkit.recipes.options import (
     POLICIES,
     TEXT_COLUMN,
     column_names,
-    present,
+    columns_present,
 )
 from prepkit.recipes.pair_labels import find_pair_label
 from prepkit.recipes.reader import FittedRecipe, same_text
@@ -36,10 +36,11 @@ from prepkit.sources.fields.lookup import (
     value_of,
 )
 from prepkit.sources.fields.usage import Roles, holds_prose
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, FieldUsage, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, ColumnInfo, Columns
+from prepkit.store.manifest import FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer
@@ -105,7 +106,7 @@ def _texts_in(fields: Fields, column: str) -> list[str]:
 
 def _usual_columns(sample: list[Fields]) -> tuple[str, ...]:
     """Return the first usual pair of columns that the data has, and then those of negatives."""
-    pair = next((pair for pair in _USUAL_PAIRS if len(present(sample, pair)) == 2), None)
+    pair = next((pair for pair in _USUAL_PAIRS if len(columns_present(sample, pair)) == 2), None)
     names = dict.fromkeys(name for fields in sample for name in names_in(fields))
     if pair is None and sample:
         raise InputError(
@@ -144,7 +145,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         ),
     }
     default_seq_len: ClassVar = MAX_DEFAULT_SEQ_LEN
-    heeds_verdicts: ClassVar = True
+    checks_quality_flags: ClassVar = True
     head: ClassVar = ""
 
     text_columns: tuple[str, ...] = ()
@@ -191,12 +192,12 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         return FittedRecipe(replace(recipe, has_usual_columns=not self.text_columns))
 
     def seq_len_for(self, staged: StagedTokenizer) -> int:
-        return models_limit(staged)
+        return default_row_length(staged)
 
-    def chose_its_prompt(self, usage: FieldUsage) -> bool:
+    def chose_its_columns(self, usage: FieldUsage) -> bool:
         return self.has_usual_columns
 
-    def leaving_flag(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_leave_out(self, name: str, usage: FieldUsage) -> str:
         return f"--text-column {shlex.quote(','.join(self.text_columns))}"
 
     def _text_roles(self, count: int) -> list[str]:
@@ -234,7 +235,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
             return *self._column_roles, (self.label_column, "score")
         return self._column_roles
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         example = self.read(fields)
         if example is None:
             return []
@@ -242,7 +243,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         is_linked = not self.label_column or fold(self.text_columns[1]) in PASSAGE_COLUMNS
         tied = self.text_columns[: 2 if is_linked else 1]
         texts = [
-            Part(role, text, ties="passage" if column in tied else None)
+            DocumentPart(role, text, ties="passage" if column in tied else None)
             for column, role in self._column_roles
             for text in _texts_in(fields, column)
         ]
@@ -252,7 +253,7 @@ class Embedding(RowRecipe, frozen=True, kw_only=True, tag="embed"):
         anchor, positive = (_texts_in(fields, column) for column in self.text_columns[:2])
         return len(anchor) == len(positive) and all(map(same_text, anchor, positive))
 
-    def flag_for(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_use(self, name: str, usage: FieldUsage) -> str:
         return f"{joining_flag(name, self.text_columns)} if it is a negative"
 
     def frame(self, staged: StagedTokenizer) -> SpecialTokenTemplate | None:

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from prepkit.kernels import columns
 from prepkit.kernels.ragged import Ragged
-from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
+from prepkit.store.column_info import ColumnInfo, Columns
+from prepkit.store.manifest import TokenizerInfo
 from prepkit.tokenize.framing import TemplateFiller
 
 Row = list[columns.Array]  # a row's segments, joined only when the column is made

@@ -22,24 +22,17 @@ from prepkit.recipes.options import (
     TARGET_COLUMN,
     TEXT_COLUMN,
     column_names,
-    present,
+    columns_present,
 )
 from prepkit.recipes.windows import Span, TokenizedQuestions, Windows, count_below, slide_windows
 from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import optional_value, text_of, value_of
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
+from prepkit.store.column_info import INPUT_IDS, TEXT, ColumnInfo, Columns
 from prepkit.store.digest import digest
-from prepkit.store.manifest import (
-    INPUT_IDS,
-    TEXT,
-    ColumnInfo,
-    Columns,
-    FieldKind,
-    FieldUsage,
-    TokenizerInfo,
-)
+from prepkit.store.manifest import FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate, TemplateFiller
 from prepkit.tokenize.staged import StagedTokenizer
@@ -141,7 +134,7 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         return cls(stride=given.get("stride"), text_columns=names, target_column=target)
 
     def with_sample(self, sample: list[Fields]) -> Self:
-        is_singular = not self.target_column and present(sample, ("answers", "answer")) == [
+        is_singular = not self.target_column and columns_present(sample, ("answers", "answer")) == [
             "answer"
         ]
         return replace(self, target_column="answer") if is_singular else self
@@ -156,12 +149,12 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
         texts = zip(self.text_fields, ("question", "context"), strict=True)
         return ("id", "example_id"), *texts, *((name, "answer") for name in target)
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         if (example := self.read(fields)) is None:
             return []
         parts = [
-            Part("question", example.question),
-            Part("passage", example.context, ties="passage"),
+            DocumentPart("question", example.question),
+            DocumentPart("passage", example.context, ties="passage"),
         ]
         if example.answer is None:
             return parts

@@ -18,7 +18,7 @@ from prepkit.recipes.labels import (
     AmbiguousLabel,
     DecimalMark,
     Settings,
-    judge_labels,
+    interpret_labels,
     label_key,
 )
 from prepkit.sources.documents import Documents, bad_record
@@ -217,7 +217,7 @@ def _settings_from_scan(scanner: _LabelScanner, *, as_written: bool) -> Settings
             f"{suggest(scanner.label_column, columns)} Name yours with --label-column."
         )
     counts = [_added_up(split.values()) for split in splits]
-    result = judge_labels(scanner.label_column, counts, as_written)
+    result = interpret_labels(scanner.label_column, counts, as_written)
     if isinstance(result, AmbiguousLabel):
         slice_ = next(slice_ for slice_, scan in scans.items() if result.key in scan.keys)
         raise InputError(f"{scanner.first_occurrence(result.key, slice_)}: {result.question}")

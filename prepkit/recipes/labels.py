@@ -220,7 +220,7 @@ def _several_in_a_cell(counts: Counter[str]) -> AmbiguousLabel | None:
     return AmbiguousLabel(doubted[0], f"the label {doubted[0]!r} may be several labels. {remedy}")
 
 
-def judge_labels(
+def interpret_labels(
     column: str, by_split: list[Counter[str]], as_written: bool
 ) -> Settings | AmbiguousLabel:
     """Return what a column's labels are, classes or scores, or else what is unclear about them."""

@@ -17,7 +17,7 @@ from prepkit.recipes.options import CONTROL_TOKENS, TEXT_COLUMN
 from prepkit.recipes.unused_fields import joining_flag
 from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import each_column, joined_text
-from prepkit.sources.parts import Part
+from prepkit.sources.parts import DocumentPart
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import FieldUsage, Layout
 from prepkit.tokenize.encoder import Encoder
@@ -90,7 +90,7 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     def text_fields(self) -> list[str]:
         return each_column(self.text_column)
 
-    def flag_for(self, name: str, reading: FieldUsage) -> str:
+    def flag_to_use(self, name: str, reading: FieldUsage) -> str:
         return joining_flag(name, [self.text_column])
 
     def for_family(self, staged: StagedTokenizer) -> "LanguageModel":
@@ -117,9 +117,9 @@ class LanguageModel(Recipe, frozen=True, kw_only=True, tag="lm"):
     def read(self, fields: Fields) -> str | None:
         return joined_text(fields, self.text_column) or None
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         text = joined_text(fields, self.text_column)
-        return [Part("text", text, ties="passage")] if text else []
+        return [DocumentPart("text", text, ties="passage")] if text else []
 
     def exported(self, fields: Fields) -> Fields:
         return {"text": self.read(fields)}

@@ -31,7 +31,7 @@ from prepkit.recipes.label_scan import (
 )
 from prepkit.recipes.labels import label_key, numbered_classes, numbering
 from prepkit.recipes.list_cells import parse_cell
-from prepkit.recipes.options import only_column, present
+from prepkit.recipes.options import columns_present, only_column
 from prepkit.recipes.reader import FittedRecipe
 from prepkit.sources.fields.lookup import (
     has_column,
@@ -43,8 +43,9 @@ from prepkit.sources.fields.lookup import (
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.sources.storage.files import natural
-from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
+from prepkit.sources.storage.files import natural_sort_key
+from prepkit.store.column_info import ColumnInfo, Columns
+from prepkit.store.manifest import TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer
@@ -65,8 +66,8 @@ class MultiLabelExample(NamedTuple):
 def _usual_column(sample: list[Fields]) -> str:
     """Return the column `label` or `labels`, or else spaCy's `cats` or Prodigy's `accept`."""
     usual = ("label", "labels")
-    of_tools = present(sample, ("cats", "accept"))
-    if of_tools and not present(sample, usual):
+    of_tools = columns_present(sample, ("cats", "accept"))
+    if of_tools and not columns_present(sample, usual):
         return of_tools[0]
     return only_column(usual, sample, "--label-column")
 
@@ -184,7 +185,7 @@ class MultiLabel(Classify, frozen=True, kw_only=True, tag="multi_label"):
                 label_column=",".join(self._label_columns),
                 purpose=self.separator,
             )
-            labels = numbered_classes(names) or tuple(sorted(names, key=natural))
+            labels = numbered_classes(names) or tuple(sorted(names, key=natural_sort_key))
             log_classes(labels)
         return replace(self, labels=labels, declared=numbering(labels, declared))
 

@@ -17,7 +17,8 @@ from prepkit.recipes.encoded import Encoded, framed_inputs
 from prepkit.recipes.options import CONTROL_TOKENS, TEXT_COLUMN
 from prepkit.sources.fields.lookup import text_of
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import NUMBER, Columns, Layout, TokenizerInfo
+from prepkit.store.column_info import NUMBER, Columns
+from prepkit.store.manifest import Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer

@@ -57,7 +57,7 @@ def column_names(options: dict[str, Any], default: str, counts: tuple[int, ...])
 
 def only_column(usual: tuple[str, ...], sample: list[Fields], flag: str) -> str:
     """Return the one of the `usual` columns that the data has, or ask for it to be named."""
-    columns = present(sample, usual)
+    columns = columns_present(sample, usual)
     if len(columns) > 1:
         raise InputError(f"The data has the columns {' and '.join(columns)}. Choose with {flag}.")
     if sample and not columns:
@@ -68,7 +68,7 @@ def only_column(usual: tuple[str, ...], sample: list[Fields], flag: str) -> str:
     return (columns or usual)[0]
 
 
-def present(sample: list[Fields], names: Iterable[str]) -> list[str]:
+def columns_present(sample: list[Fields], names: Iterable[str]) -> list[str]:
     """Return those of `names` that some record has as a column, in any case or spacing."""
     folded = {fold(name) for fields in sample for name in fields}
     return [name for name in names if fold(name) in folded]

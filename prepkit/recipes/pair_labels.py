@@ -10,7 +10,7 @@ from prepkit.errors import InputError
 from prepkit.recipes.class_lists import FLAG_WORDS
 from prepkit.recipes.label_scan import can_scan, count_keys
 from prepkit.recipes.labels import as_number, label_key
-from prepkit.recipes.options import present
+from prepkit.recipes.options import columns_present
 from prepkit.sources.fields.lookup import fold, is_null, optional_value, split_commas
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
@@ -84,7 +84,7 @@ def _flag_columns(data: SlicedData, sample: list[Fields], texts: tuple[str, ...]
 
 def find_pair_label(data: SlicedData, sample: list[Fields], texts: tuple[str, ...]) -> str:
     """Return the column with the pairs' scores or flags, or "" if they are all positives."""
-    if usual := present(sample, _SCORE_COLUMNS):
+    if usual := columns_present(sample, _SCORE_COLUMNS):
         return usual[0]
     columns = _flag_columns(data, sample, texts)
     labels = [column for column in columns if _FLAG_COLUMN.fullmatch(fold(column))]

@@ -21,17 +21,11 @@ from prepkit.recipes.reader import FittedRecipe
 from prepkit.sources.fields.lookup import optional_value, value_of
 from prepkit.sources.fields.usage import Roles
 from prepkit.sources.formats.tables import open_parquet
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields, File
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import (
-    DOCUMENT_LAYOUTS,
-    INPUT_IDS,
-    Columns,
-    FieldUsage,
-    Layout,
-    TokenizerInfo,
-)
+from prepkit.store.column_info import INPUT_IDS, Columns
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, FieldUsage, Layout, TokenizerInfo
 from prepkit.store.reports import EXPORT_KEY, ExportNote
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import StagedTokenizer
@@ -106,7 +100,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         )
     }
     default_seq_len: ClassVar = 2048
-    heeds_verdicts: ClassVar = True
+    checks_quality_flags: ClassVar = True
     has_text: ClassVar = False
 
     text_column: str = "input_ids"
@@ -170,7 +164,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         usual = (self.text_column, "ids"), ("labels", "labels"), ("attention_mask", "padding mask")
         return *usual, *((name, "loss mask") for name in self.masks or ())
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         example = self.read(fields)
         if example is None:
             return []
@@ -181,7 +175,7 @@ class Pretokenized(Recipe, frozen=True, kw_only=True, tag="pretokenized"):
         return [
             exact_part("ids", ids.tolist()),
             exact_part("labels", labels.tolist()),
-            Part("prompt", str(prompt.tolist()), kind="link", ties="passage"),
+            DocumentPart("prompt", str(prompt.tolist()), kind="link", ties="passage"),
         ]
 
     def for_tokenizer(self, seq_len: int, staged: StagedTokenizer) -> Self:

@@ -15,13 +15,14 @@ from prepkit.recipes.encoded import Encoded, Row, framed_inputs, written_labels
 from prepkit.recipes.options import POLICIES
 from prepkit.sources.fields.lookup import text_of
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, Columns, Layout, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, Columns
+from prepkit.store.manifest import Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import TemplateFiller
 from prepkit.tokenize.staged import StagedTokenizer
 
 
-def shared_length(prompt: Array, whole: Array) -> int:
+def common_prefix_length(prompt: Array, whole: Array) -> int:
     """Return how many ids the two have in common at their start."""
     length = min(len(prompt), len(whole))
     different = np.flatnonzero(prompt[:length] != whole[:length])
@@ -49,8 +50,8 @@ class Prompting(NamedTuple):
         prefix_ids, *all_prompt_ids = encoder.encode([self.prefix, *prompts], count=False)
         result = Encoded()
         for index, (prompt_ids, ids) in enumerate(zip(all_prompt_ids, all_text_ids, strict=True)):
-            prompt_end = shared_length(prompt_ids, ids)
-            prefix_end = shared_length(prefix_ids, ids)
+            prompt_end = common_prefix_length(prompt_ids, ids)
+            prefix_end = common_prefix_length(prefix_ids, ids)
             whole_answer = np.concatenate([ids[prompt_end:], end_ids])
             answer = whole_answer[: self.answer_len]  # a cut answer has no end token
             if self.recipe.is_held_out:  # it gives a row, with as much of its question as can be

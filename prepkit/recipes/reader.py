@@ -11,7 +11,7 @@ from prepkit.recipes.unused_fields import FieldAdvice
 from prepkit.sources.fields.columns import FieldColumns
 from prepkit.sources.fields.lookup import columns_holding, optional_value, strings_in
 from prepkit.sources.fields.usage import KEPT, FieldTracker, Roles
-from prepkit.sources.parts import Part, Ties, exact_part
+from prepkit.sources.parts import DocumentPart, Ties, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
 
@@ -136,7 +136,7 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
         """Return whether a record's target only repeats its input."""
         return False
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         """Return all of a record that will reach its ids and labels; nothing if it is blank.
 
         Every step, the drawn split and the excerpts go by these. It raises RecordError only where
@@ -144,12 +144,12 @@ class RecordReader(FieldAdvice, frozen=True, kw_only=True):
         """
         if self.read(fields) is None:
             return []
-        parts: list[Part] = []
+        parts: list[DocumentPart] = []
         for name, role in self.roles:
             value = optional_value(fields, name)
             if name in self.text_fields:
                 ties: Ties | None = None if parts else "passage"
-                parts.append(Part(role, "\n\n".join(strings_in(value)), ties=ties))
+                parts.append(DocumentPart(role, "\n\n".join(strings_in(value)), ties=ties))
             elif role != KEPT:
                 parts.append(exact_part(role, value))
         return parts

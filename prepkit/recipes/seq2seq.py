@@ -21,17 +21,18 @@ from prepkit.recipes.options import (
     TARGET_COLUMN,
     TEXT_COLUMN,
     column_names,
+    columns_present,
     only_column,
     passage_in,
-    present,
 )
 from prepkit.recipes.prompted import Prompting
 from prepkit.recipes.reader import same_text
 from prepkit.sources.fields.lookup import fold, names_in, text_of
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, FieldUsage, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, Columns
+from prepkit.store.manifest import FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.literals import any_of
 from prepkit.tokenize.staged import StagedTokenizer
@@ -105,7 +106,7 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
         )
     }
     default_seq_len: ClassVar = 512
-    heeds_verdicts: ClassVar = True
+    checks_quality_flags: ClassVar = True
     keeps_whole_questions: ClassVar = True
 
     text_column: str = ""
@@ -136,9 +137,9 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
         source = "" if self.text_column else _language_column(self.source_lang or "", sample)
         target = "" if self.target_column else _language_column(self.target_lang or "", sample)
         is_usual = not (self.text_column or source)
-        passages = present(sample, PASSAGE_COLUMNS) if is_usual else []
+        passages = columns_present(sample, PASSAGE_COLUMNS) if is_usual else []
         questions = [name for name in _SOURCES if name not in passages]
-        has_passage = bool(passages and present(sample, questions))
+        has_passage = bool(passages and columns_present(sample, questions))
         usual = tuple(questions) if has_passage else _SOURCES
         return replace(
             self,
@@ -164,30 +165,33 @@ class TextToText(RowRecipe, frozen=True, kw_only=True, tag="seq2seq"):
     def _passage(self, fields: Fields) -> str:
         return passage_in(fields, self.passage_column) if self.passage_column else ""
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         example = self.read(fields)
         if example is None:
             return []
         _, target = example
         source = text_of(fields, self.text_column) or ""
         if passage := self._passage(fields):
-            prompt = [Part("source", source), Part("passage", passage, ties="passage")]
+            prompt = [
+                DocumentPart("source", source),
+                DocumentPart("passage", passage, ties="passage"),
+            ]
         else:
-            prompt = [Part("source", source, ties="prompt")]
-        return [exact_part("prefix", self.prefix or ""), *prompt, Part("target", target)]
+            prompt = [DocumentPart("source", source, ties="prompt")]
+        return [exact_part("prefix", self.prefix or ""), *prompt, DocumentPart("target", target)]
 
     def echoes(self, fields: Fields) -> bool:
         return same_text(text_of(fields, self.text_column), text_of(fields, self.target_column))
 
-    def chose_its_prompt(self, usage: FieldUsage) -> bool:
+    def chose_its_columns(self, usage: FieldUsage) -> bool:
         return self.has_usual_source
 
-    def flag_for(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_use(self, name: str, usage: FieldUsage) -> str:
         return f"a --map function that puts it into {self.text_column!r}"
 
-    def leaving_flag(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_leave_out(self, name: str, usage: FieldUsage) -> str:
         if self.passage_column:
-            return super().leaving_flag(name, usage)
+            return super().flag_to_leave_out(name, usage)
         return f"--text-column {shlex.quote(self.text_column)}"
 
     def typed_texts(self, fields: Fields, staged: StagedTokenizer) -> list[str]:

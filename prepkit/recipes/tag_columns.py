@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from prepkit.errors import InputError
 from prepkit.recipes.list_cells import parse_cell
-from prepkit.recipes.options import present
+from prepkit.recipes.options import columns_present
 from prepkit.recipes.spans import OUTSIDE, is_span
 from prepkit.sources.fields.lookup import has_column, optional_value, require_column
 from prepkit.sources.records import Fields
@@ -73,7 +73,7 @@ def _may_be_tags(sample: list[Fields], column: str) -> bool:
 
 def _find_tag_column(sample: list[Fields], text_column: str) -> str:
     """Return the first usual column, unless it holds something else and another holds entities."""
-    usual = present(sample, TAG_COLUMNS)
+    usual = columns_present(sample, TAG_COLUMNS)
     if usual and _may_be_tags(sample, usual[0]):
         return usual[0]
     names = dict.fromkeys(name for fields in sample for name in fields)

@@ -53,10 +53,11 @@ from prepkit.recipes.word_tokens import (
 )
 from prepkit.sources.fields.lookup import is_null, optional_value, split_commas, text_of, value_of
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
-from prepkit.store.manifest import NUMBER, ColumnInfo, Columns, FieldKind, FieldUsage, TokenizerInfo
+from prepkit.store.column_info import NUMBER, ColumnInfo, Columns
+from prepkit.store.manifest import FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import SpecialTokenTemplate
 from prepkit.tokenize.staged import StagedTokenizer
@@ -200,7 +201,7 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
     def label_names(self) -> list[str]:
         return list(self.labels)
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         sentence = self.read(fields)
         if sentence is None:
             return []
@@ -210,7 +211,7 @@ class Tagging(RowRecipe, frozen=True, kw_only=True, tag="ner"):
         spaces = [word.count(" ") for word in sentence.words]
         # A rejected record is no copy of an accepted one, which must not be dropped in its place.
         labels = REJECTED if sentence.is_rejected else [tags, spaces, sentence.word_ends]
-        return [Part("words", text, ties="passage"), exact_part("tags", labels)]
+        return [DocumentPart("words", text, ties="passage"), exact_part("tags", labels)]
 
     def echoes(self, fields: Fields) -> bool:
         sentence, tags = self._parse(fields)

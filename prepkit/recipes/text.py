@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.lm import CausalLanguageModel, LanguageModel
 from prepkit.recipes.options import TEXT_COLUMN
-from prepkit.store.manifest import TEXT, Columns, Layout, TokenizerInfo
+from prepkit.store.column_info import TEXT, Columns
+from prepkit.store.manifest import Layout, TokenizerInfo
 from prepkit.tokenize.staged import StagedTokenizer
 
 

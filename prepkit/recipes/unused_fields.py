@@ -28,27 +28,27 @@ def joining_flag(name: str, columns: Iterable[str]) -> str:
 class FieldAdvice(Struct, frozen=True, kw_only=True, tag_field="name"):
     """The base of all recipes, with what they say about a field that they do not use."""
 
-    heeds_verdicts: ClassVar[bool] = False  # an unused label or score may mean "do not train"
+    checks_quality_flags: ClassVar[bool] = False  # an unused label or score may mean "do not train"
 
     def advice(self, name: str, kind: FieldKind, usage: FieldUsage) -> str | None:
         """Say why an unused field is worth a warning and what to do. None: it is not."""
-        if kind == "other" or (kind == "verdict" and not self.heeds_verdicts):
+        if kind == "other" or (kind == "verdict" and not self.checks_quality_flags):
             return None
         keep = f"store it with --keep-columns {shlex.quote(name)}"
         if kind != "prose":
             return f"it may say what to train on. Act on it with --map, or {keep}"
-        flag = self.flag_for(name, usage)
+        flag = self.flag_to_use(name, usage)
         return f"it holds text. Use it with {flag}, or {keep}"
 
-    def flag_for(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_use(self, name: str, usage: FieldUsage) -> str:
         """Return the flag that would add a field to the text."""
         return "--map"
 
-    def chose_its_prompt(self, usage: FieldUsage) -> bool:
+    def chose_its_columns(self, usage: FieldUsage) -> bool:
         """Return whether the prompt is made of columns that the recipe chose, and not the user."""
         return False
 
-    def leaving_flag(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_leave_out(self, name: str, usage: FieldUsage) -> str:
         """Return the flags that say that a field is not to be trained on."""
         return f"--keep-columns {shlex.quote(name)}"
 
@@ -57,7 +57,7 @@ class FieldAdvice(Struct, frozen=True, kw_only=True, tag_field="name"):
         for name, kind in usage.unused.items():
             if "message." in name:  # a field of a chat's message, and not of the record
                 continue
-            if kind == "rejection" and self.heeds_verdicts:
+            if kind == "rejection" and self.checks_quality_flags:
                 raise InputError(
                     f"{dataset}: the field {name!r} marks some records as bad, and they would be "
                     f"trained like the others. To train on the good ones, give --where "
@@ -65,9 +65,9 @@ class FieldAdvice(Struct, frozen=True, kw_only=True, tag_field="name"):
                     f"{shlex.quote(name)}."
                 )
             is_metadata = _ABOUT_A_RECORD.search(fold(name.replace(".", "_")))
-            if kind == "prose" and not is_metadata and self.chose_its_prompt(usage):
+            if kind == "prose" and not is_metadata and self.chose_its_columns(usage):
                 raise InputError(
                     f"{dataset}: the field {name!r} holds text that the rows would lack. To use "
-                    f"it, give {self.flag_for(name, usage)}; to leave it out, "
-                    f"{self.leaving_flag(name, usage)}."
+                    f"it, give {self.flag_to_use(name, usage)}; to leave it out, "
+                    f"{self.flag_to_leave_out(name, usage)}."
                 )

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from prepkit.errors import DamagedError, unknown
 from prepkit.recipes import AnyRecipe
-from prepkit.sources.origins import Found, UsedText, find_records, is_cheap_to_read
+from prepkit.sources.origins import RecordLocation, UsedText, find_records, is_cheap_to_read
 from prepkit.sources.parts import excerpt_of
 from prepkit.steps import RULES
 from prepkit.store import older
@@ -25,7 +25,7 @@ from prepkit.store.paths import OutputDir, PartDir
 log = logging.getLogger("prepkit")
 
 _LOOKUP_BATCH_SIZE = 100_000  # the sources are read once for this many dropped records
-_NOT_LOOKED_UP = Found(origin="a record that was not looked up", excerpt="")
+_NOT_LOOKED_UP = RecordLocation(origin="a record that was not looked up", excerpt="")
 
 
 class _ListedDrop(NamedTuple):

@@ -9,8 +9,9 @@ from msgspec.structs import asdict
 
 from prepkit.errors import counted
 from prepkit.kernels.columns import Array
+from prepkit.loading.mapped_columns import MappedColumn
 from prepkit.loading.order import permute
-from prepkit.loading.stored import Column, StoredSplit
+from prepkit.loading.stored import StoredSplit
 from prepkit.store.cleaning import Cleaning
 from prepkit.store.index import stored_command
 from prepkit.store.manifest import (
@@ -92,7 +93,7 @@ class MarkedText(Struct, frozen=True):
         return [(_without_middle(text), is_trained) for text, is_trained in self.runs]
 
 
-class Sample(Struct, frozen=True):
+class DecodedRow(Struct, frozen=True):
     """One training row as text, with the records that it was made from."""
 
     split: str
@@ -130,7 +131,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     passed_over: dict[str, int]
     splits: dict[str, SplitFacts]
     python: list[str]  # lines of code that load it
-    samples: list[Sample] = []
+    samples: list[DecodedRow] = []
     engine: str = ""
 
 
@@ -196,7 +197,7 @@ def _padding(manifest: Manifest, tokens: int, lengths: Array) -> dict[str, float
 
 def lengths_in(batches: list[pa.RecordBatch]) -> Array:
     """Return the number of tokens in each stored row."""
-    return np.concatenate([Column(batch["input_ids"]).lengths() for batch in batches])
+    return np.concatenate([MappedColumn(batch["input_ids"]).lengths() for batch in batches])
 
 
 def _split_facts(output: OutputDir, manifest: Manifest, split: str, max_parts: int) -> SplitFacts:
@@ -206,7 +207,7 @@ def _split_facts(output: OutputDir, manifest: Manifest, split: str, max_parts: i
     padding = {}
     if max_parts and info.rows and manifest.layout != "text":
         stored = StoredSplit(output, split, info, manifest.fingerprint)
-        lengths = lengths_in(stored.spread(max_parts))
+        lengths = lengths_in(stored.sample_of_parts(max_parts))
         described_lengths = _describe_lengths(lengths, manifest.seq_len)
         padding = _padding(manifest, info.tokens, lengths)
     return SplitFacts(

@@ -10,13 +10,13 @@ import numpy as np
 
 from prepkit.errors import InputError, counted
 from prepkit.kernels.columns import IGNORE, Array
-from prepkit.loading.feed import RowSampler
 from prepkit.loading.order import Shuffle
-from prepkit.loading.origins import Origin, origins_of
+from prepkit.loading.origins import RecordOrigin, origins_of
 from prepkit.loading.padding import Batch
+from prepkit.loading.sampler import RowSampler
 from prepkit.loading.stored import StoredSplit
 from prepkit.loading.views import View
-from prepkit.review.facts import MarkedText, Sample
+from prepkit.review.facts import DecodedRow, MarkedText
 from prepkit.sources.origins import origins_in
 from prepkit.store.column_info import Meaning
 from prepkit.store.manifest import Manifest
@@ -157,7 +157,7 @@ def texts_of(view: View, index: int, decode: Decode) -> list[MarkedText]:
     return texts + _row_labels(row, view)
 
 
-def _origins_in_brief(records: list[Origin]) -> str:
+def _origins_in_brief(records: list[RecordOrigin]) -> str:
     """Return where records come from, with each file named once: "a.jsonl, line 1, 2, 3"."""
     phrases = []
     for file, of_file in groupby(records, lambda record: record["file"] or record["origin"]):
@@ -176,7 +176,9 @@ def _existing_rows(rows: range, row_count: int, split: str) -> range:
     return range(row_count)[rows.start : rows.stop]
 
 
-def text_samples(output: OutputDir, manifest: Manifest, split: str, rows: range) -> list[Sample]:
+def text_samples(
+    output: OutputDir, manifest: Manifest, split: str, rows: range
+) -> list[DecodedRow]:
     """Return some documents of a text output."""
     info = manifest.splits[split]
     rows = _existing_rows(rows, info.rows, split)
@@ -187,19 +189,21 @@ def text_samples(output: OutputDir, manifest: Manifest, split: str, rows: range)
         (record,) = origins_in(stored.part(part), [row_in_part])
         origin = record.origin
         text = MarkedText("text", [(stored.values(row, ["text"])["text"], False)])
-        samples.append(Sample(split, row, origin, [text], origins=[origin], places=origin))
+        samples.append(DecodedRow(split, row, origin, [text], origins=[origin], places=origin))
     return samples
 
 
-def samples_of(view: View, split: str, rows: range, decode: Decode) -> list[Sample]:
+def samples_of(view: View, split: str, rows: range, decode: Decode) -> list[DecodedRow]:
     """Return some training rows, each with the records that it was made from."""
     rows = _existing_rows(rows, len(view), split)
     sampler = RowSampler([view], "", flatten=False)
-    in_order = sampler.picks(rows.start, rows.stop, epoch=0, shuffle=Shuffle())
+    in_order = sampler.indices_between(rows.start, rows.stop, epoch=0, shuffle=Shuffle())
     samples = []
     for row, of_row in groupby(origins_of(sampler, in_order), itemgetter("row")):
         records = list(of_row)
         origins = [record["origin"] for record in records]
         texts = texts_of(view, row, decode)
-        samples.append(Sample(split, row, origins[0], texts, origins, _origins_in_brief(records)))
+        samples.append(
+            DecodedRow(split, row, origins[0], texts, origins, _origins_in_brief(records))
+        )
     return samples

@@ -13,13 +13,13 @@ from prepkit.errors import RecordError, SkippableError
 from prepkit.kernels.columns import Array
 from prepkit.sources.blocks import TableBlock
 from prepkit.sources.fields.columns import FieldColumns
-from prepkit.sources.fields.kept import Kept
+from prepkit.sources.fields.kept import KeptColumn
 from prepkit.sources.fields.lookup import NoColumnError, has_column
 from prepkit.sources.fields.parsing import fields_of, fields_of_all
 from prepkit.sources.fields.usage import KEPT, Roles
 from prepkit.sources.read import SliceReader
 from prepkit.sources.records import Fields, Record, Slice
-from prepkit.store.manifest import Cleaning
+from prepkit.store.cleaning import Cleaning
 
 MALFORMED = "malformed"  # as a reason for dropping
 
@@ -28,7 +28,7 @@ class ReadOptions(Struct, frozen=True, omit_defaults=True):
     """How a split's records are read, beyond what its recipe says."""
 
     skip_bad: bool = False
-    kept: tuple[Kept, ...] = ()
+    kept: tuple[KeptColumn, ...] = ()
     other_roles: Roles = ()  # the fields that steps and the splitting use
 
     @property

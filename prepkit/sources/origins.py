@@ -24,7 +24,7 @@ _NEAR_SHARES = 3  # so many shares from the start of a cut file are quick to rea
 UsedText = Callable[[Fields], str]  # gives an excerpt of the fields that are used, and no other
 
 
-class Found(NamedTuple):
+class RecordLocation(NamedTuple):
     """Where a record is in its source."""
 
     origin: str  # as a message gives it
@@ -33,13 +33,13 @@ class Found(NamedTuple):
     line: int | None = None  # or its row in a table, from 1
 
 
-def _location_of(record: Record, used_text: UsedText | None) -> Found:
+def _location_of(record: Record, used_text: UsedText | None) -> RecordLocation:
     excerpt = ""
     if used_text:
         with suppress(PrepkitError):
             excerpt = used_text(fields_of(record))
     origin = record.origin
-    return Found(
+    return RecordLocation(
         origin.describe(record.number), excerpt, origin.path, origin.in_file(record.number)
     )
 
@@ -83,7 +83,7 @@ def find_records(
     positions: Collection[int],
     lines: tuple[int, int] | None = None,
     used_text: UsedText | None = None,
-) -> dict[int, Found]:
+) -> dict[int, RecordLocation]:
     """Return where the records at some positions of a slice are, by position.
 
     `stored` is the slice, and `lines` its first and last line, as a receipt holds them.
@@ -103,15 +103,15 @@ def find_records(
                 break
     for position in missing:
         origin = f"record {position + 1} of a slice of {slice_.describe()}, since changed or gone"
-        locations[position] = Found(origin, "")
+        locations[position] = RecordLocation(origin, "")
     return locations
 
 
-def origins_in(part: PartDir, rows: list[int]) -> list[Found]:
+def origins_in(part: PartDir, rows: list[int]) -> list[RecordLocation]:
     """Return where the record of each of some of a part's rows is."""
     receipt = read_receipt(part)
     if receipt is None:
-        return [Found(f"unknown: a file of {part.root} is lost", "")] * len(rows)
+        return [RecordLocation(f"unknown: a file of {part.root} is lost", "")] * len(rows)
     positions = np.load(part.origins)[rows].tolist() if part.origins.exists() else rows
     records = receipt.records if receipt.source_records is None else receipt.source_records
     # With a record on every line, nothing has to be read.
@@ -119,6 +119,9 @@ def origins_in(part: PartDir, rows: list[int]) -> list[Found]:
         file = receipt.slice["pieces"][0]["file"]
         unit = "row" if file["format"] == "parquet" else "line"
         lines = [receipt.lines[0] + position for position in positions]
-        return [Found(f"{file['path']}, {unit} {line}", "", file["path"], line) for line in lines]
+        return [
+            RecordLocation(f"{file['path']}, {unit} {line}", "", file["path"], line)
+            for line in lines
+        ]
     locations = find_records(receipt.slice, positions, receipt.lines)
     return [locations[position] for position in positions]

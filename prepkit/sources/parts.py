@@ -16,7 +16,7 @@ Ties = Literal["passage", "prompt"]
 EXCERPT_LENGTH = 200
 
 
-class Part(Struct, gc=False):
+class DocumentPart(Struct, gc=False):
     """One text or value of a document, such as its question or its label."""
 
     role: str
@@ -25,17 +25,17 @@ class Part(Struct, gc=False):
     ties: Ties | None = None
 
 
-def exact_part(role: str, value: object) -> Part:
+def exact_part(role: str, value: object) -> DocumentPart:
     """Return a part for a value that must be just the same in a duplicate, such as a label."""
-    return Part(role, json.dumps(value, ensure_ascii=False, default=str), "exact")
+    return DocumentPart(role, json.dumps(value, ensure_ascii=False, default=str), "exact")
 
 
-def prose_of(parts: list[Part]) -> str:
+def prose_of(parts: list[DocumentPart]) -> str:
     """Return the text that rules about words judge."""
     return "\n\n".join([part.text for part in parts if part.kind == "prose" and part.text])
 
 
-def excerpt_of(parts: list[Part]) -> str:
+def excerpt_of(parts: list[DocumentPart]) -> str:
     """Return the start of a document, to show to the user."""
     text = prose_of(parts) or " ".join(part.text for part in parts if part.kind == "exact")
     return text[:EXCERPT_LENGTH].encode(errors="replace").decode()

@@ -74,7 +74,7 @@ FORMS = PUBLISHERS | {
 }
 
 
-def weight_of(file: File) -> int:
+def text_bytes_of(file: File) -> int:
     """Return about how many bytes of text a file's records hold."""
     expansion = FORMS[file.form].expansion if file.form else None
     return file.size * expansion if expansion else file.weight

@@ -171,7 +171,7 @@ class Slice(Struct, frozen=True, omit_defaults=True):
     def change_times(self) -> list[int]:
         return [piece.file.change_time for piece in self.pieces]
 
-    def for_finding(self) -> "Slice":
+    def as_stored(self) -> "Slice":
         """Return the slice as an output stores it, to read its records again."""
         pieces = (replace(piece, file=replace(piece.file, change_time=0)) for piece in self.pieces)
         return replace(self, pieces=tuple(pieces))

@@ -8,13 +8,13 @@ import numpy as np
 from prepkit.kernels.columns import Array
 from prepkit.sources.documents import Documents
 from prepkit.sources.fields.lookup import change_value, has_column, joined_text
-from prepkit.store.manifest import Cleaning
+from prepkit.store.cleaning import Cleaning
 
 # Characters of the text that the step was given. They are in order, and do not overlap.
 REMOVAL = np.dtype([("row", "<u4"), ("start", "<u4"), ("stop", "<u4")])
 
 
-def without(text: str, stretches: list[tuple[int, int]]) -> str:
+def without_stretches(text: str, stretches: list[tuple[int, int]]) -> str:
     """Return a text without some stretches, which are in order and do not overlap."""
     pieces = []
     kept_from = 0
@@ -39,7 +39,7 @@ def remove(documents: Documents, removals: Array, column: str) -> Cleaning:
         assert isinstance(fields, dict)
         stretches = [(start, stop) for _, start, stop in row_removals]
         before = joined_text(fields, column) or ""
-        after = without(before, stretches)
+        after = without_stretches(before, stretches)
         if has_column(fields, column):
             change_value(fields, column, lambda _, text=after: text)  # type: ignore[misc]
         else:  # several columns, which are read as one under their joint name

@@ -27,8 +27,8 @@ from prepkit.sources.documents import (
 )
 from prepkit.sources.read import SliceReader, first_records
 from prepkit.sources.records import Fields, Origin, Record, Slice
+from prepkit.store.cleaning import Cleaning
 from prepkit.store.commit import new_file
-from prepkit.store.manifest import Cleaning
 from prepkit.store.network import refresh
 
 _BLOCK_BYTES = 1 << 20

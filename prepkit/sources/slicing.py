@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from prepkit.sources.formats.json_document import is_array
 from prepkit.sources.formats.tables import open_parquet, row_groups
 from prepkit.sources.formats.warc import WARC_FORMATS, can_be_read_in_ranges
-from prepkit.sources.pieces import FORMS, weight_of
+from prepkit.sources.pieces import FORMS, text_bytes_of
 from prepkit.sources.records import File, Piece, SizedSlice, Slice
 from prepkit.store.digest import digest
 
@@ -72,7 +72,7 @@ def _can_start_at_any_line(file: File) -> bool:
 
 def _pieces(file: File, document: str, slice_bytes: int) -> list[SizedPiece]:
     """Divide one file, in the cheapest way that its format allows."""
-    text_bytes = weight_of(file)
+    text_bytes = text_bytes_of(file)
     is_one_document = file.format == "html" or (file.format == "text" and document == "file")
     if text_bytes <= slice_bytes or is_one_document:
         return [(Piece(file), text_bytes)]
@@ -104,8 +104,10 @@ def _groups(files: list[File], slice_bytes: int, *, evenly: bool) -> Iterator[li
     size = 0
     for file in files:
         group.append(file)
-        size += max(weight_of(file), slice_bytes // _MAX_FILES_PER_GROUP)
-        chance_of_end = max(weight_of(file) / (slice_bytes - min_bytes), 1 / _MAX_FILES_PER_GROUP)
+        size += max(text_bytes_of(file), slice_bytes // _MAX_FILES_PER_GROUP)
+        chance_of_end = max(
+            text_bytes_of(file) / (slice_bytes - min_bytes), 1 / _MAX_FILES_PER_GROUP
+        )
         path_hash = int(digest(file.path)[:8], 16)
         if size >= max_bytes or (size >= min_bytes and path_hash < chance_of_end * 2**32):
             yield group
@@ -117,7 +119,7 @@ def _groups(files: list[File], slice_bytes: int, *, evenly: bool) -> Iterator[li
 
 def _many_under(files: list[File], files_per_slice: int, slice_bytes: int) -> set[File]:
     """Return the files of which so many would fit into a slice, unless they are only a few."""
-    small = {file for file in files if weight_of(file) * files_per_slice < slice_bytes}
+    small = {file for file in files if text_bytes_of(file) * files_per_slice < slice_bytes}
     return small if len(small) > FEW_FILES else set()
 
 
@@ -136,7 +138,7 @@ def slice_files(files: list[File], document: str, slice_bytes: int) -> list[Size
             run = list(neighbours)
             if are_small:
                 for group in _groups(run, slice_bytes, evenly=small != tiny):
-                    size = sum(weight_of(file) + _BYTES_PER_OPENING for file in group)
+                    size = sum(text_bytes_of(file) + _BYTES_PER_OPENING for file in group)
                     slice_ = Slice(tuple(map(Piece, group)), document=document)
                     slices.append(SizedSlice(slice_, size))
             else:

@@ -100,7 +100,7 @@ class Stage(ABC):
     def scratch_file(self, item: Item) -> Path:
         return self.plan.save_dir.private / self.scratch / item.name
 
-    def remarks(self) -> dict[str, Messages]:
+    def messages(self) -> dict[str, Messages]:
         """Return what the user should be told, by the path of each output."""
         return {}
 

@@ -54,7 +54,7 @@ class Check(Stage):
     def _passed_outputs(self) -> set[str]:
         return {path for path, problem in self._problems().items() if not problem}
 
-    def remarks(self) -> dict[str, Messages]:
+    def messages(self) -> dict[str, Messages]:
         verify = self._verify_stage
         unverified = outputs_of(verify.unfinished(verify.items)) if verify else set()
         notice = "its checksums were not verified: see `prepkit check`"

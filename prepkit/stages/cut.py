@@ -1,7 +1,7 @@
 """The cut stage, for large files that can only be read from their start, such as gzip files."""
 
 from prepkit.sources.cuts import cut_path, open_blocks, write_cut
-from prepkit.sources.pieces import weight_of
+from prepkit.sources.pieces import text_bytes_of
 from prepkit.stages.base import Item, Stage
 
 _BYTES_PER_SECOND = 15e6
@@ -21,7 +21,7 @@ class Cut(Stage):
                 name=cut_path(self.plan.save_dir.cuts, cut.file, cut.document).name,
                 label=cut.file.path,
                 outputs=cut.outputs,
-                seconds=weight_of(cut.file) / _BYTES_PER_SECOND,
+                seconds=text_bytes_of(cut.file) / _BYTES_PER_SECOND,
                 work=cut,
             )
             for cut in self.plan.cuts or []

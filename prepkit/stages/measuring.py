@@ -13,7 +13,7 @@ from prepkit.plan.lanes import SliceFiles, SliceTask
 from prepkit.plan.plan import Plan
 from prepkit.sources.documents import Documents, bad_record
 from prepkit.sources.kept_documents import KeptDocuments
-from prepkit.sources.parts import Part
+from prepkit.sources.parts import DocumentPart
 from prepkit.sources.removals import REMOVAL, remove
 from prepkit.sources.rewritten import write_rewritten
 from prepkit.stages.encoders import with_encoder
@@ -83,7 +83,9 @@ class _MeasuringPass:
         self._writers = writers
         self._encoder = encoder
         self._start = 0  # the position in the slice of the batch at hand
-        self._parts: dict[int, list[Part]] = {}  # of its documents, as far as they are known
+        self._parts: dict[
+            int, list[DocumentPart]
+        ] = {}  # of its documents, as far as they are known
 
         self._reusable = {index: self._files_of_other_selections(index) for index in measures}
         for index, files in self._reusable.items():
@@ -117,7 +119,7 @@ class _MeasuringPass:
         files = (ColumnFile.if_complete(folder / name) for name in names)
         return [file for file in files if file is not None]
 
-    def _parts_of(self, documents: Documents, index: int) -> list[Part]:
+    def _parts_of(self, documents: Documents, index: int) -> list[DocumentPart]:
         """Return a document's parts. It has none if the recipe cannot read it."""
         if index not in self._parts:
             self._parts[index] = []

@@ -35,16 +35,11 @@ from prepkit.stages.helpers import shared_map
 from prepkit.stages.results import SliceResults
 from prepkit.stages.rows import DroppedDocument, RowMaker
 from prepkit.steps.selection import HAS_VALUE, Selection
+from prepkit.store.cleaning import Cleaning, all_cleaning
+from prepkit.store.column_info import REPEATS
 from prepkit.store.commit import commit_draft, sync, temporary_folder, write_synced
 from prepkit.store.drops import Drops
-from prepkit.store.manifest import (
-    DOCUMENT_LAYOUTS,
-    REPEATS,
-    Cleaning,
-    FieldUsage,
-    all_cleaning,
-    step_column_name,
-)
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, FieldUsage, step_column_name
 from prepkit.store.parts import PartCounts, PartWriter, Receipt, read_receipt
 from prepkit.store.paths import PartDir
 from prepkit.tokenize.encoder import Encoder
@@ -291,7 +286,7 @@ class _PartBuilder:
         # A drawn split's slices are another's too, which counts what was read and rewritten.
         is_drawn = task.output.splits[task.split].is_drawn
         receipt = Receipt(
-            slice=msgspec.to_builtins(task.part.slice.for_finding()),
+            slice=msgspec.to_builtins(task.part.slice.as_stored()),
             input_sha256=source.input_sha256,
             change_times=task.part.slice.change_times(),
             opened_files=source.opened_files,

@@ -261,7 +261,7 @@ class Seal(Stage):
         # The folder is listed, as asking for a name would have this host remember it as missing.
         return f"run-{number + 1}" in names_in(self.folder.parent)
 
-    def remarks(self) -> dict[str, Messages]:
+    def messages(self) -> dict[str, Messages]:
         sealed = self._recorded()
         if self._has_later_run():  # what the outputs hold now may be that run's work
             return sealed
@@ -271,7 +271,7 @@ class Seal(Stage):
         return sealed
 
     def unfinished(self, items: list[Item]) -> list[Item]:
-        sealed = self.remarks()
+        sealed = self.messages()
         return [item for item in items if item.label not in sealed]
 
     def is_done(self, item: Item) -> bool:

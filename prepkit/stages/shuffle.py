@@ -119,7 +119,7 @@ class GroupSlice:
         lane = self._lane
         is_as_in_file = not (lane.is_rewritten or lane.decoder)
         reader = msgspec.to_builtins(lane.reader) if is_as_in_file else None
-        slice_ = msgspec.to_builtins(self._task.slice.for_finding())
+        slice_ = msgspec.to_builtins(self._task.slice.as_stored())
         return msgspec.json.encode(Cause(lane.dataset, lane.split, slice_, reader)).decode()
 
     def write(self, rows: Array, columns: Array, notes: Notes, *details: Array) -> None:

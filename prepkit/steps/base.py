@@ -19,7 +19,7 @@ from prepkit.errors import RecordError
 from prepkit.kernels.columns import Array
 from prepkit.sources.documents import Documents, bad_record
 from prepkit.sources.fields.usage import Roles
-from prepkit.sources.parts import Part, prose_of
+from prepkit.sources.parts import DocumentPart, prose_of
 from prepkit.sources.rewritten import Rewriter
 from prepkit.steps.context import StepContext
 from prepkit.steps.groups import SliceGroup
@@ -243,7 +243,7 @@ class MeasureBatch:
     """The documents that a Measure is given."""
 
     documents: Documents
-    parts: list[list[Part]]  # of each document, if the step reads them
+    parts: list[list[DocumentPart]]  # of each document, if the step reads them
     # For each column that the step reads: its values, and True for each document that has one.
     columns: dict[str, tuple[Array, Array]]
     notes: Notes  # stored with the slice's columns, unless the step is costly

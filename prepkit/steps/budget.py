@@ -21,7 +21,8 @@ from prepkit.steps.groups import ComparedSlice, SliceGroup
 from prepkit.steps.sample import SAMPLE_HASH, SAMPLE_KEY_LIMIT, sample_keys
 from prepkit.steps.token_count import TOKEN_COUNT
 from prepkit.store.column_files import Notes
-from prepkit.store.manifest import REPEATS, SplitInfo
+from prepkit.store.column_info import REPEATS
+from prepkit.store.manifest import SplitInfo
 
 TOKEN_BUDGET = "token_budget"
 SAMPLE_RECORDS = "sample_records"

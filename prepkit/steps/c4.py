@@ -11,7 +11,7 @@ from prepkit.kernels.addresses import Span
 from prepkit.kernels.columns import Array
 from prepkit.kernels.quality_words import SENTENCE_ENDS
 from prepkit.kernels.words import UNSPACED
-from prepkit.sources.removals import REMOVAL, without
+from prepkit.sources.removals import REMOVAL, without_stretches
 from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, Role
 from prepkit.steps.clean import C4, cleanings_in
 from prepkit.steps.context import StepContext
@@ -89,7 +89,7 @@ def apply_rules(text: str) -> tuple[int, list[Span]]:
         if not line or not _has_proper_words(line):
             continue
         citations = [match.span() for match in _CITATION.finditer(line)] if "[" in line else []
-        cleaned = without(line, citations) if citations else line
+        cleaned = without_stretches(line, citations) if citations else line
         if is_suspect:
             lower = cleaned.lower()
             if "lorem ipsum" in lower:

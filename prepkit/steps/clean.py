@@ -14,7 +14,7 @@ from prepkit.sources.records import Fields
 from prepkit.sources.rewritten import Rewriter
 from prepkit.steps.base import Options, Rewrite
 from prepkit.steps.context import StepContext
-from prepkit.store.manifest import Cleaning
+from prepkit.store.cleaning import Cleaning
 
 C4 = "c4"
 PII = "pii"

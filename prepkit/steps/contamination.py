@@ -15,7 +15,7 @@ from prepkit.errors import InputError, NotReadyError, counted
 from prepkit.kernels.benchmark_index import BenchmarkIndex, BenchmarkItem
 from prepkit.kernels.columns import Array
 from prepkit.kernels.instructions import without_instructions
-from prepkit.sources.storage.files import split_places
+from prepkit.sources.storage.files import split_paths_and_names
 from prepkit.steps.base import Condition, Measure, MeasureBatch, Options, Resources, StepReport
 from prepkit.steps.benchmark_items import read_items
 from prepkit.steps.context import StepContext
@@ -82,7 +82,7 @@ class Contamination(Measure, frozen=True, kw_only=True, tag="contamination"):
         if "decontaminate" not in options:
             return None
         context.require_text("decontaminate")
-        names = tuple(split_places(options["decontaminate"]))
+        names = tuple(split_paths_and_names(options["decontaminate"]))
         if (cls, names) not in context.job_cache:
             context.job_cache[cls, names] = cls._pinned(names, context)
         step: Self = context.job_cache[cls, names]

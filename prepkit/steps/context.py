@@ -9,7 +9,7 @@ import numpy as np
 
 from prepkit.declarations import flag
 from prepkit.errors import InputError
-from prepkit.sources.parts import Part
+from prepkit.sources.parts import DocumentPart
 from prepkit.sources.records import Fields, Slice
 from prepkit.sources.sampling import SlicedData
 
@@ -37,7 +37,7 @@ class StepContext:
     has_linked_rows: bool  # whether a row refers to other rows by their position
     # A rewrite is planned before the recipe is fitted to the data, so it gets these defaults.
     sample: list[Fields] = field(default_factory=list)
-    parts_of: Callable[[Fields], list[Part]] = lambda _: []
+    parts_of: Callable[[Fields], list[DocumentPart]] = lambda _: []
     recipe_fields: list[str] = field(default_factory=list)
     recipe_key: str = ""
     may_give_no_row: bool = False  # whether the recipe can drop a document that has text

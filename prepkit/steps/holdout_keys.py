@@ -12,7 +12,7 @@ import xxhash
 
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
-from prepkit.sources.parts import Part
+from prepkit.sources.parts import DocumentPart
 
 _MIN_RECORDS_TO_JUDGE = 100  # fewer may well be all one group
 _MIN_PASSAGE_CHARACTERS = 100
@@ -28,7 +28,7 @@ class GroupingTexts(NamedTuple):
     turns: list[str]  # those of a prompt, in which a passage may lie
 
     @classmethod
-    def of(cls, parts: list[Part]) -> Self:
+    def of(cls, parts: list[DocumentPart]) -> Self:
         passages = [folded(part.text) for part in parts if part.ties == "passage"]
         return cls(passages, [part.text for part in parts if part.ties == "prompt"])
 

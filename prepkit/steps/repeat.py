@@ -14,7 +14,7 @@ from prepkit.steps.context import StepContext
 from prepkit.steps.expressions import ExpressionStep, is_number_type
 from prepkit.steps.sample import SAMPLE_HASH, SAMPLE_KEY_LIMIT, sample_keys
 from prepkit.store.column_files import Notes
-from prepkit.store.manifest import REPEATS
+from prepkit.store.column_info import REPEATS
 
 REPEAT = "repeat"
 MAX_REPEATS = 1000

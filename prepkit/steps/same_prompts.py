@@ -7,7 +7,7 @@ import numpy as np
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import Array
 from prepkit.kernels.minhash import SignedPart, signature_type, signatures_of
-from prepkit.sources.parts import Part
+from prepkit.sources.parts import DocumentPart
 from prepkit.sources.records import Fields
 from prepkit.steps.base import Measure, MeasureBatch, Options, Role
 from prepkit.steps.context import StepContext
@@ -19,7 +19,7 @@ SAME_PROMPT = "same_prompt"
 PROMPT_SIGNATURE = "prompt_signature"
 
 
-def _prompt_of(parts: list[Part]) -> list[SignedPart]:
+def _prompt_of(parts: list[DocumentPart]) -> list[SignedPart]:
     """Return what a model is told: the system message, the tools and every turn of the user."""
     settings = dict.fromkeys(
         folded(part.text)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
-from prepkit.sources.fields.lookup import is_null, ways_in
+from prepkit.sources.fields.lookup import is_null, paths_to_column
 from prepkit.steps.sql import Hint
 
 # With `own`, each value keeps its JSON type.
@@ -59,7 +59,7 @@ def type_in(schema: pa.DataType, column: str) -> pa.DataType | None:
     """Return the type of a column, nested or not, in a file's struct of all its columns."""
     if not pa.types.is_struct(schema):
         return None
-    for name, rest in ways_in(column, tuple(field.name for field in schema)):
+    for name, rest in paths_to_column(column, tuple(field.name for field in schema)):
         field_type = schema.field(name).type
         kind = type_in(field_type, rest) if rest else field_type
         if kind:

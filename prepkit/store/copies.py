@@ -32,7 +32,7 @@ def _note_path(copy: Path) -> Path:
     return copy.with_name(f".{copy.name}.note")
 
 
-def is_kept(copy: Path) -> bool:
+def is_downloaded(copy: Path) -> bool:
     """Return whether a copy is there, and has the size that its note gives, if it has a note."""
     note = read_json(_note_path(copy), _Note)
     return copy.is_file() and (note is None or note.size == copy.stat().st_size)

@@ -43,7 +43,7 @@ def array_bytes(path: Path) -> int | None:
         return None
 
 
-def is_whole_array(path: Path) -> bool:
+def is_complete_array(path: Path) -> bool:
     return array_bytes(path) is not None
 
 

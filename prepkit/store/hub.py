@@ -152,7 +152,7 @@ def dataset_commit(repo: str, revision: str | None, *, is_task: bool = False) ->
     raise UnreachableError(f"Cannot get the dataset {repo}: {answer.reason}. {remedy}")
 
 
-class Entry(Struct, frozen=True):
+class RepoEntry(Struct, frozen=True):
     """A file of a repository."""
 
     path: str
@@ -160,16 +160,16 @@ class Entry(Struct, frozen=True):
     content: str  # its SHA-256 if it is a large file, or else its hash in git
 
 
-def list_dataset(repo: str, revision: str, folder: str = "") -> list[Entry]:
+def list_dataset(repo: str, revision: str, folder: str = "") -> list[RepoEntry]:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
-    def list_files() -> list[Entry]:
+    def list_files() -> list[RepoEntry]:
         tree = HfApi().list_repo_tree(
             repo, folder or None, recursive=True, revision=revision, repo_type="dataset"
         )
         return [
-            Entry(file.path, file.size, file.lfs.sha256 if file.lfs else file.blob_id)
+            RepoEntry(file.path, file.size, file.lfs.sha256 if file.lfs else file.blob_id)
             for file in tree
             if isinstance(file, RepoFile)
         ]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from prepkit.errors import InputError
 from prepkit.kernels.columns import Array
 from prepkit.store.commit import new_file, read_json, write_json
-from prepkit.store.digest import is_whole_array
+from prepkit.store.digest import is_complete_array
 from prepkit.store.manifest import Manifest, SplitInfo, read_manifest
 from prepkit.store.network import refresh
 from prepkit.store.paths import OutputDir
@@ -102,7 +102,7 @@ def kept_version(output: OutputDir, version: str | None) -> Manifest | None:
     if manifest is None:
         return None
     for info in manifest.splits.values():
-        if not info.parts and not is_whole_array(_table_path(output, info, version)):
+        if not info.parts and not is_complete_array(_table_path(output, info, version)):
             return None
     return manifest
 

@@ -8,21 +8,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from prepkit.errors import InputError
-from prepkit.store.cleaning import Cleaning as Cleaning
-from prepkit.store.cleaning import all_cleaning as all_cleaning
-from prepkit.store.column_info import INPUT_IDS as INPUT_IDS
-from prepkit.store.column_info import LABEL_MEANINGS as LABEL_MEANINGS
-from prepkit.store.column_info import NUMBER as NUMBER
-from prepkit.store.column_info import REPEATS as REPEATS
-from prepkit.store.column_info import TEXT as TEXT
-from prepkit.store.column_info import ColumnInfo as ColumnInfo
-from prepkit.store.column_info import Columns as Columns
-from prepkit.store.column_info import Meaning as Meaning
+from prepkit.store.cleaning import Cleaning
+from prepkit.store.column_info import (
+    Columns,
+)
 from prepkit.store.network import refresh
 from prepkit.store.paths import EXPORT_SUFFIXES, OutputDir, SaveDir
-from prepkit.store.versioned import FORMAT_VERSION as FORMAT_VERSION
-from prepkit.store.versioned import decode_versioned as decode_versioned
-from prepkit.store.versioned import read_versioned as read_versioned
+from prepkit.store.versioned import FORMAT_VERSION, read_versioned
 
 # It enters every part's name. Raise it when cached parts may be wrong: each output is then built
 # again once. Sealed outputs stay readable, as that depends on FORMAT_VERSION alone.

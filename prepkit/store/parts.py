@@ -14,9 +14,10 @@ from msgspec import Struct
 
 from prepkit.errors import DamagedError
 from prepkit.kernels.columns import as_numpy, count_tokens, tokens_per_row, touch
+from prepkit.store.cleaning import Cleaning
 from prepkit.store.commit import flush_to_disk, read_json
 from prepkit.store.digest import has_size
-from prepkit.store.manifest import Cleaning, FieldUsage, FileInfo
+from prepkit.store.manifest import FieldUsage, FileInfo
 from prepkit.store.paths import PartDir, damage_mark
 
 # Most parts are one record batch, so that mapping one touches a single page.

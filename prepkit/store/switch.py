@@ -19,7 +19,7 @@ from msgspec import Struct
 from prepkit.errors import DamagedError
 from prepkit.store.column_info import Columns
 from prepkit.store.commit import discard, read_json, sync, write_json
-from prepkit.store.digest import has_size, is_whole_array
+from prepkit.store.digest import has_size, is_complete_array
 from prepkit.store.index import is_large, keep_version
 from prepkit.store.integrity import find_damage
 from prepkit.store.manifest import Manifest
@@ -123,7 +123,7 @@ def is_complete(output: OutputDir, manifest: Manifest) -> bool:
     for name, size in manifest.tokenizer_files.items():
         if not has_size(output.tokenizer / name, size):
             return False
-    if manifest.has_words and not is_whole_array(output.words(manifest.tokenizer.digest)):
+    if manifest.has_words and not is_complete_array(output.words(manifest.tokenizer.digest)):
         return False
     if manifest.build_version > 1 and _lacks_readme(output):  # the first builds have none
         return False

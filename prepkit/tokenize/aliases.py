@@ -89,7 +89,7 @@ _REPOS = {alias.repo.split("/")[1]: alias.repo for alias in ALIASES.values()}
 _REPOS |= {name: alias.repo for name, alias in ALIASES.items()}
 
 
-class Changes(Struct, frozen=True, omit_defaults=True):
+class TokenizerChanges(Struct, frozen=True, omit_defaults=True):
     """What flags do to a tokenizer before it is staged."""
 
     add_tokens: tuple[str, ...] = ()
@@ -103,24 +103,24 @@ class Changes(Struct, frozen=True, omit_defaults=True):
         return bool(self.add_tokens or self.eos_token or self.pad_token)
 
 
-class Model(Struct, frozen=True):
+class TokenizerChoice(Struct, frozen=True):
     """A tokenizer that the user has chosen."""
 
     label: str  # the folder of its outputs, under the save folder
     name: str  # a Hub name, or the absolute path of a folder
-    changes: Changes = Changes()
+    changes: TokenizerChanges = TokenizerChanges()
 
     @property
     def key(self) -> str:
         """What tells it from the other tokenizers of a job, whatever their labels."""
-        return self.name if self.changes == Changes() else digest(self.name, self.changes)
+        return self.name if self.changes == TokenizerChanges() else digest(self.name, self.changes)
 
     @property
     def is_folder(self) -> bool:
         return Path(self.name).is_absolute()
 
 
-def parse_model(choice: str) -> Model:
+def parse_model(choice: str) -> TokenizerChoice:
     """Read `alias`, `org/name`, `PATH` or `label=` before any of them."""
     label, equals, name = choice.partition("=")
     if not equals or "/" in label:
@@ -138,10 +138,10 @@ def parse_model(choice: str) -> Model:
         raise InputError(f"The tokenizer folder {name!r} does not exist.")
     elif not name:
         raise unknown("tokenizer", choice, ALIASES)
-    return Model(folder_name("model name", label), _REPOS.get(name, name))
+    return TokenizerChoice(folder_name("model name", label), _REPOS.get(name, name))
 
 
-def stand_in(model: Model) -> StagedTokenizer | None:
+def stand_in(model: TokenizerChoice) -> StagedTokenizer | None:
     """Return a made-up tokenizer with an alias's special tokens and size, or None for no alias."""
     alias = next((alias for alias in ALIASES.values() if alias.repo == model.name), None)
     if alias is None or model.changes.alters_tokens:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from prepkit.errors import InputError, suggest
-from prepkit.tokenize.aliases import Changes
+from prepkit.tokenize.aliases import TokenizerChanges
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 # Such as NLLB's fra_Latn, mBART's fr_XX and M2M100's __fr__, whose code is the part inside.
@@ -51,7 +51,7 @@ def _language_code(tokenizer: Any, name: str, flag: str, code: str) -> str:
     raise InputError(f"{name} has no language {code!r} for {flag}. {suggest(code, known_codes)}")
 
 
-def apply_changes(tokenizer: Any, name: str, changes: Changes) -> None:
+def apply_changes(tokenizer: Any, name: str, changes: TokenizerChanges) -> None:
     """Change a loaded tokenizer as the flags ask.
 
     An added token that is shaped like a tag becomes a special one, and any other a word.

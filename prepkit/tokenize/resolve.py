@@ -24,7 +24,7 @@ from prepkit.errors import InputError, PrepkitError, explain, is_out_of_memory, 
 from prepkit.store.digest import sizes_in
 from prepkit.store.hub import HubFault, hub_commit
 from prepkit.tokenize import derive
-from prepkit.tokenize.aliases import ALIASES, Changes
+from prepkit.tokenize.aliases import ALIASES, TokenizerChanges
 from prepkit.tokenize.changes import apply_changes, lacks_target_language
 from prepkit.tokenize.engines import EngineError
 from prepkit.tokenize.facts import ModelConfig, read_facts
@@ -164,7 +164,7 @@ def _save_as_reference(staged: StagedTokenizer, tokenizer: Any, cases: TrialCase
         )
 
 
-def _added_ids(tokenizer: Any, changes: Changes) -> list[int]:
+def _added_ids(tokenizer: Any, changes: TokenizerChanges) -> list[int]:
     """Return the ids of the tokens that flags name."""
     tokens = filter(None, (*changes.add_tokens, changes.eos_token, changes.pad_token))
     return sorted(set(tokenizer.convert_tokens_to_ids(list(tokens))))

@@ -25,7 +25,7 @@ from prepkit.store.hub import hub_commit, mirrored_model
 from prepkit.store.manifest import Manifest
 from prepkit.store.paths import OutputDir, SaveDir, users_cache
 from prepkit.store.waiting import still_working
-from prepkit.tokenize.aliases import Changes, Model, parse_model, stand_in
+from prepkit.tokenize.aliases import TokenizerChanges, TokenizerChoice, parse_model, stand_in
 from prepkit.tokenize.engines import ENVIRONMENT
 from prepkit.tokenize.staged import (
     StagedTokenizer,
@@ -48,7 +48,7 @@ class StagingRequest(Struct, frozen=True):
     name: str
     origin: str
     target: str
-    changes: Changes
+    changes: TokenizerChanges
 
 
 def process_count(tokenizers: int) -> int:
@@ -97,7 +97,7 @@ def _package_versions() -> list[str | None]:
     return list(map(installed, _PACKAGES))
 
 
-def _request(model: Model, save_dir: SaveDir, mirror: Path | None) -> StagingRequest:
+def _request(model: TokenizerChoice, save_dir: SaveDir, mirror: Path | None) -> StagingRequest:
     origin = model.name
     if mirror and not model.is_folder and mirrored_model(mirror, origin).is_dir():
         origin = str(mirrored_model(mirror, origin))
@@ -155,7 +155,11 @@ def _resolve(requests: list[StagingRequest]) -> None:
 
 
 def stage_tokenizers(
-    models: Iterable[Model], save_dir: SaveDir, mirror: Path | None, *, tries_engines: bool = True
+    models: Iterable[TokenizerChoice],
+    save_dir: SaveDir,
+    mirror: Path | None,
+    *,
+    tries_engines: bool = True,
 ) -> dict[str, StagedTokenizer]:
     """Return the staged tokenizers by their models' keys. One that is there costs no network call.
 
@@ -219,7 +223,7 @@ def staged_for(
     or else the one that the output holds or names.
     """
     recorded = manifest.tokenizer
-    made_up = stand_in(Model(manifest.model, recorded.name))
+    made_up = stand_in(TokenizerChoice(manifest.model, recorded.name))
     if made_up and made_up.info.digest == recorded.digest:
         return made_up
     for root in output.root.parents[:2]:

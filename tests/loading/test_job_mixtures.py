@@ -61,7 +61,7 @@ def test_the_table_has_the_loaders_rows_and_copies_none(job):
     (batch,) = prepkit.loader(mixture, 60)
     assert mixture.collate(list(table))["labels"].equal(batch["labels"])
     assert Counter(table["source"]) == {"tides": 10, "lamps": 50}
-    assert len(table.data) == sum(len(rows) for rows in mixture.feed.sources.values()) < 60
+    assert len(table.data) == sum(len(rows) for rows in mixture.sampler.sources.values()) < 60
     assert {type(value) for value in table["id"]} == {int, str}
     endless = prepkit.load_mix(with_mix(job, "weights = {tides = 1, lamps = 5}"))
     assert endless.to_hf(rows=60)["input_ids"] == table["input_ids"]

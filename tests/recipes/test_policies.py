@@ -5,7 +5,7 @@ import pytest
 from support import auto_tokenizer, prose, stored
 from support.chats import assistant, chat
 
-from prepkit.recipes import takers
+from prepkit.recipes import recipes_with_option
 
 
 def record_of(recipe, text):
@@ -29,7 +29,7 @@ def model_of(recipe):
     return (others | {"lm": "gpt2", "span": "t5", "seq2seq": "t5"}).get(recipe, "bert")
 
 
-@pytest.mark.parametrize("recipe", takers("overlong"))
+@pytest.mark.parametrize("recipe", recipes_with_option("overlong"))
 def test_a_long_record_is_cut_or_dropped_and_counted(build, recipe):
     records = [record_of(recipe, text) for text in ("Fog", "fog " * 99)]
     cut = build(recipe, records, model_of(recipe), seq_len=48).manifest.splits["train"]
@@ -40,7 +40,7 @@ def test_a_long_record_is_cut_or_dropped_and_counted(build, recipe):
     assert (dropped.dropped, "shortened_rows" in dropped.counts) == ({"too long": 1}, False)
 
 
-@pytest.mark.parametrize("recipe", takers("control_tokens"))
+@pytest.mark.parametrize("recipe", recipes_with_option("control_tokens"))
 def test_a_typed_special_token_can_stay_text(build, recipe):
     tokenizer = auto_tokenizer(model := model_of(recipe))
     token = {"t5": "<extra_id_3>", "bert": "[MASK]"}.get(model, "<|endoftext|>")

@@ -11,7 +11,7 @@ from prepkit.admin import probes
 from prepkit.job.options import Job, Slurm
 from prepkit.launch.start import plan_job
 from prepkit.launch.status.monitor import Monitor
-from prepkit.loading import proof
+from prepkit.loading import model_check
 from prepkit.plan.inputs import PlanContext
 from prepkit.store import integrity
 
@@ -95,7 +95,7 @@ def test_the_proof_sets_its_own_precision_and_puts_it_back(prepared, cli, tmp_pa
     try:
         assert "packed loss equals unpacked loss" in cli(*arguments).stdout
         assert torch.get_float32_matmul_precision() == "high"
-        monkeypatch.setattr(proof, "full_precision", nullcontext)
+        monkeypatch.setattr(model_check, "full_precision", nullcontext)
         assert "leaks across packed documents" in cli(*arguments).stderr
     finally:
         torch.set_float32_matmul_precision("highest")

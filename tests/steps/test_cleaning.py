@@ -15,7 +15,7 @@ from support.corpora import document, drops, numbered, stored_results
 from support.crawls import WEB
 
 from prepkit.kernels.addresses import email_addresses, public_ip_addresses
-from prepkit.sources.removals import without
+from prepkit.sources.removals import without_stretches
 from prepkit.steps import c4
 
 LINES = [document(n, 12) for n in range(40)]
@@ -94,7 +94,7 @@ def by_datatrove(text):
 
 def by_c4(text):
     verdict, stretches = c4.apply_rules(text)
-    return {1: "lorem_ipsum", 2: "curly_bracket"}.get(verdict) or without(text, stretches)
+    return {1: "lorem_ipsum", 2: "curly_bracket"}.get(verdict) or without_stretches(text, stretches)
 
 
 PIECES = ["fog ", "tide. ", " ", "\n", "\r\n", "\t", "[1]", "[edit]", "{", "JavaScript", "x" * 1001]

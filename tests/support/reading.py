@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from prepkit.job.options import Data, Job
+from prepkit.job.options import DatasetOptions, Job
 from prepkit.plan.dataset_steps import DatasetSteps
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.user_datasets import user_dataset
@@ -25,7 +25,7 @@ def records_by_split(folder, recipe, data=None, slice_bytes=1 << 20, **options):
     """Return the fields of every record of some paths, or else of the folder."""
     context = PlanContext(SaveDir.at(Path(folder, ".saved")), None, slice_bytes)
     paths = [str(Path(folder, path)) for path in data or [""]]
-    options = Data(data=paths, recipe=recipe, **options)
+    options = DatasetOptions(data=paths, recipe=recipe, **options)
     dataset = user_dataset(options, context, DatasetSteps(Job(), context, []), download=False)
     splits = {}
     for split, slices in dataset.splits.items():

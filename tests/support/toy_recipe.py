@@ -7,7 +7,7 @@ from prepkit.recipes.base import RowRecipe
 from prepkit.recipes.encoded import Encoded
 from prepkit.recipes.options import TEXT_COLUMN
 from prepkit.sources.fields.lookup import text_of
-from prepkit.store.manifest import INPUT_IDS, ColumnInfo
+from prepkit.store.column_info import INPUT_IDS, ColumnInfo
 
 
 class Length(RowRecipe, frozen=True, kw_only=True, tag="length"):

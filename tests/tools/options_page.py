@@ -7,7 +7,7 @@ from dataclasses import fields
 import prepkit
 from prepkit.cli import app, command_functions
 from prepkit.job.job_file import MixTable
-from prepkit.job.options import GROUPS, Data, Job, Slurm, flag
+from prepkit.job.options import GROUPS, DatasetOptions, Job, Slurm, flag
 from prepkit.steps.quality_rules import ENGLISH_RULES
 
 HEAD = """# Reference
@@ -46,7 +46,7 @@ def _cells(argument):
 
 
 def _options():
-    tables = {"top": Job, "dataset": Data, "slurm": Slurm}
+    tables = {"top": Job, "dataset": DatasetOptions, "slurm": Slurm}
     table_of = {flag(f.name): table for table, options in tables.items() for f in fields(options)}
     arguments = [argument for argument in _arguments("submit") if argument.name in table_of]
     for group in GROUPS:

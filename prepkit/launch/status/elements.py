@@ -10,7 +10,7 @@ from prepkit.launch.records import Attempt, ElementProgress, SlurmJob, job_id_of
 from prepkit.launch.run import EVERY_STAGE, LOCAL, Run
 from prepkit.launch.slurm.scheduler import Element, parse_seconds
 from prepkit.launch.survey import JobsSnapshot
-from prepkit.sources.storage.files import natural
+from prepkit.sources.storage.files import natural_sort_key
 from prepkit.store.commit import read_json
 
 
@@ -108,5 +108,5 @@ def element_statuses(
     listed = {element.id: element for element in (*history, *snapshot.elements)}
     return [
         _element_status(run, snapshot, name, states[name], jobs[job_id_of(name)], listed.get(name))
-        for name in sorted(states, key=natural)
+        for name in sorted(states, key=natural_sort_key)
     ]

@@ -63,7 +63,7 @@ def output_statuses(
         if not stage.is_check:
             for path in outputs_of(items):
                 next_stages.setdefault(path, stage)
-    messages_by_stage = [stage.remarks() for stage in unfinished]
+    messages_by_stage = [stage.messages() for stage in unfinished]
 
     def status_of(output: OutputPlan) -> OutputStatus:
         path = output.path

@@ -18,16 +18,9 @@ from prepkit.loading.padding import Batch, Padding
 from prepkit.loading.spooling import spooled
 from prepkit.loading.stored import StoredSplit
 from prepkit.store import older
-from prepkit.store.digest import is_whole_array
-from prepkit.store.manifest import (
-    LABEL_MEANINGS,
-    NUMBER,
-    ColumnInfo,
-    Columns,
-    Manifest,
-    Meaning,
-    SpecialTokens,
-)
+from prepkit.store.column_info import LABEL_MEANINGS, NUMBER, ColumnInfo, Columns, Meaning
+from prepkit.store.digest import is_complete_array
+from prepkit.store.manifest import Manifest, SpecialTokens
 from prepkit.store.paths import OutputDir
 
 _TOKENS_PER_RUN = 1 << 19
@@ -178,7 +171,7 @@ class View:
         words = None
         if self.options.whole_words:
             words = self.output.words(tokenizer.digest)
-            if self.manifest.has_words and not is_whole_array(words):
+            if self.manifest.has_words and not is_complete_array(words):
                 raise DamagedError(f"{words} is damaged. Run the command that made it again.")
             if not words.is_file():
                 raise InputError(f"whole_words needs {words}. Synthetic rows have no words.")

@@ -13,7 +13,7 @@ from prepkit.loading.order import random_below, random_bits
 from prepkit.loading.padding import Batch
 from prepkit.loading.views.base import shifted
 from prepkit.loading.views.blocks import BlockView
-from prepkit.store.manifest import ColumnInfo
+from prepkit.store.column_info import ColumnInfo
 
 _DRAWS_PER_DOCUMENT = 3  # whether its middle moves, and the two ends of that middle
 

@@ -13,7 +13,7 @@ from prepkit.kernels.columns import IGNORE, UNLABELLED, Array
 from prepkit.loading.order import random_below, random_bits
 from prepkit.loading.padding import Batch
 from prepkit.loading.views.base import TOKEN_LABELS, View, shifted
-from prepkit.store.manifest import ColumnInfo
+from prepkit.store.column_info import ColumnInfo
 
 
 class RowView(View):

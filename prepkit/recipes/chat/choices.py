@@ -4,7 +4,7 @@ from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from prepkit.recipes.answer_marks import place_of_answer
+from prepkit.recipes.answer_marks import index_of_answer
 from prepkit.recipes.chat.column_names import CHOICE_COLUMNS
 from prepkit.recipes.chat.record import ChatRecord
 from prepkit.sources.fields.lookup import text_of
@@ -31,7 +31,7 @@ class QuestionChoices(NamedTuple):
         is_index = as_text.isdecimal() and answer not in self.texts
         if not (is_index or is_numbered_name):
             return as_text
-        return self.line(place_of_answer(answer, self.texts, self.names or labels))
+        return self.line(index_of_answer(answer, self.texts, self.names or labels))
 
 
 def read_choices(record: ChatRecord, question: str) -> QuestionChoices | None:

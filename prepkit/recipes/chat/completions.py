@@ -23,7 +23,7 @@ from prepkit.recipes.chat.pairs import PreferencePair
 from prepkit.recipes.chat.passages import Passage, TokenizedPassage
 from prepkit.recipes.chat.record import ChatRecord
 from prepkit.recipes.chat.shortening import shorter_prompt
-from prepkit.recipes.prompted import shared_length
+from prepkit.recipes.prompted import common_prefix_length
 from prepkit.sources.fields.lookup import is_null
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import StagedTokenizer
@@ -179,7 +179,7 @@ class CompletionRecipe(ChatRecipe, frozen=True, kw_only=True):
         for other in tokens[1:]:
             prompt = tokens[0].ids[:length]
             if prompt.tobytes() != other.ids[:length].tobytes():
-                length = shared_length(prompt, other.ids)
+                length = common_prefix_length(prompt, other.ids)
         return length
 
     def _prompt_room(self, tokens: list[TokenizedPassage], prompt_length: int) -> int:

@@ -19,7 +19,7 @@ from prepkit.recipes.chat.passages import Passage
 from prepkit.recipes.chat.template import ChatTemplate
 from prepkit.recipes.chat.values import from_json
 from prepkit.sources.fields.lookup import strings_in
-from prepkit.sources.parts import Part, exact_part
+from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
 
 # The further keys of a message that models' templates read. Others, such as a time, reach no id.
@@ -31,9 +31,9 @@ _RENDERED_KEYS = frozenset(
 )
 
 
-def _parts_of_value(role: str, value: Any) -> list[Part]:
+def _parts_of_value(role: str, value: Any) -> list[DocumentPart]:
     """Return a part with a value just as it is, and one with the texts inside it."""
-    return [exact_part(role, value), Part(role, "\n".join(strings_in(value)), "quoted")]
+    return [exact_part(role, value), DocumentPart(role, "\n".join(strings_in(value)), "quoted")]
 
 
 def _calls_with_arguments(message: Message, convert: Callable[[Any], Any]) -> list[Any]:
@@ -85,12 +85,14 @@ class ChatDocument:
         ]
         return cls({}, None, segments=segments)
 
-    def _message_parts(self, column: str, message: Message, template_source: str) -> Iterator[Part]:
+    def _message_parts(
+        self, column: str, message: Message, template_source: str
+    ) -> Iterator[DocumentPart]:
         role = f"{column} {message['role']}"
         for key in REASONING_KEYS:
             if reasoning := "\n".join(strings_in(message.get(key))):
-                yield Part(f"{role} reasoning", reasoning)
-        yield Part(role, content_text(message))
+                yield DocumentPart(f"{role} reasoning", reasoning)
+        yield DocumentPart(role, content_text(message))
         if "tool_calls" in message:
             calls = _calls_with_arguments(message, lambda value: from_json(value, "a call"))
             yield from _parts_of_value("calls", calls)
@@ -99,15 +101,16 @@ class ChatDocument:
             if is_in_template or key in _RENDERED_KEYS or key == self.label_key:
                 yield from _parts_of_value(key, message[key])
 
-    def parts(self, template: ChatTemplate) -> list[Part]:
+    def parts(self, template: ChatTemplate) -> list[DocumentPart]:
         """Return the parts that steps go by. The template decides which keys of a message count."""
         parts = [
-            Part("trained" if is_trained else "context", text) for text, is_trained in self.segments
+            DocumentPart("trained" if is_trained else "context", text)
+            for text, is_trained in self.segments
         ]
         template_source = (template.source or "").replace('"', "'")
         for column, turns in self.turns.items():
             if isinstance(turns, str):
-                parts.append(Part(column, turns))
+                parts.append(DocumentPart(column, turns))
             else:
                 for message in turns:
                     parts += self._message_parts(column, message, template_source)

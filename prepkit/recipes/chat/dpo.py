@@ -24,7 +24,8 @@ from prepkit.recipes.chat.options import OMIT_REASONING
 from prepkit.recipes.chat.record import ChatRecord
 from prepkit.recipes.chat.simple_forms import SimpleForm
 from prepkit.recipes.encoded import Encoded
-from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, Layout, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, ColumnInfo, Columns
+from prepkit.store.manifest import Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
 _PIECES = ("prompt_ids", "chosen_ids", "rejected_ids")

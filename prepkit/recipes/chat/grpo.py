@@ -31,7 +31,8 @@ from prepkit.recipes.encoded import Encoded
 from prepkit.sources.fields.lookup import fold
 from prepkit.sources.fields.usage import KEPT
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, TEXT, Columns, Layout, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, TEXT, Columns
+from prepkit.store.manifest import Layout, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.staged import StagedTokenizer
 

@@ -28,7 +28,8 @@ from prepkit.recipes.chat.values import as_number, is_absent
 from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABEL_COLUMN, TARGET_COLUMN
 from prepkit.sources.fields.lookup import has_column, optional_value, value_of
-from prepkit.store.manifest import INPUT_IDS, ColumnInfo, Columns, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, ColumnInfo, Columns
+from prepkit.store.manifest import TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
 _LABEL_WORDS = {"good": 1, "desirable": 1, "chosen": 1, "bad": 0, "undesirable": 0, "rejected": 0}

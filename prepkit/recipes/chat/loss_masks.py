@@ -27,7 +27,7 @@ def _weight_by_key(message: Message, key: str) -> float | None:
     return max(value, 0)
 
 
-def weight_of(message: Message) -> float:
+def text_bytes_of(message: Message) -> float:
     """Return how much an answer counts: 1, unless its keys say otherwise."""
     weight = 1.0
     for key in _WEIGHT_KEYS:

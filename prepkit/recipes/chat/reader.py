@@ -18,7 +18,7 @@ from prepkit.recipes.chat.template import ChatTemplate
 from prepkit.recipes.chat.template_sources import find_templates
 from prepkit.recipes.reader import FittedRecipe
 from prepkit.recipes.unused_fields import joining_flag
-from prepkit.sources.parts import Part
+from prepkit.sources.parts import DocumentPart
 from prepkit.sources.records import Fields
 from prepkit.sources.sampling import SlicedData
 from prepkit.store.manifest import FieldKind, FieldUsage
@@ -111,16 +111,16 @@ class ChatReader(Recipe, frozen=True, kw_only=True):
     def fields(self) -> list[str]:
         return []  # it may look at any
 
-    def parts(self, fields: Fields) -> list[Part]:
+    def parts(self, fields: Fields) -> list[DocumentPart]:
         record = self.new_record(fields)
         parsed = self.parse(record)
         if not parsed:
             return []
         parts = self.document(parsed).parts(self.template)
         if record.passage:
-            parts.append(Part("passage", record.passage, kind="link", ties="passage"))
+            parts.append(DocumentPart("passage", record.passage, kind="link", ties="passage"))
         for question in record.questions():
-            parts.append(Part("prompt", question, kind="link", ties="prompt"))
+            parts.append(DocumentPart("prompt", question, kind="link", ties="prompt"))
         return parts
 
     def exported(self, fields: Fields) -> Fields:
@@ -138,11 +138,11 @@ class ChatReader(Recipe, frozen=True, kw_only=True):
             return f"{concern}, and the chat template does not read it. Act on it with --map"
         return advice
 
-    def flag_for(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_use(self, name: str, usage: FieldUsage) -> str:
         can_join_columns = len(usage.forms) <= 1 and "chat" not in usage.used.values()
         return joining_flag(name, _prompt_columns(usage)) if can_join_columns else "--map"
 
-    def chose_its_prompt(self, usage: FieldUsage) -> bool:
+    def chose_its_columns(self, usage: FieldUsage) -> bool:
         if self.text_column or "chat" in usage.used.values():
             return False
         return bool(_prompt_columns(usage))

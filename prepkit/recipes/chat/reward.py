@@ -23,9 +23,10 @@ from prepkit.recipes.chat.passages import Passage, TokenizedPassage
 from prepkit.recipes.chat.record import ChatRecord
 from prepkit.recipes.chat.values import as_number
 from prepkit.recipes.encoded import Encoded, Row, framed_inputs
-from prepkit.recipes.prompted import shared_length
+from prepkit.recipes.prompted import common_prefix_length
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import ColumnInfo, Columns, TokenizerInfo
+from prepkit.store.column_info import ColumnInfo, Columns
+from prepkit.store.manifest import TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 from prepkit.tokenize.framing import TemplateFiller
 from prepkit.tokenize.staged import StagedTokenizer
@@ -153,7 +154,7 @@ class Reward(CompletionRecipe, frozen=True, kw_only=True, tag="reward"):
     def prompt_length(self, tokens: list[TokenizedPassage]) -> int:
         """Return how many tokens the sides start with alike. Each keeps one as its completion."""
         chosen, rejected = (side.ids for side in tokens)
-        return min(shared_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
+        return min(common_prefix_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
 
     def _rows_of_sides(self, example: RewardExample, encoder: Encoder) -> tuple[list[Row], int]:
         """Return each side's row, or none if they cannot fit, and how many tokens were cut."""

@@ -17,7 +17,7 @@ from prepkit.declarations import Option
 from prepkit.errors import InputError, RecordError
 from prepkit.kernels.columns import IGNORE, Array
 from prepkit.kernels.ragged import Ragged
-from prepkit.recipes.answer_marks import require_known_start
+from prepkit.recipes.answer_marks import require_known_numbering
 from prepkit.recipes.base import TOO_LONG
 from prepkit.recipes.chat import loss_masks
 from prepkit.recipes.chat.base import ChatRecipe, count_unknown_tokens
@@ -45,7 +45,8 @@ from prepkit.recipes.encoded import Encoded, written_labels
 from prepkit.recipes.options import LABELS, TARGET_COLUMN
 from prepkit.sources.fields.lookup import fold, split_commas
 from prepkit.sources.records import Fields
-from prepkit.store.manifest import INPUT_IDS, Columns, FieldKind, FieldUsage, TokenizerInfo
+from prepkit.store.column_info import INPUT_IDS, Columns
+from prepkit.store.manifest import FieldKind, FieldUsage, TokenizerInfo
 from prepkit.tokenize.encoder import Encoder
 
 NOTHING_TO_LEARN = "no answer within the length limit"
@@ -95,7 +96,7 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
 
     summary: ClassVar = "Chats or instructions, with the loss on the answers"
     options: ClassVar = (*CHAT_OPTIONS, TARGET_COLUMN, TRAIN_ON, LABELS, OMIT_REASONING)
-    heeds_verdicts: ClassVar = True
+    checks_quality_flags: ClassVar = True
     simple_forms: ClassVar = tuple(
         SimpleForm(column, roles=((column, "chat"),), ignored=("prompt",))
         for column in CHAT_COLUMNS
@@ -138,7 +139,7 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
     def with_sample(self, sample: list[Fields]) -> Self:
         answers = self._answers_to_choices(sample)
         if not self.labels:
-            require_known_start(
+            require_known_numbering(
                 [(answer, choices) for answer, choices in answers if isinstance(answer, str | int)]
             )
         elif not answers:
@@ -168,13 +169,13 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
             return "only one answer is trained. To learn the preference, see --recipe dpo"
         return super().advice(name, kind, usage)
 
-    def flag_for(self, name: str, usage: FieldUsage) -> str:
+    def flag_to_use(self, name: str, usage: FieldUsage) -> str:
         if fold(name) in _REASONING_COLUMNS:
             answer_columns = [column for column, role in usage.used.items() if role == "answer"]
             return f"--target-column {shlex.quote(','.join([name, *answer_columns[:1]]))}"
         if fold(name) in ANSWER_COLUMNS:
             return f"--target-column {shlex.quote(name)}"
-        return super().flag_for(name, usage)
+        return super().flag_to_use(name, usage)
 
     def _with_trained_answers(
         self, record: ChatRecord, messages: list[Message], first: int
@@ -193,7 +194,7 @@ class Sft(ChatRecipe, frozen=True, kw_only=True, tag="sft"):
                 f"{self.target_column or ', '.join(ANSWER_COLUMNS[:4])}. Name the answer's "
                 "column with --target-column, or use --recipe grpo for prompts alone"
             )
-        weights = {index: loss_masks.weight_of(message) for index, message in answers.items()}
+        weights = {index: loss_masks.text_bytes_of(message) for index, message in answers.items()}
         is_rejected = loss_masks.is_rejected(record, label_is_class=self.label_is_class)
         muted = {index for index, weight in weights.items() if is_rejected or weight == 0}
         odd_weights = sum(weight not in (0, 1) for weight in weights.values())

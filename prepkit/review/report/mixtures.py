@@ -9,7 +9,7 @@ import numpy as np
 
 from prepkit.errors import SyntheticDataWarning
 from prepkit.job.job_file import MixTable
-from prepkit.loading.mixture import MixedFeed
+from prepkit.loading.mixture import MixtureSampler
 from prepkit.loading.model_types import NO_MODEL
 from prepkit.loading.opening import load, mix
 from prepkit.review.facts import BATCH_SIZE
@@ -47,7 +47,9 @@ def _training_rows(table: MixTable, folder: Path) -> int:
     return sum(info.rows for info in splits if info)
 
 
-def _open_sampler(table: MixTable, folder: Path, batch_size: int, is_estimated: bool) -> MixedFeed:
+def _open_sampler(
+    table: MixTable, folder: Path, batch_size: int, is_estimated: bool
+) -> MixtureSampler:
     """Open a mixture. If `is_estimated`, nothing is packed, and packed rows count as full."""
     pack = None if is_estimated else table.pack
     # The page itself says which rows are synthetic.
@@ -56,25 +58,25 @@ def _open_sampler(table: MixTable, folder: Path, batch_size: int, is_estimated: 
             name: load(folder / name, "train", table.seq_len, pack, numpy=True, model_type=NO_MODEL)
             for name in table.names
         }
-    sampler: MixedFeed = mix(sources, **table.arguments()).feed.for_steps_of(batch_size)
+    sampler: MixtureSampler = mix(sources, **table.arguments()).sampler.for_steps_of(batch_size)
     if is_estimated:
         full_rows = [ceil(view.stored.info.tokens / view.seq_len) for view in sampler.views]
         sampler.sizes = np.array(full_rows)
     return sampler
 
 
-def _rows_to_show(sampler: MixedFeed, steps: int | None, batch_size: int) -> int:
+def _rows_to_show(sampler: MixtureSampler, steps: int | None, batch_size: int) -> int:
     """Return how many of the mixture's rows the forecast covers."""
     if steps:
         return int(min(steps * batch_size, sampler.size or np.inf))
     if sampler.size:
         return int(sampler.size)
     # An endless mixture is shown to a little past its schedule, and for at least all its rows.
-    scheduled_rows = sampler.blend.schedule.steps[-1] * batch_size
+    scheduled_rows = sampler.config.schedule.steps[-1] * batch_size
     return int(max(1.25 * scheduled_rows, sampler.sizes.sum()))
 
 
-def outlook_of(
+def forecast_mixture(
     table: MixTable, folder: Path, steps: int | None, batch_size: int | None
 ) -> MixtureForecast:
     """Work out what a job's [mix] table will draw from the outputs in one tokenizer's folder."""
@@ -85,11 +87,11 @@ def outlook_of(
     positions = np.linspace(0, end, _POINTS).astype(np.int64)
 
     # These arrays have a row for each position, and a column for each source.
-    shares, _ = sampler.interleaving.outlook(np.minimum(positions, end - 1))
+    shares, _ = sampler.interleaving.forecast(np.minimum(positions, end - 1))
     if table.by == "tokens":
         shares = shares * sampler.row_tokens
     shares = shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-300)
-    _, rows_drawn = sampler.interleaving.outlook(positions)
+    _, rows_drawn = sampler.interleaving.forecast(positions)
     rows_drawn[-1] = sampler.drawn_before(end)  # the totals are exact
 
     sources = [

@@ -11,14 +11,15 @@ import pyarrow as pa
 
 from prepkit.errors import InputError, explain
 from prepkit.kernels.columns import Array
-from prepkit.loading.stored import Column, StoredSplit
+from prepkit.loading.mapped_columns import MappedColumn
+from prepkit.loading.stored import StoredSplit
 from prepkit.loading.views import View, open_view
 from prepkit.loading.views.packed import why_not_packable
 from prepkit.review.dropped import Dropped, first_dropped
 from prepkit.review.facts import (
     PARTS_MEASURED,
+    DecodedRow,
     Facts,
-    Sample,
     facts_of,
     lengths_in,
     main_split,
@@ -101,7 +102,7 @@ class OutputSection:
     by_column: dict[str, Bars] = field(default_factory=dict)
     rows_grouped: int = 0
     examples: list[Dropped] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[DecodedRow] = field(default_factory=list)
     tokenizer: Reference | None = None
     texts: list[str] = field(default_factory=list)  # some rows, decoded
 
@@ -172,7 +173,7 @@ def _decode_first_rows(
     """Return the first rows of each sampled part as text, without special tokens."""
     texts = []
     for batch in batches:
-        column = Column(batch["input_ids"])
+        column = MappedColumn(batch["input_ids"])
         tokens_left = _MAX_TOKENS_COMPARED // len(batches)
         for row in range(batch.num_rows):
             cell = column.cell(row)
@@ -196,7 +197,7 @@ def _parts_to_search(output: OutputSection, max_parts: int) -> list[tuple[str, P
     return parts
 
 
-def _first_rows(view: View, split: str, decode: Decode) -> list[Sample]:
+def _first_rows(view: View, split: str, decode: Decode) -> list[DecodedRow]:
     """Return the first training rows, with their files and lines if those are quick to find."""
     rows = range(min(len(view), _SAMPLE_ROWS))
     first_part = view.stored.part(view.stored.part_at(0)[0])
@@ -204,7 +205,8 @@ def _first_rows(view: View, split: str, decode: Decode) -> list[Sample]:
     if receipt and is_cheap_to_read(receipt.slice, receipt.lines):
         return samples_of(view, split, rows, decode)
     return [
-        Sample(split, row, origin="", texts=texts_of(view, row, decode), origins=[]) for row in rows
+        DecodedRow(split, row, origin="", texts=texts_of(view, row, decode), origins=[])
+        for row in rows
     ]
 
 
@@ -222,7 +224,7 @@ def _fill_in(output: OutputSection, max_parts: int, tokenizers: _LoadedTokenizer
         return
 
     view = open_view(folder, manifest, split)
-    batches = view.stored.spread(max_parts)
+    batches = view.stored.sample_of_parts(max_parts)
     output.parts = view.stored.part_count
     output.parts_measured = min(len(batches), max_parts)
     output.training_rows = len(view)

@@ -20,12 +20,12 @@ from prepkit.sources.storage.downloads import (
     to_download,
     whole_copy,
 )
-from prepkit.sources.storage.files import natural, pin_local
+from prepkit.sources.storage.files import natural_sort_key, pin_local
 from prepkit.sources.storage.hub_datasets import pin_entry
 from prepkit.store.commit import discard, read_json, write_json
-from prepkit.store.copies import is_kept, new_copy, renew_note
+from prepkit.store.copies import is_downloaded, new_copy, renew_note
 from prepkit.store.digest import digest
-from prepkit.store.hub import Entry, dataset_commit, list_dataset
+from prepkit.store.hub import RepoEntry, dataset_commit, list_dataset
 
 # Written before the downloads, so that a fetch that was killed cannot pass for a smaller dataset.
 _LISTING = ".listing.json"
@@ -89,25 +89,25 @@ def from_mirror(source: HubFolder, mirror: Path, shards: int | None) -> dict[str
             "`prepkit fetch`, or use --synthetic."
         )
     for path in chain.from_iterable(splits.values()):
-        if not is_kept(path):
+        if not is_downloaded(path):
             raise InputError(
                 f"{path} has not been downloaded whole. Complete it with `prepkit fetch`."
             )
     return splits
 
 
-def _listed(source: HubFolder) -> list[Entry]:
+def _listed(source: HubFolder) -> list[RepoEntry]:
     """Ask the Hub which files a folder has."""
     dataset_commit(source.repo, source.revision, is_task=True)  # it explains a failure best
     return list_dataset(source.repo, source.revision, source.folder)
 
 
-def _names(source: HubFolder, entries: list[Entry]) -> list[str]:
+def _names(source: HubFolder, entries: list[RepoEntry]) -> list[str]:
     return sorted(entry.path.removeprefix(f"{source.folder}/") for entry in entries)
 
 
 def _pinned(
-    source: HubFolder, entries: list[Entry], cache: Path, shards: int | None
+    source: HubFolder, entries: list[RepoEntry], cache: Path, shards: int | None
 ) -> dict[str, list[File]]:
     """Return each split's files among the Hub's entries, to be downloaded into `cache`."""
     by_path = {Path(source.repo, entry.path): entry for entry in entries}
@@ -119,7 +119,7 @@ def _pinned(
 def from_hub(source: HubFolder, downloads: Path, shards: int | None) -> dict[str, list[File]]:
     """Download what the cache lacks. With nothing missing, this makes no network call."""
     listing = downloads / "listings" / f"{digest(source)[:32]}.json"
-    cached_entries = read_json(listing, list[Entry])
+    cached_entries = read_json(listing, list[RepoEntry])
     entries = cached_entries or _listed(source)
     if not cached_entries:
         write_json(listing, entries, indent=-1)
@@ -144,7 +144,7 @@ def fill_mirror(source: HubFolder, mirror: Path, shards: int | None) -> None:
     hub_folder = hub_path(source.repo, f"{source.folder}/")
     files = chain.from_iterable(_pinned(source, entries, cache, shards).values())
     targets = {file: folder / file.path.removeprefix(hub_folder) for file in files}
-    missing = [file for file, target in targets.items() if not is_kept(target)]
+    missing = [file for file, target in targets.items() if not is_downloaded(target)]
     download_all(to_download(missing))
     for file in missing:
         with new_copy(targets[file]) as path:
@@ -158,7 +158,7 @@ _GLUE_FILES = (("train", "train.tsv"), ("validation", "dev.tsv"), ("test", "test
 _FORMATS: dict[str | None, Format] = {"glue": "tsv", "mmlu": "csv", "squad": "json", None: "json"}
 
 
-class Original(Struct, frozen=True, forbid_unknown_fields=True):
+class PublisherDownload(Struct, frozen=True, forbid_unknown_fields=True):
     """Where a mirror may hold the download from a task's publisher.
 
     Of several folders or choices, the first that is there wins.
@@ -184,11 +184,11 @@ def _first_matches(folder: Path, choices: list[str]) -> list[Path]:
         paths = [path for pattern in globs.split() for path in folder.glob(pattern)]
         # `._name` is what macOS adds to an archive.
         if visible := [path for path in paths if not path.name.startswith(".")]:
-            return sorted(visible, key=lambda path: natural(str(path)))
+            return sorted(visible, key=lambda path: natural_sort_key(str(path)))
     return []
 
 
-def _pin(original: Original, split: str, path: Path) -> File:
+def _pin(original: PublisherDownload, split: str, path: Path) -> File:
     """Pin a publisher's file with what its name tells, as its path may resolve to another name."""
     if original.form == "imdb":
         return replace(pin_folder(path), form="imdb", tag=path.name)
@@ -199,7 +199,7 @@ def _pin(original: Original, split: str, path: Path) -> File:
 
 
 def find_original(
-    original: Original, mirror: Path, shards: int | None
+    original: PublisherDownload, mirror: Path, shards: int | None
 ) -> tuple[Path, dict[str, list[File]]] | None:
     """Return the folder of a publisher's download and each split's files, if the mirror has it."""
     for folder in filter(Path.is_dir, _possible_folders(original.folders, mirror)):
@@ -219,7 +219,7 @@ def find_original(
     return None
 
 
-def _refuse_word_level_wikitext(original: Original, mirror: Path) -> None:
+def _refuse_word_level_wikitext(original: PublisherDownload, mirror: Path) -> None:
     names = (*original.folders, *(name.removesuffix("-raw") for name in original.folders))
     for folder in _possible_folders(names, mirror):
         if path := min(folder.glob("wiki.*.tokens"), default=None):

@@ -18,7 +18,7 @@ from prepkit.sources.benchmarks.articles import join_articles
 from prepkit.sources.formats.delimited import read_delimited
 from prepkit.sources.formats.lines import read_as_datasets, read_text, skip_bom
 from prepkit.sources.records import Fields, File, Origin, Piece, Record
-from prepkit.sources.storage.files import natural
+from prepkit.sources.storage.files import natural_sort_key
 from prepkit.sources.storage.streams import open_bytes
 from prepkit.store.digest import digest
 
@@ -88,7 +88,7 @@ def _ptb(piece: Piece) -> Iterator[Record]:
 
 
 def texts_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[!.]*.txt"), key=lambda path: natural(path.name))
+    return sorted(folder.glob("[!.]*.txt"), key=lambda path: natural_sort_key(path.name))
 
 
 def pin_folder(folder: Path) -> File:

@@ -35,14 +35,14 @@ def _as_text(value: Any) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class Kept(Struct, frozen=True):
+class KeptColumn(Struct, frozen=True):
     """A field that is stored beside the ids."""
 
     name: str
     kind: str  # a key of _TYPES, with an s for each level of lists. Anything can be kept as text.
 
     @classmethod
-    def of_type(cls, name: str, stored: pa.DataType) -> "Kept":
+    def of_type(cls, name: str, stored: pa.DataType) -> "KeptColumn":
         """Return a column as an output has stored it."""
         return cls(name, next(kind for kind in _KINDS if _arrow_type(kind) == stored))
 
@@ -69,7 +69,7 @@ class Kept(Struct, frozen=True):
         return pa.array(cells, _arrow_type(self.kind), from_pandas=True)
 
 
-def kept_columns(written: list[str], sample: list[Fields]) -> tuple[Kept, ...]:
+def kept_columns(written: list[str], sample: list[Fields]) -> tuple[KeptColumn, ...]:
     """Return each entry of --keep-columns, with the narrowest type that holds its first values."""
     columns = []
     for entry in written:
@@ -81,5 +81,5 @@ def kept_columns(written: list[str], sample: list[Fields]) -> tuple[Kept, ...]:
         if entry == name and any(value != [] for value in values):
             fitting = (kind for kind in _KINDS if all(_fits(value, kind) for value in values))
             kind = next(fitting, "text")
-        columns.append(Kept(name, kind))
+        columns.append(KeptColumn(name, kind))
     return tuple(columns)

@@ -27,7 +27,7 @@ def _flag_for(column: str) -> str:
 
 
 @lru_cache(maxsize=64)  # the records of a file have few different sets of names
-def ways_in(column: str, names: tuple[str, ...]) -> list[tuple[str, str | None]]:
+def paths_to_column(column: str, names: tuple[str, ...]) -> list[tuple[str, str | None]]:
     """Return the names that may lead to a column, each with what is left to look up inside it."""
     steps = column.split(".")
     ways: list[tuple[str, str | None]] = []
@@ -51,7 +51,7 @@ def _find(value: object, column: str) -> Any:
     if not hasattr(value, "keys"):
         return None if is_null(value) else _ABSENT
     fields: Any = value
-    for name, rest in ways_in(column, tuple(fields)):
+    for name, rest in paths_to_column(column, tuple(fields)):
         inner = fields[name] if rest is None else _find(fields[name], rest)
         if inner is not _ABSENT:
             return inner
@@ -63,7 +63,7 @@ def change_value(value: Any, column: str, change: Callable[[Any], Any]) -> None:
     if isinstance(value, list):
         for item in value:
             change_value(item, column, change)
-    elif isinstance(value, dict) and (ways := ways_in(column, tuple(value))):
+    elif isinstance(value, dict) and (ways := paths_to_column(column, tuple(value))):
         name, rest = ways[0]
         if rest is None:
             value[name] = change(value[name])
@@ -75,7 +75,9 @@ def columns_holding(names: Iterable[str], column: str) -> list[str]:
     """Return those of a table's columns that a look-up of `column` may touch."""
     stored = tuple(names)
     try:
-        return [column] if column in stored else [name for name, _ in ways_in(column, stored)]
+        return (
+            [column] if column in stored else [name for name, _ in paths_to_column(column, stored)]
+        )
     except RecordError:  # each record will say so, with its row
         return list(stored)
 

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from prepkit.errors import RecordError
 from prepkit.sources.fields.columns import FieldColumns
-from prepkit.sources.fields.lookup import fold, is_null, ways_in
+from prepkit.sources.fields.lookup import fold, is_null, paths_to_column
 from prepkit.sources.records import Fields
 from prepkit.store.manifest import FieldKind, FieldUsage
 
@@ -161,7 +161,7 @@ class FieldTracker:
         inner_roles = {name: list[tuple[str, str]]() for name in names}
         for column, role in roles:
             with suppress(RecordError):  # reading the record says so
-                for name, rest in ways_in(column, names):
+                for name, rest in paths_to_column(column, names):
                     if rest is None:
                         used_whole.add(name)
                         self.use(printable_name(prefix, name), role)

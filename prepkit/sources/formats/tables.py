@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from prepkit.errors import InputError
 from prepkit.sources.blocks import BLOCK_BYTES, MAX_BLOCK_RECORDS, TableBlock
-from prepkit.sources.fields.lookup import change_value, columns_holding, fold, ways_in
+from prepkit.sources.fields.lookup import change_value, columns_holding, fold, paths_to_column
 from prepkit.sources.records import Fields, File, Origin, Piece, Record
 from prepkit.sources.storage.streams import is_streamed, local_path, open_raw
 from prepkit.store.network import is_outage
@@ -338,7 +338,7 @@ def _declared_classes(file: File, column: str) -> list[str] | None:
     described = json.loads((metadata or {}).get(b"huggingface", "{}"))
     feature = described.get("info", {}).get("features", {})
     while column and isinstance(feature, dict):
-        ways = ways_in(column, tuple(feature))
+        ways = paths_to_column(column, tuple(feature))
         if not ways:
             return None
         name, rest = ways[0]

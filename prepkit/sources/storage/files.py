@@ -170,7 +170,7 @@ def names_hub_dataset(place: str, folder: Path = Path()) -> bool:
     return bool(match and not is_file and not (folder / match[1]).exists())
 
 
-def split_places(entries: list[str] | None) -> list[str]:
+def split_paths_and_names(entries: list[str] | None) -> list[str]:
     """Split A,B into names, paths and URLs. A comma inside a URL is part of it."""
     places = []
     for entry in entries or []:
@@ -184,7 +184,7 @@ def split_places(entries: list[str] | None) -> list[str]:
     return list(dict.fromkeys(places))
 
 
-def natural(path: str) -> list[str | int]:
+def natural_sort_key(path: str) -> list[str | int]:
     """Return a sorting key that puts part-2 before part-10."""
     runs = re.split(r"([0-9]+)", path)  # every second one is a number
     return [int(run) if index % 2 else run for index, run in enumerate(runs)]
@@ -250,7 +250,9 @@ def _data_among(
             others.append(name)
     giving_way = _data_if_alone(data, format_choice)
     data = [name for name in data if name not in giving_way]
-    return sorted(data, key=natural), sorted([*others, *sorted(giving_way)], key=natural)
+    return sorted(data, key=natural_sort_key), sorted(
+        [*others, *sorted(giving_way)], key=natural_sort_key
+    )
 
 
 @lru_cache(maxsize=256)
@@ -299,7 +301,7 @@ def _glob(pattern: str) -> tuple[str, list[str]]:
     """
     root = next(folder for folder in Path(pattern).parents if folder.is_dir())
     matches = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    return str(root), sorted((str(root / match) for match in matches), key=natural)
+    return str(root), sorted((str(root / match) for match in matches), key=natural_sort_key)
 
 
 def _is_in_output(path: Path, root: Path) -> bool:

@@ -26,9 +26,9 @@ from prepkit.sources.storage.downloads import file_cache, hub_path
 from prepkit.sources.storage.files import FormatChoice, pin, pin_local
 from prepkit.starting import python_running
 from prepkit.store.commit import read_json, temporary_folder, write_json
-from prepkit.store.copies import is_kept, new_copy
+from prepkit.store.copies import is_downloaded, new_copy
 from prepkit.store.digest import checksum, digest
-from prepkit.store.hub import Entry, dataset_commit, list_dataset, private_caches, read_file
+from prepkit.store.hub import RepoEntry, dataset_commit, list_dataset, private_caches, read_file
 
 log = logging.getLogger("prepkit")
 
@@ -40,7 +40,7 @@ class _ConfigListing(Struct, frozen=True):
     """A config's files at one commit, as the cache stores them."""
 
     commit: str
-    splits: dict[str, list[Entry]]
+    splits: dict[str, list[RepoEntry]]
     card: Card
 
 
@@ -97,7 +97,7 @@ def _list(repo: str, commit: str, config: str | None) -> _ConfigListing:
             if name in _CARDS:
                 path.write_bytes(read_file(repo, "dataset", commit, name))
         resolved = _resolve(folder, repo, config)
-    splits: dict[str, list[Entry]] = {}
+    splits: dict[str, list[RepoEntry]] = {}
     for split, paths in resolved.splits.items():
         names = [path.removeprefix(f"{folder}/") for path in paths]
         for name in names:
@@ -127,7 +127,7 @@ def _listing(
     return listing
 
 
-def pin_entry(entry: Entry, on_hub: OnHub, format_choice: FormatChoice = None) -> File:
+def pin_entry(entry: RepoEntry, on_hub: OnHub, format_choice: FormatChoice = None) -> File:
     """Pin a file of the Hub by the hash of its content, or else by its commit."""
     stamp = entry.content if _HASH.fullmatch(entry.content) else on_hub.commit
     file = pin(hub_path(on_hub.repo, entry.path), (entry.size, stamp), format_choice)
@@ -174,7 +174,7 @@ def save_object(dataset: Any, downloads: Path) -> Path:
             for table in dataset.with_format("arrow").iter(batch_size=1000):
                 writer.write_table(table.combine_chunks().cast(schema))
         target = folder.with_name(f"{checksum(path)[:32]}.arrow")
-        if not is_kept(target):  # one that is there keeps its time, and so its parts
+        if not is_downloaded(target):  # one that is there keeps its time, and so its parts
             with new_copy(target) as copy:
                 path.replace(copy)
     return target

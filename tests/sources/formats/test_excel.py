@@ -71,7 +71,9 @@ def test_a_formula_that_was_never_calculated_is_not_read_as_empty_or_0(tmp_path,
 @pytest.mark.parametrize("slice_bytes", [16, 1 << 20])
 def test_empty_rows_and_columns_make_no_difference(tmp_path, slice_bytes):
     rows = [[], [None, *HEADER], [None, *ROWS[0]], [], [" "], [None, *ROWS[1]]]
-    records = records_of(workbook(tmp_path, Empty=[], Data=rows), "classify", None, slice_bytes)
+    records = records_of(
+        workbook(tmp_path, Empty=[], DatasetOptions=rows), "classify", None, slice_bytes
+    )
     assert records == [{"column_1": ""} | record for record in RECORDS]
 
 

@@ -18,7 +18,7 @@ from support import auto_tokenizer, manifest, stored
 from support.building import examples_of
 
 import prepkit
-from prepkit.job.options import Data, Job
+from prepkit.job.options import DatasetOptions, Job
 from prepkit.plan.dataset_steps import DatasetSteps
 from prepkit.plan.inputs import PlanContext
 from prepkit.plan.user_datasets import user_dataset
@@ -53,7 +53,9 @@ def save(folder, name, content):
 
 
 def planned(folder, name, content, slice_bytes=1 << 20, **options):
-    data = Data(data=[str(save(folder, name, content))], **{"recipe": "classify"} | options)
+    data = DatasetOptions(
+        data=[str(save(folder, name, content))], **{"recipe": "classify"} | options
+    )
     context = PlanContext(SaveDir.at(folder), None, slice_bytes)
     return user_dataset(data, context, DatasetSteps(Job(), context, []), download=False)
 

@@ -18,8 +18,9 @@ from prepkit.loading.model_types import NEEDING_FLAT_ROWS
 from prepkit.loading.padding import Batch, keep_documents_apart
 from prepkit.loading.views import View, open_view
 from prepkit.loading.views.base import highest_id
+from prepkit.store.column_info import LABEL_MEANINGS
 from prepkit.store.digest import vocabulary_digest
-from prepkit.store.manifest import DOCUMENT_LAYOUTS, LABEL_MEANINGS, NOISY_LAYOUTS, Manifest
+from prepkit.store.manifest import DOCUMENT_LAYOUTS, NOISY_LAYOUTS, Manifest
 from prepkit.store.paths import OutputDir
 
 _INPUTS = (

@@ -119,7 +119,7 @@ class RowSampler:
         """Return how many rows each source gave before `position`, which must start a block."""
         return np.array([position])
 
-    def picks(self, start: int, stop: int, epoch: int, shuffle: Shuffle) -> RowIndices:
+    def indices_between(self, start: int, stop: int, epoch: int, shuffle: Shuffle) -> RowIndices:
         """Return each position's row, and the key that seeds its noise."""
         sources, cursors = self.turns(start, stop, epoch)
         rows = np.empty(len(cursors), np.int64)
@@ -164,7 +164,7 @@ class RowSampler:
 class EpochSteps:
     """The global batches of an epoch."""
 
-    feed: RowSampler
+    sampler: RowSampler
     batch_size: int  # of all ranks together
     shuffle: Shuffle
     drop_last: bool
@@ -173,7 +173,7 @@ class EpochSteps:
     @property
     def rows(self) -> int | None:
         """How many rows the steps hold, or None where there is no end."""
-        size = self.feed.size
+        size = self.sampler.size
         if size and self.drop_last:
             return size - size % self.batch_size
         return size
@@ -181,7 +181,7 @@ class EpochSteps:
     @property
     def first(self) -> int:
         """The step that positions count from."""
-        return self.feed.resume_point.step if self.feed.resume_point else 0
+        return self.sampler.resume_point.step if self.sampler.resume_point else 0
 
     @property
     def count(self) -> int | None:
@@ -192,7 +192,7 @@ class EpochSteps:
 
     def _grouped_by_length(self, indices: RowIndices, epoch: int, group: int) -> RowIndices:
         """Return a group's rows in an order that gives each batch rows of like length."""
-        order = np.argsort(-self.feed.lengths(indices), kind="stable")
+        order = np.argsort(-self.sampler.lengths(indices), kind="stable")
         full_batches = len(order) // self.batch_size
         if self.shuffle.enabled:  # or every group would run from long to short
             tweaks = np.full(full_batches, group + 1, np.uint64)
@@ -201,7 +201,7 @@ class EpochSteps:
             batches[:] = batches[moved]
         return indices.select(order)
 
-    def since(self, epoch: int, step: int) -> Iterator[RowIndices]:
+    def from_step(self, epoch: int, step: int) -> Iterator[RowIndices]:
         """Yield each global batch from `step` to the epoch's end. Earlier ones cost nothing."""
         size = self.batch_size
         end = self.rows
@@ -213,7 +213,7 @@ class EpochSteps:
             stop = start + group_rows if end is None else min(start + group_rows, end)
             if start >= stop:
                 return
-            indices = self.feed.picks(start, stop, epoch, self.shuffle)
+            indices = self.sampler.indices_between(start, stop, epoch, self.shuffle)
             if self.group_by_length:
                 indices = self._grouped_by_length(indices, epoch, group)
             for offset in range(max(first_position - start, 0), stop - start, size):
@@ -221,31 +221,31 @@ class EpochSteps:
 
     def progress(self, epoch: int, step: int) -> ResumePoint:
         """Return how far each source has been read before a step."""
-        feed = self.feed
+        sampler = self.sampler
         steps_done = step - self.first
         settled_steps = steps_done
         if self.group_by_length:  # a group's rows are sorted together, so go back to its start
             settled_steps -= steps_done % STEPS_PER_GROUP
         settled_rows = settled_steps * self.batch_size
-        block_start = settled_rows - settled_rows % feed.block_size
+        block_start = settled_rows - settled_rows % sampler.block_size
 
         # From the block's start on, rows were not read in their sources' order. So list them.
-        unsettled_steps = self.since(epoch, self.first + settled_steps)
+        unsettled_steps = self.from_step(epoch, self.first + settled_steps)
         listed = list(islice(unsettled_steps, steps_done - settled_steps))
         if block_start < settled_rows:
-            listed.append(feed.picks(block_start, settled_rows, epoch, self.shuffle))
+            listed.append(sampler.indices_between(block_start, settled_rows, epoch, self.shuffle))
         empty = np.empty(0, np.int64)
         sources = np.concatenate([empty, *(indices.sources for indices in listed)])
         cursors = np.concatenate([empty, *(indices.cursors for indices in listed)])
 
-        earlier = feed.resume_point or ResumePoint.at_start()
+        earlier = sampler.resume_point or ResumePoint.at_start()
         by_name = dict(earlier.sources)
         tokens = earlier.tokens
-        for source, drawn in enumerate(feed.drawn_before(block_start).tolist()):
-            view = feed.views[source]
+        for source, drawn in enumerate(sampler.drawn_before(block_start).tolist()):
+            view = sampler.views[source]
             listed_cursors = cursors[sources == source]
-            by_name[feed.names[source]] = feed.progress_at_start(source, epoch).after(
-                drawn, listed_cursors, feed.pass_order(source, epoch)
+            by_name[sampler.names[source]] = sampler.progress_at_start(source, epoch).after(
+                drawn, listed_cursors, sampler.pass_order(source, epoch)
             )
             tokens += (drawn + len(listed_cursors)) * view.stored.info.tokens // max(len(view), 1)
         return ResumePoint(step, earlier.rows + steps_done * self.batch_size, tokens, by_name)
