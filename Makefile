@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Many tests wait for a job or a server, so it takes three workers to fill two cores.
-PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal --durations 20
+# Many tests wait for a job or a server, so it takes four workers to fill two cores.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal --durations 20
 
 .PHONY: demo test test-all test-new-slurm lint pytest templates docs constraints
 

@@ -1,6 +1,7 @@
 """prepkit, or the usual `datasets` code, on some cases in turn, in one process and on one thread.
 
-For each case it prints its CPU time from file to saved output, and a checksum of every row.
+For each case it prints its CPU time from file to saved output, the part of it that prepkit spent
+inside an engine, and a checksum of every row.
 """
 
 import json
@@ -14,9 +15,27 @@ from pathlib import Path
 import numpy as np
 from peers import in_blocks
 
-from prepkit.tokenize.engines import ENVIRONMENT
+from prepkit.tokenize.engines import ENGINES, ENVIRONMENT
 
 STRIDE = 128
+engine_seconds = []  # of each call
+
+
+def timed(load):
+    """Return a function that loads an engine as `load` does, and times every call of it."""
+
+    def load_timed(path):
+        engine = load(path)
+
+        def encode(texts):
+            started = time.process_time()
+            ids = engine(texts)
+            engine_seconds.append(time.process_time() - started)
+            return ids
+
+        return encode
+
+    return load_timed
 
 
 def built_plan(folder, work, case):
@@ -123,12 +142,15 @@ def with_datasets(folder, work, case):
 
 def main(tool, folder, work, cases):
     os.environ.update(ENVIRONMENT, TRANSFORMERS_VERBOSITY="error")
+    ENGINES.update({name: timed(load) for name, load in ENGINES.items()})
     for case in json.loads(cases):
+        engine_seconds.clear()
         started = time.process_time()
         rows = {"prepkit": with_prepkit, "datasets": with_datasets}[tool](folder, Path(work), case)
         seconds = time.process_time() - started
         checksums = [zlib.crc32(ids.astype(np.uint32)) for ids in rows()]
-        print(json.dumps({"seconds": seconds, "rows": checksums}))
+        in_engine = sum(engine_seconds)
+        print(json.dumps({"seconds": seconds, "engine_seconds": in_engine, "rows": checksums}))
 
 
 if __name__ == "__main__":

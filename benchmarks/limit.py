@@ -1,7 +1,7 @@
 """The least that any pipeline must do on prepkit's engine: read, parse, encode, hash and write.
 
 It has no guard, no spot check, no accounting and no receipt, so its ids may be wrong. For each
-case it prints its CPU time, and the part of it that the engine took.
+case it prints its CPU time.
 """
 
 import hashlib
@@ -26,21 +26,15 @@ class Document(msgspec.Struct, gc=False):
 
 
 def tokenize(engine, dtype, source, target):
-    """Return the CPU seconds that were spent in the engine."""
     decoder = msgspec.json.Decoder(Document)
     schema = pa.schema([("input_ids", pa.large_list(pa.from_numpy_dtype(np.dtype(dtype))))])
     checksum = hashlib.sha256()
-    engine_seconds = 0
     with source.open("rb") as lines, pa.ipc.new_stream(str(target), schema) as out:
         while block := lines.read(1 << 20) + lines.readline():
             texts = [document.text for document in decoder.decode_lines(block)]
-            started = time.process_time()
-            ids = engine(texts)
-            engine_seconds += time.process_time() - started
-            column = ids.column(dtype)
+            column = engine(texts).column(dtype)
             checksum.update(column.values.buffers()[1])
             out.write_batch(pa.record_batch([column], schema=schema))
-    return engine_seconds
 
 
 def main(folder, work, cases):
@@ -51,8 +45,8 @@ def main(folder, work, cases):
     dtype = id_dtype(staged.info.vocab_size)
     for case in cases:
         started = time.process_time()
-        in_engine = tokenize(engine, dtype, Path(case["data"]), Path(work, case["name"] + ".arrow"))
-        print(json.dumps({"seconds": time.process_time() - started, "engine_seconds": in_engine}))
+        tokenize(engine, dtype, Path(case["data"]), Path(work, case["name"] + ".arrow"))
+        print(json.dumps({"seconds": time.process_time() - started}))
 
 
 if __name__ == "__main__":

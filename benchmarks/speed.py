@@ -37,7 +37,7 @@ class Result(NamedTuple):
     """One tool on one case. Times are CPU seconds for a megabyte."""
 
     seconds: float
-    engine_seconds: float  # only the limit tells them
+    engine_seconds: float  # of those, the ones that prepkit spent inside its engine
     checksums: list[int]  # of each row's ids
 
 
@@ -79,20 +79,20 @@ def run_once(command, folder, cases):
 
 
 def in_turns(tools, folder, repeats):
-    """Return each tool's median Result by case. They take turns, as a machine's speed drifts."""
+    """Return each tool's Results by case. The tools take turns, as a machine's speed drifts."""
     runs = {tool: [] for tool in tools}
     for _ in range(repeats):
         for tool, (command, cases) in tools.items():
             runs[tool].append(run_once(command, folder, cases))
-
-    def medians(results):
-        seconds, engine_seconds, checksums = zip(*results, strict=True)
-        return Result(median(seconds), median(engine_seconds), checksums[0])
-
     return {
-        tool: {name: medians([run[name] for run in of_tool]) for name in of_tool[0]}
+        tool: {name: [run[name] for run in of_tool] for name in of_tool[0]}
         for tool, of_tool in runs.items()
     }
+
+
+def typical(results):
+    """Return the median of some Results, to set against a peer that has run only once."""
+    return sorted(results)[len(results) // 2]
 
 
 def contender(tool):
@@ -130,19 +130,21 @@ def language_model(work, tokenizer, repeats):
     if tokenizer not in ENGLISH_ONLY:
         tools["1.0"] = [work / "one/bin/python", HERE / "bare.py"], corpus_cases(work, mixed)
     results = in_turns(tools, folder, repeats)
-    prepkit = results["prepkit"]
+    prepkit = {corpus: typical(runs) for corpus, runs in results["prepkit"].items()}
 
     def seconds(tool):
-        return sum(results[tool][corpus].seconds for corpus in mixed)
+        # These tools have had equal turns, and other work on a machine only ever adds time.
+        return sum(min(results[tool][corpus]).seconds for corpus in mixed)
 
     against_1_0 = ""
     if "1.0" in results:
         for corpus in mixed:
-            require_same(f"{tokenizer} on {corpus}, 1.0", prepkit[corpus], results["1.0"][corpus])
+            require_same(f"{tokenizer} on {corpus}", prepkit[corpus], results["1.0"][corpus][0])
         ratio = seconds("1.0") / seconds("prepkit")
         target = 1.5 if tokenizer in (*BYTE_LEVEL, "bert") else 0
         against_1_0 = checked(f"{tokenizer} against tokenizers 1.0", ratio, at_least=target)
-    over_engine = seconds("prepkit") / sum(r.engine_seconds for r in results["limit"].values())
+    runs = [run for corpus in mixed for run in results["prepkit"][corpus]]
+    over_engine = sum(run.seconds for run in runs) / sum(run.engine_seconds for run in runs)
     overhead_row = [
         f"{len(mixed) / seconds('prepkit'):.0f}",
         against_1_0,
@@ -186,7 +188,8 @@ def recipes(work, repeats):
         folder = work / "tokenizers" / tokenizer
         warm_up = cases[0] | {"name": "warm-up"}
         tools = {"prepkit": (contender("prepkit"), [warm_up, *cases])}
-        prepkit = in_turns(tools, folder, repeats)["prepkit"]
+        runs = in_turns(tools, folder, repeats)["prepkit"]
+        prepkit = {name: typical(results) for name, results in runs.items()}
         datasets = run_once(contender("datasets"), folder, [warm_up, *cases])
         for case in cases:
             name = case["name"]

@@ -124,8 +124,8 @@ def recipe_cases(work):
         "smollm2": chats,
         "qwen2": [own | {"chat_template": str(work / "samples/qwen3.jinja")} for own in chats],
         "bert": [
-            case("classify", "SST-2.parquet", text_column="sentence"),
-            case("classify", "MNLI.parquet", text_column="premise,hypothesis"),
+            case("classify", "SST-2.parquet", text_column="sentence", seq_len=128),
+            case("classify", "MNLI.parquet", text_column="premise,hypothesis", seq_len=128),
             case("qa", "SQuAD.parquet", seq_len=384),
         ],
     }

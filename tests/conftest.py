@@ -27,6 +27,7 @@ from support.in_process import work_in_this_process
 import prepkit
 from prepkit.cli import main
 from prepkit.launch import survey
+from prepkit.stages.check import Check
 from prepkit.starting import collect_rarely
 from prepkit.tokenize.engines import ENVIRONMENT
 
@@ -52,7 +53,7 @@ NEEDS = {
 _IN_PROCESS = (
     *("export/", "loading/", "plan/", "recipes/", "review/", "steps/", "sources/fields/"),
     *("sources/formats/", "sources/benchmarks/", "job/test_catalogue", "released/test_recipes"),
-    *("test_compat", "test_examples"),
+    *("test_compat", "test_examples", "test_docs", "tokenize/test_exactness"),
 )
 
 
@@ -102,6 +103,8 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.timeout(3600))
+    # These mostly wait, so they start first, and other tests fill the cores meanwhile.
+    items.sort(key=lambda item: not item.get_closest_marker("slurm"))
 
 
 def pytest_collection_finish():
@@ -297,6 +300,8 @@ def broken_locks(tmp_path_factory):
 
 @pytest.fixture
 def gated(tmp_path, new_save_dir, cli, monkeypatch):
+    # Tests of faults are not about the loader check, whose job spends seconds importing torch.
+    monkeypatch.setattr(Check, "list_items", lambda stage: [])
     made = Gated(tmp_path, new_save_dir, cli, monkeypatch)
     yield made
     made.do("open")

@@ -14,7 +14,7 @@ from itertools import chain
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from support import EVERYTHING, READY, ROOT
+from support import EVERYTHING, READY, ROOT, stored
 from support.marks import slow
 
 
@@ -47,7 +47,7 @@ def test_every_package_that_is_imported_is_asked_for():
 
 @pytest.mark.slurm
 @pytest.mark.parametrize("way", ["wheel", slow("git")])
-def test_the_main_job_runs_from_an_installed_copy(way, tmp_path):
+def test_the_main_job_and_a_crawl_run_from_an_installed_copy(way, tmp_path):
     source, home = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(ROOT / "prepkit", source / "prepkit")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
@@ -81,3 +81,8 @@ def test_the_main_job_runs_from_an_installed_copy(way, tmp_path):
     call(program, "report", tmp_path / "out/gpt2/qa_mmlu", cwd=tmp_path)
     assert "<style>:root" in (tmp_path / "report.html").read_text()
     assert "The loader check passed" in shown
+
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    crawl = ("jobs/crawl.toml", "--save-dir", tmp_path / "crawled")
+    assert "Ready: " in call(program, "run", *crawl, cwd=tmp_path)
+    assert "https://" in stored(tmp_path / "crawled/gpt2/web")["url"][0]

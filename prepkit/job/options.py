@@ -311,6 +311,11 @@ def given_options(options: DatasetOptions | Slurm) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if value is not None}
 
 
+def has_map_function(options: DatasetOptions) -> bool:
+    """Return whether a user's function makes the records, whatever columns the files have."""
+    return bool(given_options(options).get("map"))
+
+
 def check_ranges(options: DatasetOptions | Slurm) -> None:
     """Raise InputError if a number among the options is out of its range."""
     for option in fields(options):

@@ -27,8 +27,7 @@ from prepkit.sources.formats.json_document import MEMBERS, WHOLE, record_places
 from prepkit.sources.formats.json_lists import first_list
 from prepkit.sources.formats.table_rows import MAX_TITLE_ROWS, TitleError, could_be_header
 from prepkit.sources.read import first_records
-from prepkit.sources.records import Fields, File, Piece, Slice
-from prepkit.sources.records import Files as Files
+from prepkit.sources.records import Fields, File, Files, Piece, Slice
 from prepkit.sources.split_names import held_out_splits
 
 log = logging.getLogger("prepkit")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from prepkit.declarations import flag
 from prepkit.errors import InputError
-from prepkit.job.options import DatasetOptions, given_options
+from prepkit.job.options import DatasetOptions, given_options, has_map_function
 from prepkit.plan.sheets import named_sheets
 from prepkit.recipes import OFFERED
 from prepkit.recipes.base import Recipe
@@ -112,8 +112,8 @@ class _FileOptions:
         return replace(file, sheets=sheets, columns=self._columns, skip_lines=skip_lines)
 
     def _for_conll(self, file: File) -> File:
-        options = given_options(self._data)
-        if not (self._columns or "label_column" in options or "map" in options):
+        names_tags = self._columns or "label_column" in given_options(self._data)
+        if not (names_tags or has_map_function(self._data)):
             require_tag_column(file)
         return replace(file, columns=self._columns)
 

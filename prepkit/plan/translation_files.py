@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from prepkit.errors import InputError
-from prepkit.job.options import DatasetOptions, given_options
+from prepkit.job.options import DatasetOptions, given_options, has_map_function
 from prepkit.sources.fields.lookup import split_commas
 from prepkit.sources.formats.languages import TRANSLATION, codes_for, language_of
 from prepkit.sources.formats.paired_text import PAIRED_TEXT, SIDES
@@ -100,7 +100,7 @@ def pair_text_files(splits: Files, data: DatasetOptions) -> Files:
     """Join the text files whose names differ only in a language, as train.en and train.de do."""
     has_languages = any(_given_languages(data))
     are_txt = all(".txt" in file.path for files in splits.values() for file in files)
-    if given_options(data).get("map") and are_txt and not has_languages:
+    if has_map_function(data) and are_txt and not has_languages:
         return splits  # the function makes a pair of each line, and part_aa.txt has no language
     paired = {split: _paired(files, data) for split, files in splits.items()}
     if data.document not in (None, "line") and paired != splits:
@@ -167,7 +167,7 @@ def choose_languages(
     translated = [[file for file in files if _has_languages(file)] for files in splits.values()]
     translated = [files for files in translated if files]
     options = given_options(data)
-    if not translated or (options.get("map") and not all(_given_languages(data))):
+    if not translated or (has_map_function(data) and not all(_given_languages(data))):
         return splits, data
     languages = _direction(translated[0][0], data, encoding)
     for first, *others in translated:

@@ -56,7 +56,13 @@ class LabelledText(Struct, gc=False):
 
     texts: Sequence[str]
     label: float | None
-    is_rejected: bool = False  # by its annotator, so it gives no row
+    is_rejected: ClassVar[bool] = False
+
+
+class RejectedText(LabelledText, gc=False):
+    """A text whose annotator rejected it, so that it gives no row."""
+
+    is_rejected: ClassVar[bool] = True
 
 
 class LabelledColumns(Sequence[LabelledText]):
@@ -115,9 +121,9 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
     review_column: str | UnsetType = UNSET  # Prodigy's, which may say that a record is rejected
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        names = column_names(given, "text", (1, 2))
-        return cls(text_columns=names, label_column=given.get("label_column", "label"))
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        names = column_names(options, "text", (1, 2))
+        return cls(text_columns=names, label_column=options.get("label_column", "label"))
 
     @classmethod
     def remedies(cls, record: Fields, texts: list[str]) -> Iterator[dict[str, Any]]:
@@ -211,7 +217,7 @@ class Classify(RowRecipe, frozen=True, kw_only=True, tag="classify"):
         if not texts:
             return None
         if is_rejected(fields, self.review_column or ""):
-            return LabelledText(texts, None, is_rejected=True)
+            return RejectedText(texts, None)
         return LabelledText(texts, self._label(optional_value(fields, self.label_column)))
 
     def read_columns(self, columns: FieldColumns) -> LabelledColumns | None:

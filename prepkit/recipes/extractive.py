@@ -128,10 +128,10 @@ class ExtractiveQa(RowRecipe, frozen=True, kw_only=True, tag="qa"):
     target_column: str | UnsetType = UNSET
 
     @classmethod
-    def from_options(cls, given: dict[str, Any]) -> Self:
-        names = column_names(given, "question,context", (2,))
-        target = given.get("target_column", UNSET)
-        return cls(stride=given.get("stride"), text_columns=names, target_column=target)
+    def from_options(cls, options: dict[str, Any]) -> Self:
+        names = column_names(options, "question,context", (2,))
+        target = options.get("target_column", UNSET)
+        return cls(stride=options.get("stride"), text_columns=names, target_column=target)
 
     def with_sample(self, sample: list[Fields]) -> Self:
         is_singular = not self.target_column and columns_present(sample, ("answers", "answer")) == [

@@ -78,7 +78,6 @@ class FractionSample(Measure, frozen=True, kw_only=True, tag="sample"):
         return np.array([(xxhash.xxh3_64_intdigest(utf8(text)),) for text in texts], self.columns)
 
     def conditions(self, columns: Array, notes: Notes) -> Iterator[Condition]:
-        is_out = sample_keys(columns[SAMPLE_HASH], self.seed) >= int(
-            SAMPLE_KEY_LIMIT * (self.fraction or 1)
-        )
+        first_key_left_out = int(SAMPLE_KEY_LIMIT * (self.fraction or 1))
+        is_out = sample_keys(columns[SAMPLE_HASH], self.seed) >= first_key_left_out
         yield Condition(SAMPLE, is_out, "it was not drawn for --sample", is_quoted=False)

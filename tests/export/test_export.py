@@ -89,7 +89,7 @@ def test_parquet_comes_back_as_input_and_packs(prepared, cli, run, save_dir, tmp
         )
         torch.testing.assert_close(*map(list, packed))
     assert stored(again["gpt2/padded"])["input_ids"] == [[7, 8, 50256]]
-    assert "were given one" in manifest(again["gpt2/padded"])["notices"][0]
+    assert "was given one" in manifest(again["gpt2/padded"])["notices"][0]
     result = run("--data", tmp_path / "prose.parquet", "--recipe", "pretokenized", expect=2)
     assert "made with openai-community/gpt2" in result.stderr
 

@@ -175,7 +175,7 @@ def test_broken_locks(cluster, gated, broken_locks, mode):
 
 @pytest.mark.quick_one_in(2)
 @pytest.mark.parametrize("cluster", ["accounting"], indirect=True)
-@pytest.mark.parametrize(("limit", "elements"), [(4, [2, 1, 1]), (2, [1])])
+@pytest.mark.parametrize(("limit", "elements"), [(3, [2, 1]), (1, [1])])
 def test_more_work_than_the_qos_allows(cluster, gated, cli, limit, elements):
     slurm("sacctmgr", "-i", "add", "qos", f"few{limit}", f"MaxSubmitJobsPerUser={limit}")
     slurm("sacctmgr", "-i", "modify", "user", "root", "set", f"qos+=few{limit}")

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from prepkit.launch import local, worker
 from prepkit.stages import encoders
+from prepkit.tokenize import resolve, staging
 from prepkit.tokenize.encoder import Encoder
 
 _encoders = {}
@@ -38,7 +39,17 @@ def _stages_in_turn(run, stages, workers, secrets):
             worker.Worker(run).do(stage)
 
 
+def _stage_here(requests):
+    """transformers is imported here already, and another process would take seconds over it."""
+    staging.log.info("Staging %s", ", ".join(request.name for request in requests))
+    for request in requests:
+        resolve._stage(request)
+
+
 @contextmanager
 def work_in_this_process():
-    with patch.object(local, "_run_pool", _stages_in_turn):
+    with (
+        patch.object(local, "_run_pool", _stages_in_turn),
+        patch.object(staging, "_resolve", _stage_here),
+    ):
         yield
