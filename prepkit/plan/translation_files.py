@@ -166,7 +166,6 @@ def choose_languages(
     """Tell each file of translations which languages to read, and the recipe which columns."""
     translated = [[file for file in files if _has_languages(file)] for files in splits.values()]
     translated = [files for files in translated if files]
-    options = given_options(data)
     if not translated or (has_map_function(data) and not all(_given_languages(data))):
         return splits, data
     languages = _direction(translated[0][0], data, encoding)
