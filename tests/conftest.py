@@ -85,7 +85,6 @@ def pytest_configure(config):
     compileall.compile_dir(ROOT / "prepkit", quiet=2)
     for need, reason in NEEDS.items():
         config.addinivalue_line("markers", f"{need}: {reason}")
-    config.addinivalue_line("markers", "processes: its runs use a real pool of workers")
     config.addinivalue_line("markers", "quick_one_in(n): its other cases are slow ones")
 
 
@@ -114,7 +113,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     is_in_process = item.path.relative_to(ROOT / "tests").as_posix().startswith(_IN_PROCESS)
-    if not is_in_process or item.get_closest_marker("processes"):
+    if not is_in_process:
         return (yield)
     with work_in_this_process():
         return (yield)

@@ -22,7 +22,7 @@ from prepkit.sources.documents import ReadOptions
 from prepkit.sources.fields.kept import kept_columns
 from prepkit.sources.fields.lookup import has_column, split_commas
 from prepkit.sources.fields.usage import FieldTracker
-from prepkit.sources.formats.tables import with_one_order
+from prepkit.sources.formats.tables import with_one_class_order
 from prepkit.sources.records import Fields, File, Files
 from prepkit.sources.sampling import SAMPLED_RECORDS, SlicedData
 from prepkit.sources.split_column import SPLIT_COLUMN
@@ -48,7 +48,7 @@ def _slice_and_rewrite(
     files = with_file_options(pinned, data)
     recipe = recipe_from_options(data)
     for column in recipe.class_columns:
-        files = with_one_order(files, column)
+        files = with_one_class_order(files, column)
     document = data.document or "line"
     user_options = given_options(data) | {"rebuild": context.rebuild}
     splits = {split: context.slice(files[split], data.limit, document) for split in files}

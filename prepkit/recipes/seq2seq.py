@@ -29,6 +29,7 @@ from prepkit.recipes.prompted import Prompting
 from prepkit.recipes.reader import same_text
 from prepkit.sources.fields.lookup import fold, names_in, text_of
 from prepkit.sources.fields.usage import Roles
+from prepkit.sources.formats.languages import TWO_LETTER_CODES
 from prepkit.sources.parts import DocumentPart, exact_part
 from prepkit.sources.records import Fields
 from prepkit.store.column_info import INPUT_IDS, Columns
@@ -49,19 +50,6 @@ _OPTIONS = (
 )
 
 
-# NLLB's three-letter codes, with the two letters by which columns are usually named. The first two
-# of the three will not do: est is Estonian, and es is Spanish.
-_CODE_PAIRS = """
-    afr:af amh:am arb:ar ara:ar bel:be ben:bn bul:bg cat:ca ces:cs cym:cy dan:da deu:de ell:el
-    eng:en est:et eus:eu fin:fi fra:fr gle:ga glg:gl guj:gu hau:ha heb:he hin:hi hrv:hr hun:hu
-    hye:hy ind:id isl:is ita:it jpn:ja kan:kn kat:ka kaz:kk khm:km kor:ko lit:lt lvs:lv mal:ml
-    mar:mr mkd:mk mlt:mt mya:my nld:nl nob:nb npi:ne pes:fa pol:pl por:pt ron:ro rus:ru sin:si
-    slk:sk slv:sl som:so spa:es srp:sr swe:sv swh:sw tam:ta tel:te tgl:tl tha:th tur:tr ukr:uk
-    urd:ur vie:vi xho:xh yor:yo zho:zh zsm:ms zul:zu
-"""
-_SHORT_CODES = dict(pair.split(":") for pair in _CODE_PAIRS.split())
-
-
 def _language_column(code: str, sample: list[Fields]) -> str:
     """Return the column, nested or not, that is named for a language, as en is for en_XX."""
     if not code:
@@ -79,7 +67,7 @@ def _language_column(code: str, sample: list[Fields]) -> str:
         re.escape(whole_code),
         re.escape(language),
         with_region,
-        re.escape(_SHORT_CODES.get(language, language)),
+        re.escape(TWO_LETTER_CODES.get(language, language)),
     ):
         matches = [column for column in codes if re.fullmatch(pattern, codes[column])]
         if len(matches) == 1:

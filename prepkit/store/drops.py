@@ -117,6 +117,7 @@ def _as_list(column: pa.Array) -> list[Any]:
 
 
 def read_drops(path: Path) -> list[Drop]:
+    """Return a part's dropped documents. A column that its file lacks takes the default."""
     batch = pa.ipc.open_file(str(path)).get_batch(0)
     columns = [
         _as_list(batch[name]) if name in batch.schema.names else repeat(Drop._field_defaults[name])

@@ -168,11 +168,9 @@ class Encoder:
     def _special_positions(self, ids: Array) -> Array:
         """Return where the special tokens are among some ids."""
         low, high = self._ordinary_range
-        # Ids are unsigned, so those at or under `low` wrap around, and one comparison finds both.
-        shifted = ids - np.uint32(low + 1) if low >= 0 else ids
-        if not len(ids) or shifted.max() < high - low - 1:
-            return np.empty(0, np.int64)
-        positions = np.flatnonzero(shifted >= high - low - 1)
+        if not len(ids) or (ids.max() < high and (low < 0 or ids.min() > low)):
+            return np.empty(0, np.int64)  # as in most batches
+        positions = np.flatnonzero((ids <= low) | (ids >= high))
         return positions.compress(self._is_special[ids[positions]])
 
     def _with_typed_tokens(self, texts: list[str], ids: Ragged, special: Array) -> Array:

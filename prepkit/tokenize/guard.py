@@ -84,8 +84,8 @@ class GuardMatcher:
         """Return the positions of the characters that an engine must not see."""
         if text.isascii():
             codes = np.frombuffer(text.encode(), np.uint8)
-        else:
-            codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        else:  # numpy widens a text several times faster than its UTF-32 codec does
+            codes = np.array([text]).view(np.uint32)
         positions = [np.empty(0, np.int64)]
         for start in range(0, len(codes), _SCAN_WINDOW):
             window = codes[start : start + _SCAN_WINDOW]

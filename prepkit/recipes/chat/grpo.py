@@ -105,6 +105,7 @@ class Grpo(ChatRecipe, frozen=True, kw_only=True, tag="grpo"):
     as_text: bool = False
 
     def with_sample(self, sample: list[Fields]) -> Self:
+        """Store prompts rendered if they need tools or variables, which messages cannot hold."""
         as_text = bool(self.template.variables)
         for fields in sample:
             with suppress(RecordError):

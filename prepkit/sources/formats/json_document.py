@@ -18,7 +18,7 @@ from prepkit.sources.storage.streams import open_bytes
 
 WHOLE = "$"  # as --records: each object of the file is a record
 MEMBERS = "*"  # the members of the file's one object are
-_BLOCK_CHARS = 1 << 20
+_BLOCK_CHARS = 1 << 16
 _SEARCHED_CHARS = 16 << 20
 _SEARCHED_DEPTH = 3
 _SEARCHED_MEMBERS = 20  # of each object

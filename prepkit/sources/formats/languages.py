@@ -24,23 +24,23 @@ def _is_variety(code: str, requested: str) -> bool:
     # NLLB writes `eng_Latn` for `en`. mBART writes `en_XX` for English of any region.
     is_nllb_code = len(requested_language) == 3 and bool(requested_details)
     if language != requested_language:
-        return is_nllb_code and language == _TWO_LETTERS.get(requested_language)
+        return is_nllb_code and language == TWO_LETTER_CODES.get(requested_language)
     if not details or not requested_details or requested_details == ["xx"]:
         return True
     return set(requested_details) <= set(details)
 
 
-# The first two letters are no guide: `est` is not `es`, and `swe` is not `sw`.
-_TWO_LETTERS = dict(
-    pair.split(":")
-    for pair in (
-        *("arb:ar", "ben:bn", "bul:bg", "ces:cs", "dan:da", "deu:de", "ell:el", "eng:en"),
-        *("est:et", "fin:fi", "fra:fr", "gle:ga", "heb:he", "hin:hi", "hrv:hr", "hun:hu"),
-        *("ind:id", "ita:it", "jpn:ja", "kor:ko", "lit:lt", "lvs:lv", "mlt:mt", "nld:nl"),
-        *("pol:pl", "por:pt", "ron:ro", "rus:ru", "slk:sk", "slv:sl", "spa:es", "swe:sv"),
-        *("swh:sw", "tha:th", "tur:tr", "ukr:uk", "urd:ur", "vie:vi"),
-    )
-)
+# NLLB's three-letter codes, with the two letters that files usually use. The first two
+# of the three will not do: est is Estonian, and es is Spanish.
+_CODE_PAIRS = """
+    afr:af amh:am arb:ar ara:ar bel:be ben:bn bul:bg cat:ca ces:cs cym:cy dan:da deu:de ell:el
+    eng:en est:et eus:eu fin:fi fra:fr gle:ga glg:gl guj:gu hau:ha heb:he hin:hi hrv:hr hun:hu
+    hye:hy ind:id isl:is ita:it jpn:ja kan:kn kat:ka kaz:kk khm:km kor:ko lit:lt lvs:lv mal:ml
+    mar:mr mkd:mk mlt:mt mya:my nld:nl nob:nb npi:ne pes:fa pol:pl por:pt ron:ro rus:ru sin:si
+    slk:sk slv:sl som:so spa:es srp:sr swe:sv swh:sw tam:ta tel:te tgl:tl tha:th tur:tr ukr:uk
+    urd:ur vie:vi xho:xh yor:yo zho:zh zsm:ms zul:zu
+"""
+TWO_LETTER_CODES = dict(pair.split(":") for pair in _CODE_PAIRS.split())
 
 
 def codes_for(requested: str, codes: list[str], all_requested: tuple[str, ...]) -> list[str]:

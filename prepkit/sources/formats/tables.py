@@ -352,7 +352,7 @@ def class_names(file: File, column: str) -> list[str] | None:
     return list(dict(file.classes).get(column, ())) or _declared_classes(file, column)
 
 
-def with_one_order(splits: dict[str, list[File]], column: str) -> dict[str, list[File]]:
+def with_one_class_order(splits: dict[str, list[File]], column: str) -> dict[str, list[File]]:
     """Return the files, set to number a column's classes by name as the first of them does."""
     declared = {file: _declared_classes(file, column) for file in chain(*splits.values())}
     names = list(dict.fromkeys(chain(*filter(None, declared.values()))))
