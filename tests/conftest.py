@@ -52,7 +52,8 @@ NEEDS = {
 # What these test does not depend on processes, so their runs start none, which saves a second each.
 _IN_PROCESS = (
     *("export/", "loading/", "plan/", "recipes/", "review/", "steps/", "sources/fields/"),
-    *("sources/formats/", "sources/benchmarks/", "job/test_catalogue", "released/test_recipes"),
+    *("sources/formats/", "sources/benchmarks/", "job/test_catalogue", "released/"),
+    *("sources/storage/test_remote", "sources/test_bad_input", "sources/test_blocks"),
     *("test_compat", "test_examples", "test_docs", "tokenize/test_exactness"),
 )
 
@@ -85,6 +86,7 @@ def pytest_configure(config):
     compileall.compile_dir(ROOT / "prepkit", quiet=2)
     for need, reason in NEEDS.items():
         config.addinivalue_line("markers", f"{need}: {reason}")
+    config.addinivalue_line("markers", "with_check: its gated run keeps the loader check")
     config.addinivalue_line("markers", "quick_one_in(n): its other cases are slow ones")
 
 
@@ -298,9 +300,10 @@ def broken_locks(tmp_path_factory):
 
 
 @pytest.fixture
-def gated(tmp_path, new_save_dir, cli, monkeypatch):
-    # Tests of faults are not about the loader check, whose job spends seconds importing torch.
-    monkeypatch.setattr(Check, "list_items", lambda stage: [])
+def gated(request, tmp_path, new_save_dir, cli, monkeypatch):
+    # Most tests of faults are not about the loader check, whose job spends seconds on torch.
+    if not request.node.get_closest_marker("with_check"):
+        monkeypatch.setattr(Check, "list_items", lambda stage: [])
     made = Gated(tmp_path, new_save_dir, cli, monkeypatch)
     yield made
     made.do("open")

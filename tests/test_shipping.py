@@ -83,6 +83,14 @@ def test_the_main_job_and_a_crawl_run_from_an_installed_copy(way, tmp_path):
     assert "The loader check passed" in shown
 
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+    if not EVERYTHING:  # an installed copy would compile every curation kernel again
+        settings = (
+            'name = "web"',
+            'data = "sample/crawl.warc"',
+            'recipe = "lm"',
+            'models = "gpt2"',
+        )
+        (tmp_path / "jobs/crawl.toml").write_text("\n".join([*settings, 'keep_columns = "url"']))
     crawl = ("jobs/crawl.toml", "--save-dir", tmp_path / "crawled")
     assert "Ready: " in call(program, "run", *crawl, cwd=tmp_path)
     assert "https://" in stored(tmp_path / "crawled/gpt2/web")["url"][0]

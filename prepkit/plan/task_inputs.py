@@ -55,7 +55,7 @@ def _from_data_root(task: Task, mirror: Path, shards: int | None) -> tuple[Files
     log.info("%s is read from the publisher's files in %s", task.output, folder)
     is_glue_test = any(file.path.endswith("/test.tsv") for file in files.get("test", []))
     if is_glue_test and "test" not in task.unlabelled:
-        _, labelled_file = task.original.files[-1]
+        _, labelled_file, *_ = task.original.files[-1]
         log.warning("The test split of %s has no labels without %s.", task.output, labelled_file)
     return files, ORIGINAL
 

@@ -100,6 +100,7 @@ def test_a_short_screen_shows_failures_and_live_work_first(save_dir):
     assert re.search(r"0/\d\*", first_screen)
 
 
+@pytest.mark.with_check
 def test_a_good_run_is_not_called_failed_while_nfs_denies_its_files(gated, cli, monkeypatch):
     """The head node goes on saying "no such file" until the folder is listed."""
     gated.do("open")
