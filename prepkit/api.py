@@ -11,11 +11,8 @@ from typing import Any
 import msgspec
 
 from prepkit.errors import InputError, PrepkitError, RecordError, require_at_least, unknown
-from prepkit.job.job_file import (
-    combine,
-    from_mapping,
-    with_profile,
-)
+from prepkit.job.choices import recipe_from_options
+from prepkit.job.job_file import combine, from_mapping, with_profile
 from prepkit.job.options import Job, Slurm, check_ranges, given_options
 from prepkit.launch.run import Run
 from prepkit.launch.start import plan_job
@@ -62,6 +59,10 @@ _SOURCE_OPTIONS = {
     "limit",
     "skip_bad",
     "download",
+    # The recipe says which files belong together, such as train.en and train.de.
+    "recipe",
+    "source_lang",
+    "target_lang",
 }
 
 
@@ -214,6 +215,8 @@ def source(data: Any = None, split: str = "train", **options: Any) -> RawRecords
     job, _ = with_profile(job, slurm)
     if not (job.data or job.dataset):
         raise InputError("Give source() paths, a datasets object or dataset=.")
+    if job.recipe or {"source_lang", "target_lang"} & given_options(job).keys():
+        recipe_from_options(job)  # only to refuse options that do not fit
     secrets = remote.Secrets(job.storage_options or {})
     with remote.using(secrets):
         context = PlanContext.of(job)

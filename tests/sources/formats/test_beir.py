@@ -84,3 +84,8 @@ def test_an_edit_to_the_corpus_is_built_again(build, tmp_path):
 def test_a_fault_in_a_set_is_named(tmp_path, changes, paths, message):
     with pytest.raises(prepkit.InputError, match=message):
         records_of(save_files(tmp_path, FILES | changes), "embed", paths)
+
+
+def test_source_joins_the_files_for_the_recipe(tmp_path):
+    (record,) = prepkit.source(save_files(tmp_path, FILES), "validation", recipe="embed")
+    assert {"why tides", "The moon pulls."} <= set(record.values())

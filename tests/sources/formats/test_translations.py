@@ -235,3 +235,12 @@ def test_what_an_xml_library_writes_is_read_back(pairs):
     with tempfile.TemporaryDirectory() as folder:
         save_files(folder, {"a.tmx": ElementTree.tostring(root)})
         assert pairs_of(folder, **EN_FR) == pairs
+
+
+def test_source_joins_a_pair_for_the_recipe(tmp_path):
+    save_files(tmp_path, {"a.en": "\n".join(ENGLISH), "a.de": "\n".join(GERMAN)})
+    records = prepkit.source(tmp_path, recipe="seq2seq", **EN_DE)
+    expected = [{"en": en, "de": de} for en, de in zip(ENGLISH, GERMAN, strict=True)]
+    assert [record["translation"] for record in records] == expected
+    with pytest.raises(prepkit.InputError, match="--recipe"):
+        prepkit.source(tmp_path, **EN_DE)
