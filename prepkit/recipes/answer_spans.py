@@ -18,6 +18,9 @@ class AnswerSpan(NamedTuple):
     is_guess: bool  # no start was given, and its text is in the context more than once
 
 
+Answers = tuple[AnswerSpan | None, list[str]]  # the first one's span, and the texts of all
+
+
 def _first(value: Any) -> Any:
     """Return a list's first item, if it has one, and any other value as it is."""
     if isinstance(value, list):
@@ -67,12 +70,32 @@ def _all_texts(answers: Any) -> list[str]:
     return list(dict.fromkeys(filter(None, texts)))
 
 
-def read_answers(answers: Any, start: Any, context: str) -> tuple[AnswerSpan | None, list[str]]:
+def _as_squad_writes(answers: Any, context: str) -> Answers | None:
+    """Read SQuAD's own form quickly. Return None for any other, and for an answer that is odd."""
+    try:
+        texts = answers["text"]
+        if texts == []:
+            return None, []
+        text = texts[0]
+        starts = answers["answer_start"]
+        start = starts[0]
+        is_plain = type(texts) is type(starts) is list and type(start) is int and start >= 0
+        is_trimmed = is_plain and all(map(str.strip, texts)) and text == text.strip()
+        if is_trimmed and context.startswith(text, start):
+            return AnswerSpan(start, start + len(text), False), list(dict.fromkeys(texts))
+    except (TypeError, LookupError):
+        pass
+    return None
+
+
+def read_answers(answers: Any, start: Any, context: str) -> Answers:
     """Return where the first answer is, if there is one, and the distinct texts of all answers.
 
     `answers` may be SQuAD's object of lists, a list of objects or texts, or one text, which then
     begins at `start`. It raises RecordError if the answer is not where the record says.
     """
+    if quickly_read := _as_squad_writes(answers, context):
+        return quickly_read
     if isinstance(answers, str) and answers.startswith(("{", "[")) and answers not in context:
         with suppress(ValueError, RecursionError):  # JSON in a CSV cell
             answers = json.loads(answers)

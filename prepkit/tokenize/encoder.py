@@ -178,11 +178,10 @@ class Encoder:
 
         `special` has the positions of the special tokens in `ids.values`.
         """
-        is_typed = np.zeros(len(texts), bool)
-        if self._as_text and len(special):
-            rows = ids.offsets.searchsorted(special, "right") - 1
-            is_typed[self.literals.rows_with_any(texts, rows, ids.values[special])] = True
-        return is_typed
+        if not (self._as_text and len(special)):
+            return np.zeros(len(texts), bool)
+        rows = np.arange(len(texts)).repeat(np.diff(special.searchsorted(ids.offsets)))
+        return self.literals.are_in_each(texts, rows, ids.values[special])
 
     def _as_ordinary_text(self, text: str, count: bool) -> Array:
         """Return a text's ids with its typed tokens as text. Only their pieces are done again."""

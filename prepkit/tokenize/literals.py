@@ -61,11 +61,15 @@ class Literals:
             return True
         return self._unknown in ids and bool(self._pattern.search(text))
 
-    def rows_with_any(self, texts: list[str], rows: Array, ids: Array) -> list[int]:
+    def are_in_each(self, texts: list[str], rows: Array, ids: Array) -> Array:
         """Apply `are_in` to a batch, given the row and the id of each of its special tokens."""
-        with_control = set(rows[self._is_control[ids]].tolist())
-        with_unknown = set(rows[ids == self._unknown].tolist()) - with_control
-        return [*with_control, *(row for row in with_unknown if self._pattern.search(texts[row]))]
+        has_typed = np.zeros(len(texts), bool)
+        has_typed[rows[self._is_control[ids]]] = True
+        has_unknown = np.zeros(len(texts), bool)
+        has_unknown[rows[ids == self._unknown]] = True
+        for row in np.flatnonzero(has_unknown & ~has_typed).tolist():
+            has_typed[row] = bool(self._pattern.search(texts[row]))
+        return has_typed
 
     def locate_as_text(self, text: str, typed: list[Span]) -> Located:
         """Return a text's ids and offsets, with the special tokens at `typed` as ordinary text.

@@ -20,6 +20,7 @@ from prepkit.store.network import is_outage
 
 _MAX_BATCH_BYTES = 32 << 20
 _MAX_FETCHED_BYTES = 128 << 20
+_ROWS_AT_A_TIME = 512
 # A buffer makes it read page by page, so a giant row group takes no more memory.
 _BY_PAGE = {"buffer_size": BLOCK_BYTES, "pre_buffer": False}
 
@@ -254,7 +255,13 @@ def parquet_records(
     file: File, batches: Iterable[tuple[int, pa.RecordBatch]], columns: list[str] | None = None
 ) -> Iterator[Record]:
     """Yield the records of a file's batches, each of which comes with the rows before it."""
-    for block in _parquet_blocks(file, batches, columns):
+    # Few rows are turned into Python values at a time, as a sample takes only the first ones.
+    short_batches = (
+        (rows_before + start, batch[start : start + _ROWS_AT_A_TIME])
+        for rows_before, batch in batches
+        for start in range(0, batch.num_rows, _ROWS_AT_A_TIME)
+    )
+    for block in _parquet_blocks(file, short_batches, columns):
         yield from block
 
 
