@@ -54,6 +54,11 @@ def checked(what, ratio, *, at_least=0, at_most=float("inf")):
     return as_ratio(ratio)
 
 
+def use_one_cpu():
+    """Hold this process to one CPU, as tokie starts a thread for each that it may use."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
 def run_once(command, folder, cases):
     """Return a Result for each case but the first, which only loads the engine and warms it up.
 
@@ -63,7 +68,9 @@ def run_once(command, folder, cases):
     all_cases = [cases[0], {"name": "one", "recipe": "lm", "data": str(one_record)}, *cases[1:]]
     with tempfile.TemporaryDirectory() as work:
         words = [*map(str, (*command, folder, work)), json.dumps(all_cases)]
-        done = subprocess.run(words, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            words, capture_output=True, text=True, check=False, preexec_fn=use_one_cpu
+        )
     if done.returncode:
         raise SystemExit(done.stderr[-3000:])
     _, fixed, *printed = map(json.loads, done.stdout.splitlines())
@@ -79,20 +86,18 @@ def run_once(command, folder, cases):
 
 
 def in_turns(tools, folder, repeats):
-    """Return each tool's Results by case. The tools take turns, as a machine's speed drifts."""
+    """Return each tool's quickest Result by case, as other work on a machine only ever adds time.
+
+    The tools take turns, because a machine's speed drifts.
+    """
     runs = {tool: [] for tool in tools}
     for _ in range(repeats):
         for tool, (command, cases) in tools.items():
             runs[tool].append(run_once(command, folder, cases))
     return {
-        tool: {name: [run[name] for run in of_tool] for name in of_tool[0]}
+        tool: {name: min(run[name] for run in of_tool) for name in of_tool[0]}
         for tool, of_tool in runs.items()
     }
-
-
-def typical(results):
-    """Return the median of some Results, to set against a peer that has run only once."""
-    return sorted(results)[len(results) // 2]
 
 
 def contender(tool):
@@ -106,8 +111,10 @@ def require_same(what, result, peer):
 
 def corpus_cases(work, names, size=None):
     corpora = speed_inputs.corpora(work)
+    # The peers take a typed <s> for that token, and prepkit by default takes it for text.
+    options = {"recipe": "lm", "control_tokens": "keep"}
     return [
-        {"name": name, "recipe": "lm", "data": str(speed_inputs.head(corpora[name], size))}
+        options | {"name": name, "data": str(speed_inputs.head(corpora[name], size))}
         for name in ("warm-up", *names)
     ]
 
@@ -126,25 +133,25 @@ def language_model(work, tokenizer, repeats):
     tools = {
         "prepkit": (contender("prepkit"), corpus_cases(work, corpora)),
         "limit": ([sys.executable, HERE / "limit.py"], corpus_cases(work, mixed)),
+        "datasets": (contender("datasets"), corpus_cases(work, corpora, PEER_BYTES)),
     }
     if tokenizer not in ENGLISH_ONLY:
         tools["1.0"] = [work / "one/bin/python", HERE / "bare.py"], corpus_cases(work, mixed)
     results = in_turns(tools, folder, repeats)
-    prepkit = {corpus: typical(runs) for corpus, runs in results["prepkit"].items()}
+    prepkit = results["prepkit"]
+    datasets = results["datasets"]
 
     def seconds(tool):
-        # These tools have had equal turns, and other work on a machine only ever adds time.
-        return sum(min(results[tool][corpus]).seconds for corpus in mixed)
+        return sum(results[tool][corpus].seconds for corpus in mixed)
 
     against_1_0 = ""
     if "1.0" in results:
         for corpus in mixed:
-            require_same(f"{tokenizer} on {corpus}", prepkit[corpus], results["1.0"][corpus][0])
+            require_same(f"{tokenizer} on {corpus}", prepkit[corpus], results["1.0"][corpus])
         ratio = seconds("1.0") / seconds("prepkit")
         target = 1.5 if tokenizer in (*BYTE_LEVEL, "bert") else 0
         against_1_0 = checked(f"{tokenizer} against tokenizers 1.0", ratio, at_least=target)
-    runs = [run for corpus in mixed for run in results["prepkit"][corpus]]
-    over_engine = sum(run.seconds for run in runs) / sum(run.engine_seconds for run in runs)
+    over_engine = seconds("prepkit") / sum(prepkit[corpus].engine_seconds for corpus in mixed)
     overhead_row = [
         f"{len(mixed) / seconds('prepkit'):.0f}",
         against_1_0,
@@ -152,7 +159,6 @@ def language_model(work, tokenizer, repeats):
         as_ratio(seconds("prepkit") / seconds("limit")),
     ]
 
-    datasets = run_once(contender("datasets"), folder, corpus_cases(work, corpora, PEER_BYTES))
     datasets_row = []
     for corpus in corpora:
         what = f"{tokenizer} on {corpus}"
@@ -187,10 +193,8 @@ def recipes(work, repeats):
     for tokenizer, cases in speed_inputs.recipe_cases(work).items():
         folder = work / "tokenizers" / tokenizer
         warm_up = cases[0] | {"name": "warm-up"}
-        tools = {"prepkit": (contender("prepkit"), [warm_up, *cases])}
-        runs = in_turns(tools, folder, repeats)["prepkit"]
-        prepkit = {name: typical(results) for name, results in runs.items()}
-        datasets = run_once(contender("datasets"), folder, [warm_up, *cases])
+        tools = {tool: (contender(tool), [warm_up, *cases]) for tool in ("prepkit", "datasets")}
+        prepkit, datasets = in_turns(tools, folder, repeats).values()
         for case in cases:
             name = case["name"]
             require_same(f"{name} with {tokenizer}", prepkit[name], datasets[name])

@@ -19,7 +19,9 @@ FROM_THE_HUB = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 CORPUS_BYTES = 21_000_000
-COPIES = 4  # of a sample's rows, which alone are too few to time
+# A sample's rows alone are too few to time, so they are repeated.
+TABLE_COPIES = 12
+CHAT_COPIES = 32
 
 
 def corpora(work):
@@ -93,9 +95,9 @@ def _make_samples(work, data):
     glue, squad = data / "hub/nyu-mll/glue", data / "hub/rajpurkar/squad_v2/squad_v2"
     for name, source in {"SST-2": glue / "sst2", "MNLI": glue / "mnli", "SQuAD": squad}.items():
         tables = [pq.read_table(path) for path in sorted(source.glob("[tv][ra]*.parquet"))]
-        pq.write_table(pa.concat_tables(tables * COPIES), folder / f"{name}.parquet")
+        pq.write_table(pa.concat_tables(tables * TABLE_COPIES), folder / f"{name}.parquet")
     chats = json.loads((data / "original/messages/kto_en_demo.json").read_bytes())
-    _write(folder / "chats.jsonl", [{"messages": row["messages"]} for row in chats] * 8 * COPIES)
+    _write(folder / "chats.jsonl", [{"messages": row["messages"]} for row in chats] * CHAT_COPIES)
 
     def turns(messages):
         roles = {"human": "user", "gpt": "assistant", "system": "system"}
@@ -106,7 +108,7 @@ def _make_samples(work, data):
         | {s: turns([row[s]]) for s in ("chosen", "rejected")}
         for row in json.loads((data / "original/preference/dpo_en_demo.json").read_bytes())
     ]
-    _write(folder / "pairs.jsonl", pairs * 8 * COPIES)
+    _write(folder / "pairs.jsonl", pairs * CHAT_COPIES)
 
 
 def recipe_cases(work):
@@ -122,7 +124,7 @@ def recipe_cases(work):
     chats = [case("sft", "chats.jsonl", seq_len=32768), case("dpo", "pairs.jsonl", seq_len=32768)]
     return {
         "smollm2": chats,
-        "qwen2": [own | {"chat_template": str(work / "samples/qwen3.jinja")} for own in chats],
+        "qwen2": [chat | {"chat_template": str(work / "samples/qwen3.jinja")} for chat in chats],
         "bert": [
             case("classify", "SST-2.parquet", text_column="sentence", seq_len=128),
             case("classify", "MNLI.parquet", text_column="premise,hypothesis", seq_len=128),
