@@ -41,6 +41,11 @@ def fields_of(record: Record) -> Fields:
             payload = _decode(payload)
         except (ValueError, RecursionError):
             payload = _decode_as_python(payload)
+    if isinstance(payload, list):
+        raise RecordError(
+            "it is a list, and not a JSON object. If all the records are lists, name their items "
+            "with --columns"
+        )
     if not isinstance(payload, dict):
         raise RecordError('it is not a JSON object such as {"text": "..."}')
     return payload

@@ -8,7 +8,7 @@ from itertools import islice
 from prepkit.errors import InputError, counted
 from prepkit.sources.fields.lookup import fold
 from prepkit.sources.formats.json_document import is_array, read_json_array, read_json_document
-from prepkit.sources.formats.lines import read_json_lines
+from prepkit.sources.formats.lines import BARE_CR, read_json_lines
 from prepkit.sources.records import File, Piece, Record
 
 JSON_LISTS = "json_lists"  # as a file's form
@@ -22,13 +22,20 @@ def _value_of(record: Record) -> object:
     return None
 
 
+def _first_lines(file: File, count: int) -> list[Record]:
+    """Return a file's first lines, or none if one is too long, as a whole array may be."""
+    try:
+        return list(islice(read_json_lines(Piece(file)), count))
+    except InputError:
+        return []
+
+
 def _has_a_list_a_line(file: File) -> bool:
     """Return whether a file that starts with `[` is JSON Lines, and not one array of records."""
-    with suppress(InputError):  # one long line is an array
-        lines = list(islice(read_json_lines(Piece(file)), 2))
-        first = _value_of(lines[0]) if lines else None
-        if isinstance(first, list) and first:
-            return len(lines) > 1 or not isinstance(first[0], list | dict)
+    lines = _first_lines(file, 2)
+    first = _value_of(lines[0]) if lines else None
+    if isinstance(first, list) and first:
+        return len(lines) > 1 or not isinstance(first[0], list | dict)
     return False
 
 
@@ -42,6 +49,9 @@ def _json_records(file: File) -> Iterator[Record]:
 
 def first_list(file: File) -> list[object] | None:
     """Return a JSON file's first record, if that is a list."""
+    for line in _first_lines(file, 1):
+        if isinstance(line.payload, bytes) and b"]\r[" in line.payload:  # never valid JSON
+            raise InputError(f"{file.path}, line 1: {BARE_CR}.")
     with suppress(InputError):
         for record in islice(_json_records(file), 1):
             value = _value_of(record)

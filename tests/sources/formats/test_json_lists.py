@@ -50,3 +50,17 @@ def test_a_list_of_another_length_is_malformed(tmp_path):
     save_files(tmp_path, {"d.jsonl": LINES + '["alone"]\n'})
     with pytest.raises(prepkit.InputError, match="line 4: it has 1 item, and --columns names 2"):
         records_of(tmp_path, "classify", **COLUMNS)
+
+
+@pytest.mark.parametrize("options", [{}, COLUMNS])
+def test_lines_that_end_with_cr_alone_are_named_as_the_cause(tmp_path, options):
+    save_files(tmp_path, {"d.jsonl": LINES.replace("\n", "\r")})
+    with pytest.raises(prepkit.InputError, match="line 1: its lines end with CR alone"):
+        records_of(tmp_path, "classify", **options)
+
+
+def test_source_asks_for_columns_too(tmp_path):
+    save_files(tmp_path, {"d.json": json.dumps(ROWS)})
+    with pytest.raises(prepkit.InputError, match="--columns"):
+        list(prepkit.source(tmp_path))
+    assert list(prepkit.source(tmp_path, **COLUMNS)) == RECORDS
