@@ -26,15 +26,17 @@ def tokenize(tokenizer, source, target):
     return lengths
 
 
-def main(folder, work, cases):
+def main(folder, work):
     tokenizers.set_max_threads(1)
     tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").compile()
-    for case in json.loads(cases):
+    for case in map(json.loads, sys.stdin):
         started = time.process_time()
         lengths = tokenize(tokenizer, Path(case["data"]), Path(work, "ids"))
         seconds = time.process_time() - started
         rows = np.split(np.fromfile(Path(work, "ids"), np.uint32), np.cumsum(lengths)[:-1])
-        print(json.dumps({"seconds": seconds, "rows": [zlib.crc32(row) for row in rows]}))
+        print(
+            json.dumps({"seconds": seconds, "rows": [zlib.crc32(row) for row in rows]}), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """prepkit, or the usual `datasets` code, on some cases in turn, in one process and on one thread.
 
-For each case it prints its CPU time from file to saved output, the part of it that prepkit spent
-inside an engine, and a checksum of every row.
+It reads a case from each line of its input. For each it prints its CPU time from file to saved
+output, the part of it that prepkit spent inside an engine, and a checksum of every row.
 """
 
 import json
@@ -140,17 +140,20 @@ def with_datasets(folder, work, case):
     return lambda: (row.values.to_numpy() for row in rows.data["input_ids"])
 
 
-def main(tool, folder, work, cases):
+def main(tool, folder, work):
     os.environ.update(ENVIRONMENT, TRANSFORMERS_VERBOSITY="error")
     ENGINES.update({name: timed(load) for name, load in ENGINES.items()})
-    for case in json.loads(cases):
+    for case in map(json.loads, sys.stdin):
         engine_seconds.clear()
         started = time.process_time()
         rows = {"prepkit": with_prepkit, "datasets": with_datasets}[tool](folder, Path(work), case)
         seconds = time.process_time() - started
         checksums = [zlib.crc32(ids.astype(np.uint32)) for ids in rows()]
         in_engine = sum(engine_seconds)
-        print(json.dumps({"seconds": seconds, "engine_seconds": in_engine, "rows": checksums}))
+        print(
+            json.dumps({"seconds": seconds, "engine_seconds": in_engine, "rows": checksums}),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -37,16 +38,17 @@ def tokenize(engine, dtype, source, target):
             out.write_batch(pa.record_batch([column], schema=schema))
 
 
-def main(folder, work, cases):
+def main(folder, work):
     os.environ.update(ENVIRONMENT, TRANSFORMERS_VERBOSITY="error")
-    cases = json.loads(cases)
-    (staged,) = built_plan(folder, work, cases[0]).tokenizers.values()
+    cases = map(json.loads, sys.stdin)
+    first = next(cases)
+    (staged,) = built_plan(folder, work, first).tokenizers.values()
     engine = ENGINES[staged.engine](staged.file(ENGINE_FILE))
     dtype = id_dtype(staged.info.vocab_size)
-    for case in cases:
+    for case in chain([first], cases):
         started = time.process_time()
         tokenize(engine, dtype, Path(case["data"]), Path(work, case["name"] + ".arrow"))
-        print(json.dumps({"seconds": time.process_time() - started}))
+        print(json.dumps({"seconds": time.process_time() - started}), flush=True)
 
 
 if __name__ == "__main__":

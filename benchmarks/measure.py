@@ -22,9 +22,11 @@ class Cost(NamedTuple):
     peak_mb: float  # of the largest process
 
 
-def measure(command, env=None):
+def measure(command, env=None, stdin=""):
     words = [sys.executable, __file__, *map(str, command)]
-    result = subprocess.run(words, env=env, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        words, env=env, input=stdin, capture_output=True, text=True, check=False
+    )
     if result.returncode:
         raise SystemExit(f"{' '.join(words[2:])} failed:\n{result.stderr[-3000:]}")
     return Cost(*json.loads(result.stdout))

@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -34,11 +35,20 @@ missed = []
 
 
 class Result(NamedTuple):
-    """One tool on one case. Times are CPU seconds for a megabyte."""
+    """One tool on one case."""
 
-    seconds: float
+    seconds: float  # of CPU time
     engine_seconds: float  # of those, the ones that prepkit spent inside its engine
+    megabytes: float
     checksums: list[int]  # of each row's ids
+
+    @property
+    def seconds_per_megabyte(self):
+        return self.seconds / self.megabytes
+
+    @property
+    def seconds_per_row(self):
+        return self.seconds / len(self.checksums)
 
 
 def as_ratio(ratio):
@@ -59,45 +69,52 @@ def use_one_cpu():
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
-def run_once(command, folder, cases):
-    """Return a Result for each case but the first, which only loads the engine and warms it up.
+class Tool:
+    """One tool's process, which is given its cases one at a time."""
 
-    What a run of one record costs is taken off the others.
+    def __init__(self, command, folder, stack):
+        work = stack.enter_context(tempfile.TemporaryDirectory())
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        process = subprocess.Popen([*command, folder, work], preexec_fn=use_one_cpu, **pipes)
+        self._process = stack.enter_context(process)
+        self._fixed_seconds = 0
+
+    def warm_up(self, case, one_record):
+        """Load the engine, and find what a run of one record costs, to take it off the others."""
+        self.run(case | {"name": "warm-up"})
+        small = [{"name": f"one-{n}", "recipe": "lm", "data": str(one_record)} for n in range(3)]
+        self._fixed_seconds = min(self.run(small_case).seconds for small_case in small)
+
+    def run(self, case):
+        print(json.dumps(case), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        if not line:
+            raise SystemExit(f"{self._process.args[1]} failed on {case['name']}")
+        printed = json.loads(line)
+        return Result(
+            seconds=printed["seconds"] - self._fixed_seconds,
+            engine_seconds=printed.get("engine_seconds", 0),
+            megabytes=Path(case["data"]).stat().st_size / 1e6,
+            checksums=printed.get("rows", []),
+        )
+
+
+def side_by_side(tools, folder):
+    """Return the Results by tool and case. `tools` has commands, with cases that start small.
+
+    A machine's speed drifts, so all the tools do one case before any does the next.
     """
-    one_record = speed_inputs.corpora(Path(folder).parents[1])["one"]
-    all_cases = [cases[0], {"name": "one", "recipe": "lm", "data": str(one_record)}, *cases[1:]]
-    with tempfile.TemporaryDirectory() as work:
-        words = [*map(str, (*command, folder, work)), json.dumps(all_cases)]
-        done = subprocess.run(
-            words, capture_output=True, text=True, check=False, preexec_fn=use_one_cpu
-        )
-    if done.returncode:
-        raise SystemExit(done.stderr[-3000:])
-    _, fixed, *printed = map(json.loads, done.stdout.splitlines())
-    results = {}
-    for case, line in zip(cases[1:], printed, strict=True):
-        megabytes = Path(case["data"]).stat().st_size / 1e6
-        results[case["name"]] = Result(
-            (line["seconds"] - fixed["seconds"]) / megabytes,
-            line.get("engine_seconds", 0) / megabytes,
-            line.get("rows", []),
-        )
+    one_record = speed_inputs.corpora(folder.parents[1])["one"]
+    results = {name: {} for name in tools}
+    with ExitStack() as stack:
+        running = {name: Tool(command, folder, stack) for name, (command, _) in tools.items()}
+        for name, (_, cases) in tools.items():
+            running[name].warm_up(cases[0], one_record)
+        for turn in range(1, max(len(cases) for _, cases in tools.values())):
+            for name, (_, cases) in tools.items():
+                if turn < len(cases):
+                    results[name][cases[turn]["name"]] = running[name].run(cases[turn])
     return results
-
-
-def in_turns(tools, folder, repeats):
-    """Return each tool's quickest Result by case, as other work on a machine only ever adds time.
-
-    The tools take turns, because a machine's speed drifts.
-    """
-    runs = {tool: [] for tool in tools}
-    for _ in range(repeats):
-        for tool, (command, cases) in tools.items():
-            runs[tool].append(run_once(command, folder, cases))
-    return {
-        tool: {name: min(run[name] for run in of_tool) for name in of_tool[0]}
-        for tool, of_tool in runs.items()
-    }
 
 
 def contender(tool):
@@ -137,33 +154,39 @@ def language_model(work, tokenizer, repeats):
     }
     if tokenizer not in ENGLISH_ONLY:
         tools["1.0"] = [work / "one/bin/python", HERE / "bare.py"], corpus_cases(work, mixed)
-    results = in_turns(tools, folder, repeats)
-    prepkit = results["prepkit"]
-    datasets = results["datasets"]
+    runs = [side_by_side(tools, folder) for _ in range(repeats)]
 
-    def seconds(tool):
-        return sum(results[tool][corpus].seconds for corpus in mixed)
+    def total(run, tool, what="seconds"):
+        return sum(getattr(run[tool][corpus], what) for corpus in mixed)
 
     against_1_0 = ""
-    if "1.0" in results:
+    if "1.0" in tools:
         for corpus in mixed:
-            require_same(f"{tokenizer} on {corpus}", prepkit[corpus], results["1.0"][corpus])
-        ratio = seconds("1.0") / seconds("prepkit")
+            require_same(
+                f"{tokenizer} on {corpus}", runs[0]["prepkit"][corpus], runs[0]["1.0"][corpus]
+            )
+        ratio = median(total(run, "1.0") / total(run, "prepkit") for run in runs)
         target = 1.5 if tokenizer in (*BYTE_LEVEL, "bert") else 0
         against_1_0 = checked(f"{tokenizer} against tokenizers 1.0", ratio, at_least=target)
-    over_engine = seconds("prepkit") / sum(prepkit[corpus].engine_seconds for corpus in mixed)
+    speed = median(total(run, "prepkit", "megabytes") / total(run, "prepkit") for run in runs)
+    over_engine = median(
+        total(run, "prepkit") / total(run, "prepkit", "engine_seconds") for run in runs
+    )
     overhead_row = [
-        f"{len(mixed) / seconds('prepkit'):.0f}",
+        f"{speed:.0f}",
         against_1_0,
         checked(f"{tokenizer} over its engine", over_engine, at_most=MAX_TIME_OVER_ENGINE),
-        as_ratio(seconds("prepkit") / seconds("limit")),
+        as_ratio(median(total(run, "prepkit") / total(run, "limit") for run in runs)),
     ]
 
     datasets_row = []
     for corpus in corpora:
         what = f"{tokenizer} on {corpus}"
-        require_same(what, prepkit[corpus], datasets[corpus])
-        ratio = datasets[corpus].seconds / prepkit[corpus].seconds
+        pairs = [(run["prepkit"][corpus], run["datasets"][corpus]) for run in runs]
+        require_same(what, *pairs[0])
+        ratio = median(
+            peer.seconds_per_megabyte / ours.seconds_per_megabyte for ours, peer in pairs
+        )
         target = target_against_datasets(tokenizer, corpus)
         datasets_row.append(checked(what, ratio, at_least=target))
     return overhead_row, datasets_row
@@ -192,20 +215,23 @@ def recipes(work, repeats):
     print("|---|---|---|--:|--:|")
     for tokenizer, cases in speed_inputs.recipe_cases(work).items():
         folder = work / "tokenizers" / tokenizer
-        warm_up = cases[0] | {"name": "warm-up"}
-        tools = {tool: (contender(tool), [warm_up, *cases]) for tool in ("prepkit", "datasets")}
-        prepkit, datasets = in_turns(tools, folder, repeats).values()
+        quarters = [
+            case | {"data": str(speed_inputs.quarter(Path(case["data"])))} for case in cases
+        ]
+        tools = {
+            "prepkit": (contender("prepkit"), [quarters[0], *cases]),
+            "datasets": (contender("datasets"), [quarters[0], *quarters]),
+        }
+        runs = [side_by_side(tools, folder) for _ in range(repeats)]
         for case in cases:
             name = case["name"]
-            require_same(f"{name} with {tokenizer}", prepkit[name], datasets[name])
-            seconds = prepkit[name].seconds * Path(case["data"]).stat().st_size / 1e6
-            ratio = checked(
-                f"{name} with {tokenizer}",
-                datasets[name].seconds / prepkit[name].seconds,
-                at_least=RECIPE_TARGETS[case["recipe"]],
-            )
-            speed = f"{len(prepkit[name].checksums) / seconds:,.0f}"
-            print_row(case["recipe"], name, tokenizer, speed, ratio)
+            what = f"{name} with {tokenizer}"
+            pairs = [(run["prepkit"][name], run["datasets"][name]) for run in runs]
+            require_same(what, *pairs[0])
+            ratio = median(peer.seconds_per_row / ours.seconds_per_row for ours, peer in pairs)
+            speed = median(1 / ours.seconds_per_row for ours, _ in pairs)
+            cell = checked(what, ratio, at_least=RECIPE_TARGETS[case["recipe"]])
+            print_row(case["recipe"], name, tokenizer, f"{speed:,.0f}", cell)
 
 
 def run_command(data, folder, save_dir):
@@ -218,12 +244,13 @@ def first_run(work, repeats):
     data = work / "hundred.jsonl"
     with speed_inputs.corpora(work)["english"].open("rb") as english:
         data.write_bytes(b"".join(english.readlines(1 << 20)[:100]))
-    cases = json.dumps([{"name": "d", "recipe": "lm", "data": str(data)}])
+    case = json.dumps({"name": "d", "recipe": "lm", "data": str(data)})
     times = {"datasets": [], "first": [], "staged": []}
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as scratch:
             env = os.environ | {"PREPKIT_CACHE": f"{scratch}/cache"}
-            times["datasets"].append(measure([*contender("datasets"), folder, scratch, cases]).wall)
+            peer = measure([*contender("datasets"), folder, scratch], stdin=case)
+            times["datasets"].append(peer.wall)
             for turn in ("first", "staged"):
                 times[turn].append(
                     measure(run_command(data, folder, f"{scratch}/{turn}"), env).wall

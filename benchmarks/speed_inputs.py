@@ -37,6 +37,20 @@ def head(path, size):
     return target
 
 
+def quarter(path):
+    """Return a file of the first quarter of a sample's rows."""
+    import pyarrow.parquet as pq
+
+    target = path.with_suffix(f".quarter{path.suffix}")
+    if path.suffix == ".parquet":
+        table = pq.read_table(path)
+        pq.write_table(table[: len(table) // 4], target)
+    else:
+        lines = path.read_bytes().splitlines(keepends=True)
+        target.write_bytes(b"".join(lines[: len(lines) // 4]))
+    return target
+
+
 def _write(path, records):
     path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in records), "utf-8")
 
