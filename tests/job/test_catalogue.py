@@ -206,7 +206,7 @@ def test_squad_as_text_to_text(outputs, source):
             assert answer in [labels for _, labels in own]
 
 
-def assert_prompted(found, model, prompts, answers):
+def assert_prompted(found, model, split, prompts, answers):
     tokenizer = auto_tokenizer(model)
     assert len(found["labels"]) == len(prompts)
     for ids, labels, prompt, answer in zip(
@@ -218,6 +218,8 @@ def assert_prompted(found, model, prompts, answers):
             continue
         bos = [tokenizer.bos_token_id] * (model == "llama")
         (whole,) = plain_ids(model, [f"{prompt} {answer}"])
+        if split == "train":  # only there may a long prompt lose its start
+            whole = whole[-(511 - len(bos)) :]
         assert ids == [*bos, *whole, tokenizer.eos_token_id]
         trained = [label for label in labels if label != -100]
         assert labels == [-100] * (len(ids) - len(trained)) + ids[-len(trained) :]
@@ -235,7 +237,8 @@ def test_gsm8k(outputs, source, model):
             )
             assert found["input_ids"] == expected.input_ids
         else:
-            assert_prompted(found, model, [f"Question: {q}\nAnswer:" for q in questions], answers)
+            prompts = [f"Question: {question}\nAnswer:" for question in questions]
+            assert_prompted(found, model, split, prompts, answers)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -256,7 +259,8 @@ def test_mmlu(outputs, source, model):
         else:
             form = "{}\nA. {}\nB. {}\nC. {}\nD. {}\nAnswer:"
             prompts = [form.format(row["question"], *row["choices"]) for row in rows]
-            assert_prompted(found, model, prompts, ["ABCD"[answer] for answer in rows["answer"]])
+            letters = ["ABCD"[answer] for answer in rows["answer"]]
+            assert_prompted(found, model, split, prompts, letters)
 
 
 def head_for(model, task):
