@@ -161,8 +161,9 @@ class Encoder:
         if longest <= LONG_PIECE and not needs_reference.any():
             return self._on_engine(texts, characters)
         pieces, needs_reference, counts = self._pieces(texts, lengths, needs_reference)
-        by_reference = Ragged.of(self._reference.encode(_where(pieces, needs_reference)))
+        # The engine takes more memory to load than the reference, so it is loaded first.
         by_engine = self._on_engine(_where(pieces, ~needs_reference), characters)
+        by_reference = Ragged.of(self._reference.encode(_where(pieces, needs_reference)))
         return by_engine.merged(by_reference, needs_reference).grouped(counts)
 
     def _special_positions(self, ids: Array) -> Array:

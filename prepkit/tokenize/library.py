@@ -31,16 +31,16 @@ def as_arrays(ids: list[int], offsets: list[tuple[int, int]]) -> tuple[Array, Ar
     return np.array(ids, np.uint32), np.array(offsets, np.int32).reshape(-1, 2)
 
 
-def _parse(serialized: str) -> Any:
+def _parse(serialized: bytes) -> Any:
     """Load a pipeline from its JSON, with every score of a Unigram model exactly as written."""
     from tokenizers import Tokenizer, models
 
-    if '"unk_id"' not in serialized:  # a quick sign that it is no Unigram model
-        return Tokenizer.from_str(serialized)
+    if b'"unk_id"' not in serialized:  # a quick sign that it is no Unigram model
+        return Tokenizer.from_buffer(serialized)
     spec = json.loads(serialized)
     model = spec["model"]
     if not isinstance(model.get("vocab"), list):  # only a Unigram's is
-        return Tokenizer.from_str(serialized)
+        return Tokenizer.from_buffer(serialized)
     # The Rust parser moves the last bit of some scores, which changes 6% of T5's documents.
     # Python's gives back exactly what was written. A stand-in model holds the added tokens' ids
     # meanwhile, as a second copy of XLM-R's would take 300 MB.
@@ -55,7 +55,8 @@ def _parse(serialized: str) -> Any:
 class Pipeline:
     """AutoTokenizer's own Rust pipeline, without the seconds that importing transformers takes."""
 
-    def __init__(self, serialized: str) -> None:
+    def __init__(self, serialized: bytes) -> None:
+        """Take its JSON as bytes, since a `str` of a vocabulary takes three times the memory."""
         self._tokenizer = _parse(serialized)
 
     def encode(self, texts: list[str]) -> list[Array]:

@@ -114,7 +114,7 @@ def load_reference(staged: StagedTokenizer) -> Reference:
     if staged.reference == "stand-in":
         return StandIn(staged.info.vocab_size)
     if staged.reference == "tokenizers":
-        return Pipeline(staged.file(BACKEND_FILE).read_text(encoding="utf-8"))
+        return Pipeline(staged.file(BACKEND_FILE).read_bytes())
     from transformers import AutoTokenizer
 
     options = {"local_files_only": True, "trust_remote_code": False}

@@ -135,7 +135,7 @@ class _Shortcuts(NamedTuple):
 
 def _try_shortcuts(tokenizer: Any, backend: str | None, cases: TrialCases) -> _Shortcuts:
     """Try a tokenizer's pipeline and split points. `backend` is the pipeline's JSON, if any."""
-    if backend and cases.first_difference(Pipeline(backend).encode):
+    if backend and cases.first_difference(Pipeline(backend.encode()).encode):
         return _Shortcuts(False, [], f"{type(tokenizer).__name__} changes text in Python")
     pipeline_is_exact = backend is not None
     try:

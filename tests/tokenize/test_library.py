@@ -26,7 +26,7 @@ def ids(encoder, *texts):
 
 
 def test_ids_with_special_tokens_and_with_them_as_text():
-    encoder = Pipeline(pipeline())
+    encoder = Pipeline(pipeline().encode())
     assert ids(encoder, "A <s> b", "") == [[1, 5, 0], []]
     with encoder.splitting():
         assert ids(encoder, "<s>") == [[2, 3, 4]]
@@ -37,14 +37,14 @@ def test_ids_with_special_tokens_and_with_them_as_text():
 def test_a_unigrams_scores_decide_and_its_added_tokens_keep_their_ids():
     pieces = [["?", 0.0], ["a", -1.0], ["b", -1.0], ["ab", -2.5], ["ba", -1.5]]
     model = {"type": "Unigram", "unk_id": 0, "vocab": pieces, "byte_fallback": False}
-    assert ids(Pipeline(pipeline(model, "WhitespaceSplit")), "ab ba<s>") == [[1, 2, 4, 5]]
+    assert ids(Pipeline(pipeline(model, "WhitespaceSplit").encode()), "ab ba<s>") == [[1, 2, 4, 5]]
 
 
 def test_a_pipelines_steps_run_alone():
     spec = json.loads(pipeline())
     assert library.normalizer(spec)("A") == "a"
     assert library.word_starts(spec)("a, a") == [0, 1, 3]
-    assert Pipeline(pipeline()).locate(" a")[1].tolist() == [[1, 2]]
+    assert Pipeline(pipeline().encode()).locate(" a")[1].tolist() == [[1, 2]]
 
 
 def test_a_pipeline_that_no_engine_takes_is_named():
