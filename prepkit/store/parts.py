@@ -9,13 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
 from prepkit.errors import DamagedError
-from prepkit.kernels.columns import Array, as_numpy, count_tokens, offsets_of, tokens_per_row, touch
-from prepkit.kernels.ragged import Ragged
+from prepkit.kernels.columns import as_numpy, count_tokens, tokens_per_row, touch
 from prepkit.store.cleaning import Cleaning
 from prepkit.store.commit import flush_to_disk, read_json
 from prepkit.store.digest import has_size
@@ -24,7 +22,6 @@ from prepkit.store.paths import PartDir, damage_mark
 
 # Most parts are one record batch, so that mapping one touches a single page.
 CHUNK_BYTES = 32 << 20
-_ID_LISTS = {pa.large_list(pa.uint16()): np.uint16, pa.large_list(pa.int32()): np.int32}
 
 
 class _HashedFile(io.RawIOBase):
@@ -56,51 +53,6 @@ def _has_ids(batch: pa.RecordBatch) -> bool:
     return bool(batch.schema.names[0] == "input_ids")
 
 
-class _Chunk:
-    """The rows of one record batch, as they arrive.
-
-    Their ids fill one buffer, as joining them at the end would hold them in memory twice.
-    """
-
-    def __init__(self, schema: pa.Schema) -> None:
-        self.size = 0  # in bytes
-        self._schema = schema
-        self._gathers_ids = schema.names[0] == "input_ids" and schema.types[0] in _ID_LISTS
-        self._id_bytes = np.empty(0, np.uint8)
-        self._filled = 0
-        self._lengths: list[Array] = []
-        self._batches: list[pa.RecordBatch] = []  # without the ids, if those are gathered
-
-    def _add_ids(self, column: pa.Array) -> None:
-        offsets = as_numpy(column.offsets)
-        self._lengths.append(np.diff(offsets))
-        new_bytes = as_numpy(column.values)[offsets[0] : offsets[-1]].view(np.uint8)
-        end = self._filled + len(new_bytes)
-        if end > len(self._id_bytes):
-            # Pages take no memory until they are written, so there is room for a whole chunk.
-            larger = np.empty(end + CHUNK_BYTES * 2, np.uint8)
-            larger[: self._filled] = self._id_bytes[: self._filled]
-            self._id_bytes = larger
-        self._id_bytes[self._filled : end] = new_bytes
-        self._filled = end
-
-    def add(self, batch: pa.RecordBatch) -> None:
-        self.size += batch.get_total_buffer_size()
-        if self._gathers_ids:
-            self._add_ids(batch[0])
-            batch = batch.remove_column(0)
-        self._batches.append(batch)
-
-    def joined(self) -> pa.RecordBatch:
-        batch = pa.concat_batches(self._batches)
-        if not self._gathers_ids:
-            return batch
-        dtype = _ID_LISTS[self._schema.types[0]]
-        values = self._id_bytes[: self._filled].view(dtype)
-        ids = Ragged(values, offsets_of(np.concatenate(self._lengths)))
-        return pa.record_batch([ids.column(dtype), *batch.columns], schema=self._schema)
-
-
 class PartWriter:
     """Gathers small batches of rows into large record batches.
 
@@ -114,7 +66,8 @@ class PartWriter:
         self._repeats = repeats
         self._path = path
         self._schema = schema
-        self._pending = _Chunk(schema)
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
 
     @cached_property
     def _file(self) -> _HashedFile:
@@ -126,16 +79,18 @@ class PartWriter:
 
     def write(self, batch: pa.RecordBatch) -> None:
         if batch.num_rows:
-            self._pending.add(batch)
-        if self._pending.size >= CHUNK_BYTES:
+            self._pending.append(batch)
+            self._pending_bytes += batch.get_total_buffer_size()
+        if self._pending_bytes >= CHUNK_BYTES:
             self._flush()
 
     def _flush(self) -> None:
         """Write the pending rows as one record batch, and note its rows and tokens."""
-        if not self._pending.size:
+        if not self._pending:
             return
-        chunk = self._pending.joined()
-        self._pending = _Chunk(self._schema)
+        chunk = pa.concat_batches(self._pending)
+        self._pending = []
+        self._pending_bytes = 0
         self._stream.write_batch(chunk)
         tokens = count_tokens(chunk["input_ids"]) if _has_ids(chunk) else 0
         self.chunks.append((chunk.num_rows, tokens))
